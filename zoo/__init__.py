@@ -1,0 +1,2 @@
+from zoo.recompute.layer import Recompute
+from zoo.recompute.model import checkpoint

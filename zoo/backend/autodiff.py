@@ -1,0 +1,135 @@
+"""Defining gradients, taking them, and fixing the order in which they run."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.eager import record
+from tensorflow.python.ops import custom_gradient
+
+Tensor = Any
+Gradients = list[Tensor | None]
+
+
+def is_differentiable(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_complex)
+
+
+def is_tracing() -> bool:
+    return not tf.executing_eagerly()
+
+
+def tape_is_open() -> bool:
+    return record.could_possibly_record()
+
+
+def is_watched(*tensors: Tensor) -> bool:
+    """Whether an open tape would record an operation on these tensors."""
+    return tape_is_open() and record.should_record_backprop(tensors)
+
+
+def detach(tensor: Tensor) -> Tensor:
+    return tf.stop_gradient(tensor) if is_differentiable(tensor) else tensor
+
+
+def read(variable: Any) -> Tensor:
+    """A variable's present value, tied to it on any open tape."""
+    return tf.convert_to_tensor(variable)
+
+
+def attach(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], backward: Callable[[Gradients], Gradients]
+) -> list[Tensor]:
+    """Declare that `outputs`, which are already computed, depend on `inputs` as `backward` says.
+
+    `backward` gets None for an output that the loss does not use. TensorFlow would pass zeros, which cost memory and
+    turn a weight's missing gradient into a zero one, on which weight decay and momentum then act. So each of several
+    outputs goes through a marker whose own gradient runs only if the output is used.
+    """
+    used: set[int] = set()
+
+    def gradient(*upstream: Tensor) -> Gradients:
+        given = [g if i in used or not used else None for i, g in enumerate(upstream)]
+        used.clear()
+        return backward(given)
+
+    def marked(index: int, output: Tensor) -> Tensor:
+        def mark(upstream: Tensor) -> Tensor:
+            used.add(index)
+            return upstream
+
+        return tf.custom_gradient(lambda x: (tf.stop_gradient(x), mark))(output)
+
+    # stop_gradient also ends custom_gradient's search for variables, which would otherwise walk the whole graph.
+    attached = tf.custom_gradient(lambda *_: ([tf.stop_gradient(y) for y in outputs], gradient))(*inputs)
+    return attached if len(attached) == 1 else [marked(i, y) for i, y in enumerate(attached)]
+
+
+def vjp(
+    fn: Callable[[], Sequence[Tensor]], sources: Sequence[Tensor], upstream: Sequence[Tensor | None]
+) -> Gradients:
+    """The gradients of `fn()` with respect to `sources`, which must be distinct, given those of its results."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(list(sources))
+        results = fn()
+    targets = [y for y, g in zip(results, upstream, strict=True) if g is not None]
+    del results
+    if not targets or not sources:
+        return [None] * len(sources)
+    given = [tf.convert_to_tensor(g) for g in upstream if g is not None]
+    return tape.gradient(targets, list(sources), output_gradients=given)
+
+
+def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = ()) -> list[Tensor]:
+    """Distinct copies of `tensors` that exist only once all of them, and all of `after`, have been computed.
+
+    Without one, the executor starts every replay as soon as its inputs exist, and XLA merges a replay with the
+    forward pass: the gradients stay right and nothing is saved. XLA ignores control dependencies, and Grappler takes
+    `identity_n` apart; XLA's own barrier has ordinary kernels too, and holds in both.
+    """
+    held = [i for i, x in enumerate(tensors) if _can_wait(x)] if is_tracing() else []
+    copies: dict[int, Tensor] = {}
+    if held:
+        waited = [g.values if isinstance(g, tf.IndexedSlices) else g for g in after if g is not None]
+        with tf.compat.v1.get_default_graph().gradient_override_map({"XlaOptimizationBarrier": "IdentityN"}):
+            copies.update(zip(held, xla.optimization_barrier(*(tensors[i] for i in held), *waited), strict=False))
+        for i in held:
+            copies[i].set_shape(tensors[i].shape)
+        floats = [i for i in held if is_differentiable(tensors[i])]
+        if is_watched(*(tensors[i] for i in floats)):  # second order: a tape does not read the override above
+            passed = attach([copies[i] for i in floats], [tensors[i] for i in floats], list)
+            copies.update(zip(floats, passed, strict=True))
+    return [copies[i] if i in copies else tf.identity(x) for i, x in enumerate(tensors)]
+
+
+def _can_wait(x: Tensor) -> bool:
+    """Scalars and int32 tensors may be shapes, which XLA must know as it compiles and cannot see through a barrier."""
+    return isinstance(x, tf.Tensor) and x.shape.rank != 0 and (is_differentiable(x) or x.dtype == tf.int64)
+
+
+def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """A context whose operations wait for `tensors` in a graph."""
+    return tf.control_dependencies(list(tensors)) if is_tracing() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def recompute_grad_disabled() -> Iterator[None]:
+    """Make `tf.recompute_grad`, and so `keras.remat`, call its function plainly.
+
+    A model may have wrapped its functions long ago, so the switch sits where such a wrapper is called.
+    """
+
+    def bypassing(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(f: Any, args: Any, kwargs: Any) -> Any:
+            if getattr(f, "__qualname__", "") != "recompute_grad.<locals>.inner":
+                return original(f, args, kwargs)
+            return f.__closure__[f.__code__.co_freevars.index("f")].cell_contents(*args, **kwargs)
+
+        return call
+
+    hooks = ("_eager_mode_decorator", "_graph_mode_decorator")
+    with mock.patch.multiple(custom_gradient, **{name: bypassing(getattr(custom_gradient, name)) for name in hooks}):
+        yield

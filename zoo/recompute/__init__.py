@@ -1,0 +1,1 @@
+"""The engine: exact recomputation for any Keras layer. It knows no architecture."""

@@ -1,0 +1,174 @@
+"""The engine's only contact with Keras's private names."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.name_scope import current_path
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.backend.common.variables import initialize_all_variables
+from keras.src.layers.layer import CallContext
+from keras.src.models.functional import Functional
+from keras.src.random.seed_generator import global_seed_generator
+from keras.src.utils import tracking
+
+__all__ = ["Functional", "current_path", "get_keras_mask", "global_seed_generator", "in_symbolic_scope", "set_keras_mask"]
+
+_CALL, _AUTOCAST, _STATELESS = "current_call_ctx", "autocast_scope", "stateless_scope"
+
+
+@contextlib.contextmanager
+def _globals(values: dict[str, Any]) -> Iterator[None]:
+    before = {name: global_state.get_global_attribute(name) for name in values}
+    try:
+        for name, value in values.items():
+            global_state.set_global_attribute(name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            global_state.set_global_attribute(name, value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ambience:
+    """What a layer inherits from its callers without an argument: `training` and its like, and the autocast dtype."""
+
+    arguments: dict[str, Any]
+    autocast: Any = None
+
+    @classmethod
+    def current(cls) -> "Ambience":
+        call = global_state.get_global_attribute(_CALL)
+        arguments = {name: value for name, value in vars(call).items() if name != "entry_layer"} if call else {}
+        return cls(arguments, global_state.get_global_attribute(_AUTOCAST))
+
+    def restored(self) -> contextlib.AbstractContextManager[None]:
+        # With no entry layer, no layer takes itself for the outermost call and clears its losses.
+        call = CallContext(entry_layer=None)
+        vars(call).update(self.arguments)
+        return _globals({_CALL: call, _AUTOCAST: self.autocast})
+
+
+def current_scope() -> Any:
+    return global_state.get_global_attribute(_STATELESS)
+
+
+def stored_value(variable: keras.Variable) -> Any:
+    """The backend's variable behind a Keras one, whatever scopes are open."""
+    if variable._value is None:  # made inside a scope, as the global seed generator can be
+        with _globals({_STATELESS: None}):
+            initialize_all_variables()
+    return variable._value
+
+
+def stored_dtype(variable: keras.Variable) -> str:
+    return variable._dtype
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and all that it contains."""
+    return layer._flatten_layers()
+
+
+def pop_loss_owner(loss: Any, layers: list[keras.Layer]) -> keras.Layer | None:
+    """The layer that called `add_loss(loss)` inside a stateless scope. Keras notes only the id, and that is erased."""
+    for layer in (inner for outer in layers for inner in sublayers(outer)):
+        if id(loss) in layer._loss_ids:
+            layer._loss_ids.remove(id(loss))
+            return layer
+    return None
+
+
+def functional_of(layer: Any) -> Any:
+    """The Functional model that does the work of a Functional or built Sequential one; otherwise None."""
+    if isinstance(layer, keras.Sequential):
+        return layer._functional
+    return layer if isinstance(layer, Functional) else None
+
+
+def nodes_in_order(model: Any) -> list[Any]:
+    """A Functional model's layer calls, in the order in which Keras runs them."""
+    by_depth = model._nodes_by_depth
+    nodes = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
+    return [node for node in nodes if node.operation and not node.is_input]
+
+
+def twin(layer: Any, cls: type | None = None) -> Any:
+    """Another object for the same layer, optionally of a subclass: same sublayers, weights, losses and settings.
+
+    Its attributes can be set, and it can be called and compiled, without a trace on the original.
+    """
+    other: Any = object.__new__(cls or type(layer))
+    state = vars(other)
+    state.update({k: copy.copy(v) if type(v) in (list, dict, set) else v for k, v in vars(layer).items()})
+    state.update(_losses=layer._losses, _loss_ids=layer._loss_ids, _inbound_nodes=[], _outbound_nodes=[])
+    if isinstance(layer, keras.Model):
+        state.update(train_function=None, test_function=None, predict_function=None)
+    stores = {name: (test, state[f"_{name}"]) for name, (test, _) in layer._tracker.config.items()}
+    tracker = state["_tracker"] = tracking.Tracker(stores, layer._tracker.exclusions)
+    tracker.stored_ids = copy.deepcopy(layer._tracker.stored_ids)
+    if layer._tracker.locked:
+        tracker.lock(layer._tracker._lock_violation_msg)
+    return other
+
+
+def with_graph_runner(model: Any, run: Any, cls: type | None = None) -> Any:
+    """A twin of a Functional or Sequential model whose graph is run by `run(flat_inputs)`; None restores Keras's.
+
+    Everything else about a call stays Keras's: input checks and casts, masks, and the call context.
+    """
+    other = twin(model, cls)
+    if isinstance(model, keras.Sequential):
+        vars(other)["_functional"] = with_graph_runner(model._functional, run)
+        return other
+
+    def run_through_graph(inputs: Any, **symbolic: Any) -> Any:
+        outputs = None if symbolic else run(keras.tree.flatten(inputs))
+        if outputs is None:  # shape inference, or `run` leaves the call to Keras
+            return Functional._run_through_graph(model, inputs, **symbolic)
+        return outputs
+
+    vars(other).pop("_run_through_graph", None)
+    if run is not None:
+        vars(other)["_run_through_graph"] = run_through_graph
+    return other
+
+
+class _AnyArguments(inspect.Signature):
+    """Binds every call as `(inputs, training)`, with all of its tensors as the inputs."""
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+        tensors = [x for x in keras.tree.flatten((args, kwargs)) if keras.ops.is_tensor(x) or _is_symbolic(x)]
+        return super().bind(tensors, **{name: kwargs[name] for name in kwargs.keys() & {"training"}})
+
+
+def pass_arguments_untouched(wrapper: keras.Layer) -> None:
+    """Leave the checking of arguments to what `wrapper` wraps: Keras refuses `**kwargs` that mix tensors and flags."""
+    wrapper._allow_non_tensor_positional_args = True
+    wrapper._call_signature = _AnyArguments.from_callable(lambda inputs, training=None: None)
+
+
+def _is_symbolic(x: Any) -> bool:
+    return isinstance(x, keras.KerasTensor)
+
+
+def symbolic_result(layer: keras.Layer, args: Any, kwargs: Any) -> Any:
+    """Build `layer` for these arguments and give its result as KerasTensors, without tying it into any graph."""
+
+    def unlinked(x: Any) -> Any:
+        if not (_is_symbolic(x) or keras.ops.is_tensor(x)):
+            return x
+        fresh = keras.KerasTensor(x.shape, x.dtype, sparse=getattr(x, "sparse", False))
+        set_keras_mask(fresh, unlinked(get_keras_mask(x)))
+        return fresh
+
+    calls = len(layer._inbound_nodes)
+    result = layer(*keras.tree.map_structure(unlinked, args), **keras.tree.map_structure(unlinked, kwargs))
+    del layer._inbound_nodes[calls:]
+    return keras.tree.map_structure(unlinked, result)

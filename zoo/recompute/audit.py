@@ -1,0 +1,78 @@
+"""Finding out, without running anything, what a piece of code does and whether a replay would repeat it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from zoo.backend import tracing
+from zoo.recompute import adapters, sweep
+from zoo.recompute.pure import Scope
+
+
+@dataclasses.dataclass(frozen=True)
+class Audit:
+    result: Any
+    ops: list[tracing.Op]
+    variables: list[keras.Variable]
+    hazard: str | None  # a phrase about the code, such as "draws from tf.random"
+
+
+def audit(fn: Callable[[], Any], owners: Sequence[Any]) -> Audit:
+    """Trace `fn()` into the current scratch graph. `owners` are the layers and functions that it calls.
+
+    Code that is not Keras's or ours is traced twice. A replay runs its Python again, so whatever differs between two
+    traces (NumPy's randomness, a counter) would differ in the replay. The layers' attributes are put back afterwards.
+    """
+    layers = [owner for owner in owners if isinstance(owner, keras.Layer)]
+    parts = [*owners, *(inner for layer in layers for inner in adapters.sublayers(layer))]
+    foreign = [part for part in parts if _is_foreign(part)]
+    attributes = [(vars(part), dict(vars(part))) for part in foreign if isinstance(part, keras.Layer)]
+    try:
+        with adapters.Ambience.current().restored():
+            again = _trace(fn, layers, []) if foreign else None
+        first = _trace(fn, layers, [now for now, _ in attributes])
+    finally:
+        for now, before in attributes:
+            now.clear()
+            now.update(before)
+    if again and not first.hazard and tracing.fingerprint(first.ops) != tracing.fingerprint(again.ops):
+        hazard = "computes something else each time its Python runs (NumPy's or Python's randomness, or a counter)"
+        return dataclasses.replace(first, hazard=hazard)
+    return first
+
+
+def _trace(fn: Callable[[], Any], layers: list[keras.Layer], attributes: list[dict[str, Any]]) -> Audit:
+    ops: list[tracing.Op] = []
+    variables: list[keras.Variable] = []
+
+    def read(variable: keras.Variable) -> Any:
+        variables.append(variable)
+        with watch.paused():
+            return tracing.placeholder(variable.shape, adapters.stored_dtype(variable))
+
+    with sweep.disabled(), tracing.Watch(ops.append) as watch, Scope(read) as scope:
+        try:
+            result = fn()
+        except Exception:
+            if scope.hazard is None:
+                raise
+            return Audit(None, ops, variables, scope.hazard)
+    for loss in scope.losses:
+        adapters.pop_loss_owner(loss, layers)
+    hazards = [reason for op in ops if (reason := tracing.side_effect(op))]
+    hazards += [
+        f"stores a tensor in its attribute {name!r}, through which no gradient would flow"
+        for attribute in attributes
+        for name, value in attribute.items()
+        if any(map(watch.is_new, keras.tree.flatten(value)))
+    ]
+    return Audit(result, ops, variables, hazards[0] if hazards else None)
+
+
+def _is_foreign(part: Any) -> bool:
+    if isinstance(part, keras.layers.Lambda):
+        return True
+    code = [type(part) if isinstance(part, keras.Operation) else part, getattr(part, "activation", None)]
+    return any(callable(c) and not str(getattr(c, "__module__", "")).startswith(("keras.", "zoo.")) for c in code)

@@ -1,0 +1,38 @@
+"""How a layer that sweeps over steps of its own shows them to the planner."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+# False keeps everything, "speed" keeps convolution and matmul outputs, True keeps as little as the layer can.
+UnitPolicy = bool | str
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """One way to run a part of a model."""
+
+    held: float  # bytes that it keeps from its forward pass until its backward pass
+    working: float  # bytes at the height of its backward pass, the held ones included
+    extra: float  # the work that it repeats, in the unit of `work`
+
+
+def work(multiplications: float, bytes_written: float) -> float:
+    """A stand-in for time: arithmetic, plus memory traffic at the rate that CPUs and GPUs roughly trade them."""
+    return 2 * multiplications + 16 * bytes_written
+
+
+class Composite(keras.Layer):
+    """A layer of one input that knows a better way to recompute itself than being replayed whole.
+
+    The policy is an argument of the call and is stored nowhere, so that models with different policies can share the
+    layer.
+    """
+
+    def call(self, x: Any, training: bool | None = None, policy: UnitPolicy = False) -> Any:
+        raise NotImplementedError
+
+    def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[UnitPolicy, Cost]]:
+        """For an input of this shape: the work of a forward pass, and the cost of each policy."""
+        raise NotImplementedError

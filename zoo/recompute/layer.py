@@ -1,0 +1,127 @@
+"""`zoo.Recompute`: one layer or function, recomputed."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from zoo.backend import structure, tracing
+from zoo.recompute import adapters, sweep
+from zoo.recompute.audit import audit
+from zoo.recompute.pure import refusal
+
+
+@keras.saving.register_keras_serializable("zoo")
+class Recompute(keras.Layer):
+    """Calls a layer or function, keeps only its inputs, and runs it again in the backward pass.
+
+    Every argument is passed on. Outputs, gradients, state, masks and added losses are those of the plain call;
+    code that cannot be replayed exactly raises `NotReplayableError`. To checkpoint a whole model, use `checkpoint`.
+
+    >>> block = keras.Sequential([keras.layers.Dense(64), keras.layers.Dropout(0.1), keras.layers.Dense(8)])
+    >>> Recompute(block)(keras.ops.ones((2, 8)), training=True).shape
+    TensorShape([2, 8])
+    """
+
+    def __init__(self, layer: keras.Layer | Callable[..., Any], **kwargs: Any) -> None:
+        if not callable(layer) or isinstance(layer, type):
+            raise TypeError(f"Recompute takes a Keras layer or a function, not {layer!r}.")
+        if isinstance(layer, keras.Layer):
+            kwargs.setdefault("dtype", layer.dtype_policy)
+        # Casting here would round the inputs of a float32 layer inside a mixed-precision model.
+        super().__init__(autocast=False, **kwargs)
+        adapters.pass_arguments_untouched(self)
+        self.layer = layer
+        self.supports_masking = True
+        self._audited: set[bool] = set()
+
+    def build(self, *_: Any) -> None:
+        """The wrapped layer is built by its first call, which knows all of the arguments."""
+        if not isinstance(self.layer, keras.Layer):
+            # Layers that the function closes over would otherwise be in no model, and never train.
+            self.used = [used for used in _layers_in(self.layer) if self not in adapters.sublayers(used)]
+
+    def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        def run(arguments: Any) -> Any:
+            return self.layer(*arguments[0], **arguments[1])
+
+        if training is not None and not isinstance(self.layer, keras.Layer) and _takes(self.layer, "training"):
+            kwargs["training"] = training
+        if sweep.is_wanted():
+            self._check(run, (args, kwargs), training is True)
+        return sweep.recomputed(run, (args, kwargs), [self], self.name)
+
+    def _check(self, run: Callable[[Any], Any], arguments: Any, training: bool) -> None:
+        if training in self._audited:
+            return
+        skeleton, tensors = structure.split(arguments)
+        try:
+            with adapters.Ambience.current().restored():
+                if isinstance(self.layer, keras.Layer) and not self.layer.built:
+                    adapters.symbolic_result(self.layer, *arguments)
+                with tracing.scratch_graph():
+                    stand_ins = structure.join(skeleton, [tracing.placeholder(x.shape, x.dtype) for x in tensors])
+                    hazard = audit(lambda: run(stand_ins), [self, self.layer]).hazard
+        except Exception:  # it runs only eagerly, or the real call is about to fail with a better message
+            hazard = None
+        if hazard:
+            raise refusal(getattr(self.layer, "name", None) or getattr(self.layer, "__name__", self.name), hazard)
+        self._audited.add(training)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.layer, keras.Layer):
+            return adapters.symbolic_result(self.layer, args, kwargs)
+        return keras.Operation.compute_output_spec(self, *args, **kwargs)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        if isinstance(self.layer, keras.Layer):
+            return self.layer.compute_output_shape(input_shape)
+        result = self.compute_output_spec(keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
+        return keras.tree.map_structure(lambda x: x.shape, result)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        """The outputs already carry whatever masks the wrapped layer gave them."""
+
+    def fit(self, *_: Any, **__: Any) -> None:
+        raise TypeError("Recompute is a layer and cannot be trained by itself. Use zoo.checkpoint(model) instead.")
+
+    compile = fit
+
+    def get_config(self) -> dict[str, Any]:
+        if getattr(self, "used", None):
+            raise ValueError(
+                f"{self.name!r} wraps a function that closes over layers, which cannot be saved with a model. "
+                "Put them in a Keras layer and wrap that, or save the weights only."
+            )
+        return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Recompute":
+        return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})
+
+
+def _takes(fn: Callable[..., Any], name: str) -> bool:
+    try:
+        return name in inspect.signature(fn).parameters
+    except ValueError:  # a builtin without a signature
+        return False
+
+
+def _layers_in(fn: Any) -> list[keras.Layer]:
+    """The layers that a function names, directly or in lists and dicts."""
+    found: list[Any] = [getattr(fn, "__self__", None)]
+    if isinstance(fn, functools.partial):
+        found += [fn.func, fn.args, fn.keywords, _layers_in(fn.func)]
+    elif inspect.isfunction(fn):
+        names = inspect.getclosurevars(fn)
+        found += [*names.nonlocals.values(), *names.globals.values(), fn.__defaults__]
+    layers = []
+    while found:
+        item = found.pop(0)
+        if isinstance(item, list | tuple | dict):
+            found[:0] = item.values() if isinstance(item, dict) else item
+        elif isinstance(item, keras.Layer):
+            layers.append(item)
+    return layers

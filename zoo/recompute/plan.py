@@ -1,0 +1,81 @@
+"""A plan is plain data: a tree of segments that says what happens to each node of a graph."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import keras
+
+from zoo.recompute import sweep
+from zoo.recompute.composite import UnitPolicy
+from zoo.recompute.graph import Graph, Values
+
+
+@dataclasses.dataclass(frozen=True)
+class Keep:
+    """Run `nodes[start:stop]` plainly."""
+
+    start: int
+    stop: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    """Let a composite layer recompute itself."""
+
+    start: int
+    policy: UnitPolicy
+
+    @property
+    def stop(self) -> int:
+        return self.start + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """Keep only what enters these segments, and run them again in the backward pass."""
+
+    inside: tuple["Segment", ...]
+
+    @property
+    def start(self) -> int:
+        return self.inside[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.inside[-1].stop
+
+
+Segment = Keep | Unit | Replay
+
+
+def run(graph: Graph, segments: Sequence[Segment], values: Values) -> Values:
+    """Run consecutive segments on `values`, which is used up. Returns the tensors that later nodes need."""
+    for segment in segments:
+        if isinstance(segment, Replay):
+            values.update(_replayed(graph, segment, values))
+            _drop_dead(graph, values, segment.stop)
+            continue
+        options = {"policy": segment.policy} if isinstance(segment, Unit) else {}
+        for index in range(segment.start, segment.stop):
+            values.update(graph.nodes[index].run(values, **options))
+            _drop_dead(graph, values, index + 1)
+    return values
+
+
+def _drop_dead(graph: Graph, values: Values, position: int) -> None:
+    """In eager mode this dictionary would keep every activation alive."""
+    for tensor in [t for t in values if graph.last_use.get(t, -1) < position]:
+        del values[tensor]
+
+
+def _replayed(graph: Graph, segment: Replay, values: Values) -> Values:
+    nodes = graph.nodes[segment.start : segment.stop]
+    exports = graph.exports(segment.start, segment.stop)
+
+    def inside(imported: Values) -> Values:
+        results = run(graph, segment.inside, dict(imported))
+        return {tensor: results[tensor] for tensor in exports}
+
+    layers = [node.operation for node in nodes if isinstance(node.operation, keras.Layer)]
+    imported = {tensor: values[tensor] for tensor in graph.imports(segment.start, segment.stop)}
+    return sweep.recomputed(inside, imported, layers, f"{nodes[0].name} to {nodes[-1].name}")
