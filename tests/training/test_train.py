@@ -1,0 +1,82 @@
+import json
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import training
+from training import Run, UserError, cli
+
+
+def losses(run):
+    return [row["loss"] for row in run.steps()]
+
+
+def test_a_run_learns_and_keeps_its_record(finished):
+    steps, epochs = finished.steps(), finished.metrics()
+    assert [row["step"] for row in steps] == list(range(1, 22))
+    assert [row["learning_rate"] for row in steps] == [0.025] * 11 + [0.0025] * 5 + [0.00025] * 5
+    assert [(row["epoch"], row["step"]) for row in epochs] == [(1, 7), (2, 14), (3, 21)]
+    assert [row["loss"] for row in epochs] == pytest.approx(np.reshape(losses(finished), (3, 7)).mean(axis=1))
+    assert epochs[-1]["loss"] < epochs[0]["loss"] - 0.1
+    assert Image.open(finished.curves_path).size == (1200, 320)
+
+
+def test_tensorboard_has_the_same_figures(finished):
+    events = EventAccumulator(str(finished.folder / "tensorboard")).Reload().Tensors("test_loss")
+    logged = {event.step: np.frombuffer(event.tensor_proto.tensor_content, np.float32)[0] for event in events}
+    assert logged == pytest.approx({row["step"]: row["test_loss"] for row in finished.metrics()})
+
+
+def test_the_plain_model_has_the_same_losses(finished, tiny, tmp_path):
+    training.train("cifar10", out=tmp_path, checkpoint=False, max_steps=5, **tiny)
+    assert losses(Run(tmp_path)) == pytest.approx(losses(finished)[:5], rel=1e-3)
+
+
+def test_a_non_finite_loss_ends_the_run_and_leaves_the_folder_free(tiny, tmp_path):
+    with pytest.raises(UserError, match=r"diverged at step \d: the loss is (nan|inf)\. .* lower --learning-rate"):
+        training.train("cifar10", out=tmp_path, learning_rate=1e38, checkpoint=False, **tiny)
+    Run(tmp_path).require_vacant()
+
+
+def test_running_out_of_memory(tiny_command, start_zoo, tmp_path):
+    words = [*tiny_command, "--out", tmp_path, "--growth-rate", 64, "--batch-size", 6000, "--checkpoint", "false"]
+    process = start_zoo(*words, TF_CPU_ALLOCATOR_USE_BFC="true", TF_CPU_BFC_MEM_LIMIT_IN_MB="48")
+    lines = process.communicate()[1].splitlines()
+    assert process.returncode == 1
+    assert [line.split()[0] for line in lines] == ["Note:", "A", "Training", "Learning", "error:"]
+    assert "batch 100," in lines[2]
+    assert lines[-1].startswith("error: Out of memory. Try --checkpoint memory")
+
+
+@pytest.mark.slow
+def test_the_largest_batch_fits_and_is_kept_on_resuming(tiny_command, start_zoo, tmp_path):
+    words = [*tiny_command, "--out", tmp_path, "--growth-rate", 48, "--batch-size", "max", "--max-steps", 1]
+    process = start_zoo(*words, TF_CPU_ALLOCATOR_USE_BFC="true", TF_CPU_BFC_MEM_LIMIT_IN_MB="128")
+    errors = process.communicate()[1]
+    assert process.returncode == 0, errors
+    size = Run(tmp_path).config().resolved["batch_size"]
+    assert 1 < size < 100
+    training.train("cifar10", out=tmp_path, resume=True, batch_size="max", max_steps=2)
+    assert Run(tmp_path).config().resolved["batch_size"] == size
+
+
+@pytest.mark.slow
+def test_cifar100_in_bfloat16_under_xla(tiny_command, write_layout, tmp_path, capsys):
+    data, out = write_layout(tmp_path, "cifar100", "python"), tmp_path / "run"
+    flags = [f"--data={data}", f"--out={out}", "--precision=bfloat16", "--xla=on", "--max-steps=2", "--json"]
+    assert cli.main(["train", "cifar100", *tiny_command[2:], *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(np.log(100), abs=0.5)
+    assert keras.config.dtype_policy().name == "float32"
+    model = keras.models.load_model(out / "model.keras")
+    assert model.output_shape == (None, 100)
+    assert "bfloat16" in {layer.compute_dtype for layer in model.layers}
+
+
+def test_python_callers_get_the_same_checks(tmp_path):
+    with pytest.raises(UserError, match="no recipe 'mnist'"):
+        training.train("mnist", out=tmp_path)
+    with pytest.raises(UserError, match="no setting 'epoch'"):
+        training.train("cifar10", out=tmp_path, data=tmp_path / "none", epoch=3)

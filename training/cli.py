@@ -1,0 +1,159 @@
+"""The `zoo` command. Help and usage errors must not wait for TensorFlow, so nothing here imports it."""
+
+import dataclasses
+import io
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+from tyro.conf import Positional, Suppress
+
+from training import api
+from training.errors import Interrupted, UserError
+from training.flags import JsonFlag, Switch, flag, parse_boolean
+from training.output import console, describe, print_csv, print_json
+from training.run import Run
+from training.settings import RECIPES, Cifar10, Cifar100
+
+_OLDER_FLAGS = {
+    "--efficient": "--checkpoint",
+    "--data-dir": "--data",
+    "--model-dir": "--out",
+    "--train-epochs": "--epochs",
+}
+_STYLE = (
+    tyro.conf.OmitSubcommandPrefixes,
+    tyro.conf.OmitArgPrefixes,
+    tyro.conf.CascadeSubcommandArgs,
+    tyro.conf.DisallowNone,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Train(JsonFlag):
+    """Train a model, or resume a run."""
+
+    settings: Cifar10 | Cifar100
+    out: Path | None = None
+    """The run folder. Without it, runs/RECIPE."""
+    resume: Switch = False
+    """Go on with the run in --out, whose settings need not be given again."""
+    typed: Suppress[frozenset[str]] = frozenset()
+    """The words of the command line. On resuming, a flag that was left out is the run's and not the default."""
+
+    def execute(self) -> None:
+        typed = {word.replace("--no-", "--") for word in self.typed}
+        given = {name: value for name, value in dataclasses.asdict(self.settings).items() if flag(name) in typed}
+        _report(api.train(self.settings.recipe, out=self.out, resume=self.resume, **given), self.json)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _OnRun(JsonFlag):
+    run: Positional[Annotated[Path, tyro.conf.arg(metavar="RUN")]]
+    """The run folder."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluate(_OnRun):
+    """Score a run's model on the test set."""
+
+    data: Path | None = None
+    """Where the data is, if it has moved."""
+
+    def execute(self) -> None:
+        _report(api.evaluate(self.run, data=self.data), self.json)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Predict(_OnRun):
+    """Classify images with a run's model, and print a CSV table."""
+
+    inputs: Positional[Annotated[list[Path], tyro.conf.arg(metavar="INPUT [INPUT ...]")]]
+    """Image files, or folders of them."""
+
+    def execute(self) -> None:
+        rows = api.predict(self.run, *self.inputs)
+        (print_json if self.json else print_csv)(rows)
+        if errors := [row["error"] for row in rows if row["error"]]:
+            raise UserError(f"{len(errors)} of {len(rows)} files were not classified. {errors[0]}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Export(_OnRun):
+    """Write a run's model as a SavedModel that takes raw images."""
+
+    out: Path | None = None
+    """The folder to write. Without it, RUN/saved_model."""
+
+    def execute(self) -> None:
+        _report({"saved_model": api.export(self.run, out=self.out)}, self.json)
+
+
+# A command is a dataclass of flags with an `execute` method, and is called by its class's name in kebab case.
+COMMANDS: Any = Train | Evaluate | Predict | Export
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
+    try:
+        parse(sys.argv[1:] if argv is None else argv).execute()
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        console.print(f"error: {error}")
+        return 1
+    except Interrupted as stop:
+        console.print(str(stop))
+        return 128 + stop.signal_number
+    except KeyboardInterrupt:
+        console.print("Interrupted.")
+        return 128 + signal.SIGINT
+    return 0
+
+
+def parse(argv: Sequence[str]) -> Any:
+    """The command that `argv` spells. Exits on --help and on a usage error."""
+    training = list(argv[:1]) == ["train"]
+    words = _train_words(argv) if training else list(argv or ["--help"])
+    command = tyro.cli(
+        COMMANDS, args=words, prog="zoo", description="Train Keras models in less memory.", config=_STYLE
+    )
+    return dataclasses.replace(command, typed=frozenset(words)) if training else command
+
+
+def _train_words(argv: Sequence[str]) -> list[str]:
+    """`zoo train` spelt one way: no older flags, no underscores or = in flags, and the recipe named."""
+    words: list[str] = []
+    for word in argv:
+        if word.startswith("--"):
+            name, *value = word.split("=", 1)
+            name = name.replace("_", "-")
+            words += [_OLDER_FLAGS.get(name, name), *value]
+        else:
+            words.append(word)
+    while "--fp16" in words:
+        at = words.index("--fp16")
+        try:
+            words[at : at + 2] = ["--precision", "float16" if parse_boolean(words[at + 1]) else "float32"]
+        except (IndexError, ValueError):
+            raise UserError("--fp16 takes True or False.") from None
+    if "--resume" in words and "--out" in words[:-1]:
+        out = words.index("--out") + 1
+        if RECIPES.keys().isdisjoint(words[:out] + words[out + 1 :]):
+            words.insert(1, Run(words[out]).config().settings.recipe)
+    return words
+
+
+def _report(values: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(values)
+    else:
+        print(describe(values))

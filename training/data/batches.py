@@ -1,0 +1,50 @@
+"""Batches from images held in memory."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+PADDING = 4
+
+_ORDER, _AUGMENTATION = range(2)  # independent random streams from one seed
+
+
+class Examples(NamedTuple):
+    images: np.ndarray  # (count, height, width, channels) uint8
+    labels: np.ndarray  # (count,) int32
+
+
+def in_order(examples: Examples, batch_size: int) -> Iterator[Examples]:
+    for start in range(0, len(examples.labels), batch_size):
+        yield Examples(examples.images[start : start + batch_size], examples.labels[start : start + batch_size])
+
+
+def augmented_batch(examples: Examples, batch_size: int, seed: int, step: int, fill: Sequence[float]) -> Examples:
+    """The batch for `step`: shuffled, padded with the colour `fill`, cropped and flipped. It has no state.
+
+    An epoch's last batch is topped up from its first, so that every step has one shape and is compiled once.
+    """
+    count, height, width, channels = examples.images.shape
+    epoch, position = divmod(step, math.ceil(count / batch_size))
+    chosen = _order(count, seed, epoch).take(np.arange(batch_size) + position * batch_size, mode="wrap")
+
+    random = np.random.default_rng([seed, _AUGMENTATION, step])
+    top, left = random.integers(2 * PADDING + 1, size=(2, batch_size))
+    flipped = random.random(batch_size) < 0.5
+
+    padded = np.empty((batch_size, height + 2 * PADDING, width + 2 * PADDING, channels), np.uint8)
+    padded[:] = np.full(padded.shape[1:], np.round(fill), np.uint8)  # whole images copy far faster than pixels
+    padded[:, PADDING:-PADDING, PADDING:-PADDING] = examples.images[chosen]
+    crops = sliding_window_view(padded, (1, height, width, channels))
+    images = crops[np.arange(batch_size), top, left, 0, 0]
+    images[flipped] = images[flipped].take(np.arange(width)[::-1], axis=2)
+    return Examples(images, examples.labels[chosen])
+
+
+@functools.lru_cache(maxsize=1)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, _ORDER, epoch]).permutation(count)

@@ -1,0 +1,81 @@
+"""The kinds of flag that commands share, and how each is read from the command line."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import tyro
+
+_BOOLEANS = {"true": True, "false": False}
+_POLICIES: dict[str, bool | str] = {**_BOOLEANS, "speed": "speed", "memory": "memory"}
+
+
+def parse_boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise ValueError(f"expected true or false, not {text!r}")
+    return _BOOLEANS[text.lower()]
+
+
+def parse_checkpoint(text: str) -> bool | str | list[str]:
+    """A policy from its name, or from layer names with commas between them."""
+    if text.lower() in _POLICIES:
+        return _POLICIES[text.lower()]
+    if near := difflib.get_close_matches(text.lower(), _POLICIES, cutoff=0.75):
+        raise ValueError(f"there is no policy {text!r}; did you mean {near[0]}?")
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if not names:
+        raise ValueError("expected true, false, speed, memory or layer names")
+    return names
+
+
+def _parse_batch_size(text: str) -> int | str:
+    if text != "max" and not text.isdecimal():
+        raise ValueError(f"expected a whole number or max, not {text!r}")
+    return text if text == "max" else int(text)
+
+
+def _read_with(parse: Callable[[str], Any], metavar: str) -> Any:
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=lambda words: parse(words[0]),
+        is_instance=lambda _: True,
+        str_from_instance=lambda value: [str(value).lower() if isinstance(value, bool) else str(value)],
+    )
+
+
+Checkpoint = Annotated[bool | str | list[str], _read_with(parse_checkpoint, "{true,false,speed,memory}|LAYER,...")]
+BatchSize = Annotated[int | Literal["max"], _read_with(_parse_batch_size, "INT|max")]
+OptionalBoolean = Annotated[bool | None, _read_with(parse_boolean, "{true,false}")]
+Switch = tyro.conf.FlagCreatePairsOff[bool]
+Precision = Literal["float32", "float16", "bfloat16"]
+Xla = Literal["auto", "on", "off"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JsonFlag:
+    json: Switch = False
+    """Print the report as JSON."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    depth: int | None = None
+    """Layers in densenet_cifar."""
+    growth_rate: int | None = None
+    """Channels that each layer of densenet_cifar adds."""
+    bottleneck: OptionalBoolean = None
+    """Whether densenet_cifar is a DenseNet-BC."""
+    dropout: float | None = None
+    """Dropout rate."""
+
+    def model_options(self) -> dict[str, Any]:
+        """The options for `zoo.create`. One that was not given is left to the builder."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(ModelFlags)}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def flag(name: str) -> str:
+    """The flag that sets the field `name`."""
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,37 @@
+"""The DenseNet paper's learning rate, scaled to the length of a run and to its batch size."""
+
+import dataclasses
+import math
+from typing import Self
+
+BASE_RATE, BASE_BATCH_SIZE = 0.1, 64
+MAX_RATE = 0.8  # linear scaling (Goyal et al., 2017) holds only up to a point
+WARMUP_EPOCHS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class StepSchedule:
+    """Rises from the paper's rate to `peak`, then falls tenfold at each of the `cuts`."""
+
+    peak: float
+    warmup_steps: int
+    cuts: tuple[int, ...]
+
+    @classmethod
+    def scaled(cls, batch_size: int, epochs: int, steps_per_epoch: int, peak: float | None = None) -> Self:
+        if peak is None:
+            peak = min(BASE_RATE * batch_size / BASE_BATCH_SIZE, MAX_RATE)
+        steps = epochs * steps_per_epoch
+        warmup_steps = min(WARMUP_EPOCHS * steps_per_epoch, math.ceil(steps / 4)) if peak > BASE_RATE else 0
+        return cls(peak, warmup_steps, cuts=(math.ceil(steps * 0.5), math.ceil(steps * 0.75)))
+
+    def __call__(self, step: int) -> float:
+        """The rate once `step` steps have been taken."""
+        if step < self.warmup_steps:
+            return BASE_RATE + (self.peak - BASE_RATE) * step / self.warmup_steps
+        return self.peak / 10 ** sum(step >= cut for cut in self.cuts)
+
+    def __str__(self) -> str:
+        cap = " (the cap on scaling)" if self.peak == MAX_RATE else ""
+        warmup = f", warmed up from {BASE_RATE} over {self.warmup_steps} steps" if self.warmup_steps else ""
+        return f"Learning rate {self.peak:g}{cap}{warmup}, cut tenfold after steps {self.cuts[0]} and {self.cuts[1]}."

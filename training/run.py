@@ -1,0 +1,111 @@
+"""The run folder: its files, its config.json, and who may write to it."""
+
+import contextlib
+import csv
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from training.errors import UserError
+from training.settings import Settings, settings_for
+
+FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    settings: Settings
+    resolved: dict[str, Any]
+    """What the recipe worked out when the run began, such as the batch size and the class names."""
+
+
+class Run:
+    """A run folder, which need not exist yet."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser()
+        self.config_path = self.folder / "config.json"
+        self.metrics_path = self.folder / "metrics.csv"
+        self.steps_path = self.folder / "steps.csv"
+        self.curves_path = self.folder / "curves.png"
+        self.model_path = self.folder / "model.keras"
+        self.snapshot_path = self.folder / "snapshot.npz"
+
+    def metrics(self) -> list[dict[str, float]]:
+        """A row for each epoch."""
+        return _read_table(self.metrics_path)
+
+    def steps(self) -> list[dict[str, float]]:
+        """A row for each step."""
+        return _read_table(self.steps_path)
+
+    def config(self) -> Config:
+        if not self.config_path.is_file():
+            raise UserError(f"{self.folder} is not a run: it has no config.json. Name the --out of a `zoo train`.")
+        try:
+            stored = json.loads(self.config_path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise UserError(
+                    f"{self.folder} is in run format {stored['format']}, and this version reads up to {FORMAT}. "
+                    "Upgrade recompute-zoo."
+                )
+            return Config(settings_for(stored["recipe"], stored["settings"]), dict(stored["resolved"]))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"{self.config_path} is damaged, or was not written by `zoo train` ({error!r}). "
+                "Restore it, or use another folder."
+            ) from error
+
+    def write_config(self, config: Config) -> None:
+        stored = {"format": FORMAT, "recipe": config.settings.recipe, **dataclasses.asdict(config)}
+        with replacing(self.config_path) as path:
+            path.write_text(json.dumps(stored, indent=2) + "\n")
+
+    def require_vacant(self) -> None:
+        """Refuse a folder in which a new run would overwrite anything of value."""
+        if self.snapshot_path.exists():
+            raise UserError(f"{self.folder} already holds a run. Go on with --resume, or choose another --out.")
+        outputs = [self.model_path, self.metrics_path, self.curves_path]
+        if self.config_path.exists():
+            self.config()  # a run that failed before its first snapshot may be replaced; another's file may not
+        else:
+            outputs.append(self.steps_path)
+        for path in outputs:
+            if path.exists():
+                raise UserError(f"A new run would overwrite {path}. Choose another --out.")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The system drops the lock when its process dies."""
+        if self.folder.is_file():
+            raise UserError(f"{self.folder} is a file. Give --out a folder.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.folder / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(f"Another process is training in {self.folder}. Stop it, or use another --out.") from None
+        with lock:
+            yield
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write, which then becomes `path` at once: a crash leaves the old file or the new one."""
+    partial = path.with_name(f".partial-{path.name}")  # keeps the suffix, by which writers choose a format
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _read_table(path: Path) -> list[dict[str, float]]:
+    with path.open(newline="") as file:
+        return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
