@@ -1,2 +1,31 @@
+"""Exact gradient checkpointing for Keras 3 on TensorFlow, and architectures that are built for it."""
+
+from zoo import blocks
+from zoo.models.densenet import densenet121, densenet169, densenet201, densenet264, densenet_cifar
+from zoo.models.registry import create, list_models
+from zoo.models.resnet import resnet50, resnet101, resnet152
+from zoo.pretrained.preprocess import Preprocessing, preprocessing
 from zoo.recompute.layer import Recompute
 from zoo.recompute.model import checkpoint
+from zoo.recompute.planner import KeptLayerWarning
+from zoo.recompute.pure import NotReplayableError
+
+__all__ = [
+    "KeptLayerWarning",
+    "NotReplayableError",
+    "Preprocessing",
+    "Recompute",
+    "blocks",
+    "checkpoint",
+    "create",
+    "densenet121",
+    "densenet169",
+    "densenet201",
+    "densenet264",
+    "densenet_cifar",
+    "list_models",
+    "preprocessing",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+]

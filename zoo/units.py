@@ -20,7 +20,9 @@ def parse_bytes(amount: int | float | str) -> int:
     if isinstance(amount, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*", amount.lower())):
         size = float(match[1]) * _FACTORS.get(match[2], math.nan)
     if isinstance(size, bool) or not isinstance(size, int | float) or not 1 <= size < math.inf:
-        raise ValueError(f'{amount!r} is not an amount of memory. Write a number and a unit, such as "6GiB" or "500MB".')
+        raise ValueError(
+            f'{amount!r} is not an amount of memory. Write a number and a unit, such as "6GiB" or "500MB".'
+        )
     return int(size)
 
 

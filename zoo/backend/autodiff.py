@@ -68,9 +68,17 @@ def attach(
     return attached if len(attached) == 1 else [marked(i, y) for i, y in enumerate(attached)]
 
 
-def vjp(
-    fn: Callable[[], Sequence[Tensor]], sources: Sequence[Tensor], upstream: Sequence[Tensor | None]
-) -> Gradients:
+def with_gradient(fn: Callable[..., Tensor], inputs: Sequence[Tensor], backward: Callable[..., Gradients]) -> Tensor:
+    """`fn(*inputs)`, for which open tapes use `backward(upstream, *inputs)`: the same gradient by other operations."""
+    # A tensor of an outer graph is tied to the tape when it is first used, which must not happen unrecorded.
+    inputs = [tf.identity(x) if is_tracing() else tf.convert_to_tensor(x) for x in inputs]
+    with record.stop_recording():
+        output = fn(*inputs)
+    record.record_operation("Kernel", [output], inputs, lambda g: backward(tf.convert_to_tensor(g), *inputs))
+    return output
+
+
+def vjp(fn: Callable[[], Sequence[Tensor]], sources: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> Gradients:
     """The gradients of `fn()` with respect to `sources`, which must be distinct, given those of its results."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(list(sources))

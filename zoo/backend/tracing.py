@@ -111,4 +111,6 @@ def placeholder(shape: Sequence[int | None], dtype: Any) -> Tensor:
 
 def fingerprint(ops: Sequence[Op]) -> list[tuple[str, bytes]]:
     """What two traces of the same computation have in common: the operations and the values of their constants."""
-    return [(op.type, op.outputs[0].op.get_attr("value").SerializeToString() if op.type == "Const" else b"") for op in ops]
+    return [
+        (op.type, op.outputs[0].op.get_attr("value").SerializeToString() if op.type == "Const" else b"") for op in ops
+    ]

@@ -18,7 +18,14 @@ from keras.src.models.functional import Functional
 from keras.src.random.seed_generator import global_seed_generator
 from keras.src.utils import tracking
 
-__all__ = ["Functional", "current_path", "get_keras_mask", "global_seed_generator", "in_symbolic_scope", "set_keras_mask"]
+__all__ = [
+    "Functional",
+    "current_path",
+    "get_keras_mask",
+    "global_seed_generator",
+    "in_symbolic_scope",
+    "set_keras_mask",
+]
 
 _CALL, _AUTOCAST, _STATELESS = "current_call_ctx", "autocast_scope", "stateless_scope"
 

@@ -21,7 +21,10 @@ class Estimator:
         self.exported, self._exported_unsaved = np.zeros((2, count + 1, count + 1))
         for index in reversed(range(count)):
             node, facts = graph.nodes[index], survey.facts[index]
-            self.exported[index], self._exported_unsaved[index] = self.exported[index + 1], self._exported_unsaved[index + 1]
+            self.exported[index], self._exported_unsaved[index] = (
+                self.exported[index + 1],
+                self._exported_unsaved[index + 1],
+            )
             kept[index] = facts.options[False].held if facts.options else facts.inner
             for tensor in node.outputs:
                 size, alive = survey.sizes[tensor], slice(index + 1, graph.last_use.get(tensor, index) + 1)

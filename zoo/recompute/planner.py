@@ -52,7 +52,9 @@ def _blocks(estimator: Estimator) -> list[Segment]:
 def _nested(estimator: Estimator) -> list[Segment]:
     # Nesting makes boundaries cheap to hold, which pays for finer cuts.
     cuts = _lowest_peak_cuts(estimator, 1) | _lowest_peak_cuts(estimator, 0.25)
-    links = [nesting.Link([[_plain(estimator, *span, True)]], _is_safe(estimator, *span)) for span in _spans(estimator, cuts)]
+    links = [
+        nesting.Link([[_plain(estimator, *span, True)]], _is_safe(estimator, *span)) for span in _spans(estimator, cuts)
+    ]
     flat = _blocks(estimator)
     nested = nesting.lowest_peak(estimator, links, below=estimator.cost(flat).working)
     return nested or flat

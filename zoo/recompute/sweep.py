@@ -102,12 +102,16 @@ class _Stage:
         self.trainable = [i for i, (v, x) in enumerate(record.reads) if v.trainable and autodiff.is_differentiable(x)]
         self.parameters = [*(record.reads[i][1] for i in self.trainable), *record.captured]
 
-    def pull_back(self, outputs: Tensors, upstream: Tensors, of_losses: Gradients) -> tuple[Tensors, Tensors, Gradients]:
+    def pull_back(
+        self, outputs: Tensors, upstream: Tensors, of_losses: Gradients
+    ) -> tuple[Tensors, Tensors, Gradients]:
         """The step's inputs, their gradients, and the gradients of its parameters."""
         given = [*(upstream.get(key) for key in self.record.output_keys), *of_losses]
         outputs = outputs if self.rebuild else {}
         # Nothing of the replay may start before its gradient arrives, so all that it starts from waits for that.
-        held = iter(autodiff.barrier([*self.kept.values(), *outputs.values(), *(x for _, x in self.record.reads)], given))
+        held = iter(
+            autodiff.barrier([*self.kept.values(), *outputs.values(), *(x for _, x in self.record.reads)], given)
+        )
         kept, outputs = ({key: next(held) for key in group} for group in (self.kept, outputs))
         reads = list(held)
         inputs = {key: self.rebuild[key](outputs) if key in self.rebuild else kept[key] for key in self.keys}

@@ -1,0 +1,95 @@
+"""A 2-D convolution that steers around TensorFlow's weak CPU kernels. With a GPU it is the stock operation.
+
+The CPU's convolution gradients are several times slower than its forward pass, and unfold a whole image into
+scratch memory: nine times its size for a 3×3 kernel. Its half-precision kernels also sum in half precision.
+"""
+
+import functools
+
+import tensorflow as tf
+
+from zoo.backend import autodiff
+from zoo.backend.autodiff import Gradients, Tensor
+
+_SCRATCH_BYTES = 32 * 2**20  # what the kernel's gradient unfolds at once anyway, if images are small
+
+
+def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
+    """Convolve (batch, height, width, channels) with a square kernel, under "same" or "valid" padding."""
+    size = kernel.shape[0]
+    lopsided = padding == "same" and size > 1 and (stride > 1 or size % 2 == 0)
+    if lopsided or tf.config.list_logical_devices("GPU"):
+        return tf.nn.conv2d(x, kernel, stride, padding.upper())
+    if size == 1 and stride > 1:
+        x, stride = x[:, ::stride, ::stride], 1
+    pad = size // 2 if padding == "same" else 0
+
+    def forward(x: Tensor, kernel: Tensor) -> Tensor:
+        return tf.cast(_convolve(_wide(x), _wide(kernel), stride, pad), x.dtype)
+
+    # A graph prunes a gradient that nobody uses. Eagerly, the image's would be computed for nothing.
+    wants_input = autodiff.is_tracing() or autodiff.is_watched(x)
+    return autodiff.with_gradient(forward, [x, kernel], functools.partial(_gradients, stride, pad, wants_input))
+
+
+def _gradients(stride: int, pad: int, wants_input: bool, dy: Tensor, x: Tensor, kernel: Tensor) -> Gradients:
+    size, _, inputs, outputs = kernel.shape
+    dy, kernel = _wide(dy), _wide(kernel)
+    if size == 1:
+        of_kernel = tf.matmul(_rows(_wide(x)), _rows(dy), transpose_a=True)[None, None]
+    elif stride == 1 and outputs < inputs:  # unfold the narrower of the two
+        of_kernel = _transposed(_correlate(dy, _wide(x), size, 1, size - 1 - pad))
+    else:
+        of_kernel = _correlate(_wide(x), dy, size, stride, pad)
+    if not wants_input:
+        return [None, tf.cast(of_kernel, x.dtype)]
+    if stride == 1:
+        of_input = _convolve(dy, _transposed(kernel), 1, size - 1 - pad)
+    else:
+        of_input = tf.nn.conv2d_transpose(dy, kernel, tf.shape(x), stride, "VALID")
+    of_input.set_shape(x.shape)
+    return [tf.cast(of_input, x.dtype), tf.cast(of_kernel, x.dtype)]
+
+
+def _convolve(x: Tensor, kernel: Tensor, stride: int, pad: int) -> Tensor:
+    if kernel.shape[0] > 1:
+        return tf.nn.conv2d(x, kernel, stride, _padding(kernel.shape[0], pad))
+    product = tf.matmul(_rows(x), tf.reshape(kernel, kernel.shape[2:]))
+    return tf.reshape(product, [*_sizes(x)[:3], kernel.shape[3]])
+
+
+def _correlate(x: Tensor, dy: Tensor, size: int, stride: int, pad: int) -> Tensor:
+    """The gradient of a kernel. A large image is cut into strips of rows, which then pass for a batch."""
+    shape = [size, size, x.shape[3], dy.shape[3]]
+    _, height, width, _ = dy.shape
+    if height is None or width is None or height * width * size * size * x.shape[3] * 4 > _SCRATCH_BYTES:
+        rows = next((rows for rows in range(16, 3, -1) if height is not None and height % rows == 0), 8)
+        height = _sizes(dy)[1]
+        missing = -height % rows
+        dy = tf.pad(dy, [[0, 0], [0, missing], [0, 0], [0, 0]])
+        x = tf.pad(x, [[0, 0], [pad, pad + missing * stride], [pad, pad], [0, 0]])
+        seen = tf.range(0, height, rows)[:, None] * stride + tf.range((rows - 1) * stride + size)
+        x = tf.reshape(tf.gather(x, seen, axis=1), [-1, seen.shape[1], _sizes(x)[2], shape[2]])
+        dy, pad = tf.reshape(dy, [-1, rows, _sizes(dy)[2], shape[3]]), 0
+    return tf.compat.v1.nn.conv2d_backprop_filter(x, shape, dy, [1, stride, stride, 1], _padding(size, pad))
+
+
+def _transposed(kernel: Tensor) -> Tensor:
+    """The kernel that convolves backwards: mirrored, and with its inputs and outputs exchanged."""
+    return tf.transpose(tf.reverse(kernel, [0, 1]) if kernel.shape[0] > 1 else kernel, [0, 1, 3, 2])
+
+
+def _padding(size: int, pad: int) -> str | list[list[int]]:
+    return "VALID" if not pad else "SAME" if 2 * pad + 1 == size else [[0, 0], [pad, pad], [pad, pad], [0, 0]]
+
+
+def _rows(x: Tensor) -> Tensor:
+    return tf.reshape(x, [-1, x.shape[-1]])
+
+
+def _sizes(x: Tensor) -> list[int | Tensor]:
+    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
+
+
+def _wide(x: Tensor) -> Tensor:
+    return tf.cast(x, tf.float32) if x.dtype.size < 4 else x

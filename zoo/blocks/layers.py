@@ -1,0 +1,71 @@
+"""Keras's convolution and batch norm, with the same weights and results, on leaner kernels."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from zoo.backend import channels, convolution
+
+Moments = tuple[Any, Any]  # a mean and a variance for each channel
+
+
+@keras.saving.register_keras_serializable("zoo")
+class Conv(keras.layers.Conv2D):
+    """`keras.layers.Conv2D`, with faster and smaller gradients on a CPU.
+
+    >>> Conv(8, 3, padding="same")(ops.ones((1, 5, 5, 3))).shape
+    TensorShape([1, 5, 5, 8])
+    """
+
+    def convolution_op(self, inputs: Any, kernel: Any) -> Any:
+        square = len(set(self.kernel_size)) == len(set(self.strides)) == 1
+        if not square or self.groups > 1 or max(self.dilation_rate) > 1 or self.data_format != "channels_last":
+            return super().convolution_op(inputs, kernel)
+        return convolution.conv2d(inputs, ops.convert_to_tensor(kernel), self.strides[0], self.padding)
+
+
+@keras.saving.register_keras_serializable("zoo")
+class BatchNorm(keras.layers.BatchNormalization):
+    """`keras.layers.BatchNormalization` on the fused kernel, which keeps one copy of its input where Keras keeps more.
+
+    >>> BatchNorm()(ops.ones((2, 5, 5, 3)), training=True).shape
+    TensorShape([2, 5, 5, 3])
+    """
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        is_image = len(inputs.shape) == 4 and self.axis in (-1, 3)
+        if not (is_image and self.scale and self.center) or self.renorm or mask is not None:
+            return super().call(inputs, training=training, mask=mask)
+        if not self.uses_batch(training):
+            return self.normalize(inputs)
+        if self.synchronized or self.variable_dtype != "float32":
+            return self.normalize(inputs, self.moments(inputs))
+        outputs, mean, variance = channels.batch_norm(inputs, self.gamma.value, self.beta.value, self.epsilon)
+        self._track(mean, variance)
+        return outputs
+
+    def uses_batch(self, training: bool | None) -> bool:
+        """Whether it normalises by the batch's moments, rather than by its moving ones."""
+        return bool(training and self.trainable)
+
+    def moments(self, x: Any) -> Moments:
+        """The batch's moments. Whatever reduces them over replicas belongs here."""
+        x = ops.cast(x, self.variable_dtype)
+        if self.synchronized:
+            return self._moments(x, None)
+        # Not ops.moments, which stops the mean's gradient inside the variance: that is wrong at second order.
+        mean = ops.mean(x, axis=(0, 1, 2))
+        return mean, ops.mean(ops.square(x - mean), axis=(0, 1, 2))
+
+    def normalize(self, x: Any, moments: Moments | None = None) -> Any:
+        """Normalise by the batch's moments, if the caller has them, and otherwise by the moving ones."""
+        if moments is not None:
+            self._track(*moments)
+        mean, variance = moments or (self.moving_mean.value, self.moving_variance.value)
+        scale = self.gamma * ops.rsqrt(variance + self.epsilon)
+        return channels.scale_and_shift(x, scale, self.beta - mean * scale)
+
+    def _track(self, mean: Any, variance: Any) -> None:
+        for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
+            moving.assign(moving * self.momentum + value * (1.0 - self.momentum))
