@@ -1,6 +1,9 @@
 """Exact gradient checkpointing for Keras 3 on TensorFlow, and architectures that are built for it."""
 
 from zoo import blocks
+from zoo.memory.batch_size import max_batch_size
+from zoo.memory.profiling import profile
+from zoo.memory.verification import verify
 from zoo.models.densenet import densenet121, densenet169, densenet201, densenet264, densenet_cifar
 from zoo.models.registry import create, list_models
 from zoo.models.resnet import resnet50, resnet101, resnet152
@@ -24,8 +27,11 @@ __all__ = [
     "densenet264",
     "densenet_cifar",
     "list_models",
+    "max_batch_size",
     "preprocessing",
+    "profile",
     "resnet50",
     "resnet101",
     "resnet152",
+    "verify",
 ]

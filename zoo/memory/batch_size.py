@@ -1,0 +1,177 @@
+"""`zoo.max_batch_size`: the largest batch that trains in a given memory."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from zoo.backend import allocator
+from zoo.memory import child, machine
+from zoo.memory.growth import MARGIN, Growth, probe
+from zoo.memory.machine import Machine
+from zoo.memory.step import OUT_OF_MEMORY, Measurement, TrainingStep, bytes_of
+from zoo.memory.trace import trace_step
+from zoo.units import format_bytes, parse_bytes
+
+Trial = Callable[[int], Measurement | None]  # real steps at this batch size; None if they run out of memory
+
+_CONFIRMING_STEPS = 1  # after the first, which is not measured but must fit as well
+_WORTH_A_TRIAL = 1.1  # a confirmed size stands unless one this many times larger is predicted
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class MaxBatch:
+    """The largest batch, or 0 if none fits. `peak_bytes` is measured if `confirmed`, and otherwise predicted.
+
+    When none fits, `peak_bytes` is what batch 1 needs, or None if that is more than the machine has.
+    """
+
+    model: str
+    memory_bytes: int
+    batch_size: int
+    confirmed: bool
+    peak_bytes: int | None
+    bytes_per_example: float | None = None
+    step_seconds: float | None = None
+    optimizer: str | None
+    xla: bool
+    machine: Machine
+
+    def __repr__(self) -> str:
+        memory = format_bytes(self.memory_bytes)
+        setting = f"{self.optimizer}, XLA {'on' if self.xla else 'off'}, on {self.machine}"
+        if not self.batch_size:
+            needs = "runs out of memory" if self.peak_bytes is None else f"peaks at {format_bytes(self.peak_bytes)}"
+            return (
+                f"{self.model} does not fit in {memory}, even at batch 1, where a step {needs}. Try the policy "
+                f'"memory", mixed precision, smaller inputs or an optimizer with less state.\n  {setting}'
+            )
+        basis = "confirmed by running it" if self.confirmed else "predicted from smaller batches and not confirmed"
+        return (
+            f"{self.model} trains at batch {self.batch_size:,} in {memory}: {basis}\n"
+            f"  peak {format_bytes(self.peak_bytes or 0)}, "
+            f"about {format_bytes(self.bytes_per_example or 0)} for each example\n  {setting}"
+        )
+
+
+def max_batch_size(
+    model: keras.Model,
+    memory: int | str | None = None,
+    *,
+    input_shape: Any = None,
+    sample: Any = None,
+    targets: Any = None,
+    optimizer: Any = None,
+    loss: Any = None,
+    xla: bool | None = None,
+    confirm: bool = True,
+    log: Callable[[str], object] = lambda _: None,
+) -> MaxBatch:
+    """The largest batch whose training step fits in `memory`, with a margin. The model is left as it was.
+
+    It extrapolates from small batches, then takes real optimizer steps at that size: on a CPU, in a fresh process
+    that cannot allocate more than `memory`. Arguments not listed here are those of `profile`.
+
+    Args:
+        memory: Bytes, or text such as "12GiB". By default, what the device has free.
+        optimizer: In place of the compiled one. With neither, Adam.
+        confirm: False gives the prediction alone, which also works for more memory than this machine has.
+        log: Is told of each trial as it starts; a large one takes minutes on a CPU.
+
+    >>> model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(4096), keras.layers.Dense(1)])
+    >>> max_batch_size(model, "1GiB", confirm=False).batch_size > 10_000
+    True
+    """
+    room = machine.free_memory() + _already_on_gpu(model)
+    memory = room if memory is None else parse_bytes(memory)
+    if confirm and memory > room:
+        raise TooMuchMemoryError(memory, room)
+    if optimizer is None and (loss is not None or not getattr(model, "compiled", False)):
+        optimizer = getattr(model, "optimizer", None) or "adam"
+    step = trace_step(
+        model, None, input_shape=input_shape, sample=sample, targets=targets, optimizer=optimizer, loss=loss, xla=xla
+    )
+
+    def report(batch_size: int, peak_bytes: int | None, confirmed: bool = False, **more: Any) -> MaxBatch:
+        setting = {"model": model.name, "optimizer": step.optimizer, "xla": step.xla, "machine": Machine.current()}
+        return MaxBatch(
+            memory_bytes=memory, batch_size=batch_size, peak_bytes=peak_bytes, confirmed=confirmed, **setting, **more
+        )
+
+    with _meters(step) as meter:
+        log("Probing small batches.")
+        try:
+            with meter(None) as measure:
+                growth = probe(lambda size: measure(size, 1).peak_bytes, memory, {1: measure(1, 1).peak_bytes})
+        except OUT_OF_MEMORY:
+            if memory > room:
+                raise MemoryError(
+                    f"Batch 1 of {model.name!r} does not fit on this machine, so none can be probed."
+                ) from None
+            return report(0, None)
+        if growth.peaks[1] > memory:
+            return report(0, growth.peaks[1])
+        if not confirm:
+            size = max(growth.largest_batch(memory), 1)
+            return report(size, growth.peak(size), bytes_per_example=growth.bytes_per_example)
+
+        def trial(size: int) -> Measurement | None:
+            log(f"Trying batch {size:,} in {format_bytes(memory)}.")
+            with contextlib.suppress(*OUT_OF_MEMORY), meter(memory) as measure:
+                return measure(size, _CONFIRMING_STEPS)
+            return None
+
+        best = confirm_largest(trial, growth, memory)
+    if best is None:
+        return report(0, None)
+    slope = Growth({**growth.peaks, best.batch_size: best.peak_bytes}).bytes_per_example
+    return report(best.batch_size, best.peak_bytes, True, bytes_per_example=slope, step_seconds=best.step_seconds)
+
+
+class TooMuchMemoryError(ValueError):
+    """A batch cannot be confirmed in more memory than there is."""
+
+    def __init__(self, memory: int, room: int) -> None:
+        self.fact = f"Cannot confirm a batch in {format_bytes(memory)}: this device has {format_bytes(room)} to spare."
+        super().__init__(f"{self.fact} Pass confirm=False for a prediction.")
+
+
+def confirm_largest(trial: Trial, growth: Growth, memory: int) -> Measurement | None:
+    """The trial of the largest batch that was seen to fit. Each one corrects the prediction for the next."""
+    best: Measurement | None = None
+    size, too_large, retreat = max(growth.largest_batch(memory), 1), None, 0.9
+    while True:
+        measured = trial(size)
+        if measured is not None:
+            growth = Growth({**growth.peaks, size: measured.peak_bytes})
+        # A step that only just fitted may not fit the next time.
+        if measured is not None and measured.peak_bytes <= memory * (1 - (MARGIN / 2 if size > 1 else 0)):
+            best = measured
+        else:
+            too_large = size
+        size = growth.largest_batch(memory)
+        if too_large is not None:
+            if measured is None:  # the allocator needs more than the peak when its free space is in pieces
+                retreat, size = retreat**2, min(size, int(too_large * retreat))
+            size = min(size, too_large - 1) if best is None else min(size, (best.batch_size + too_large) // 2)
+        if too_large == 1 or (best is not None and size < best.batch_size * _WORTH_A_TRIAL):
+            return best
+        size = max(size, 1)
+
+
+@contextlib.contextmanager
+def _meters(step: TrainingStep) -> Iterator[Callable[[int | None], contextlib.AbstractContextManager[child.Measure]]]:
+    """A way to start measuring under a cap. This process holds the GPU, so there the only hard cap is the card."""
+    if allocator.on_gpu():
+        yield lambda _: contextlib.nullcontext(step.measure)
+    else:
+        with child.saved(step) as folder:
+            yield lambda cap: child.started(folder, cap)
+
+
+def _already_on_gpu(model: keras.Model) -> int:
+    """The model's weights are part of a peak, so they count as memory that it has."""
+    weights = model.weights if allocator.on_gpu() and isinstance(model, keras.Model) else ()
+    return sum(map(bytes_of, weights))

@@ -1,0 +1,120 @@
+"""Measuring a step on the CPU of a fresh process, whose allocator keeps statistics and can be capped.
+
+The parent saves the step and asks for measurements, one line of JSON each way.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import tensorflow as tf
+
+from zoo.backend import allocator
+from zoo.memory import machine
+from zoo.memory.step import OUT_OF_MEMORY, Measurement, TrainingStep
+from zoo.units import format_bytes, parse_bytes
+
+Measure = Callable[[int | None, int], Measurement]  # `TrainingStep.measure`, wherever it runs
+
+_PYTHON_OPERATIONS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_KILLED = -getattr(signal, "SIGKILL", 9)
+
+
+def measure_in_child(
+    step: TrainingStep, batch_size: int | None = None, steps: int = 3, cap: int | str | None = None
+) -> Measurement:
+    """`step.measure` in a fresh process. Raises MemoryError if it needs more than `cap`, or than the machine has.
+
+    >>> import keras
+    >>> from zoo.memory.trace import trace_step
+    >>> step = trace_step(keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)]), 32, optimizer="adam")
+    >>> measure_in_child(step, cap="64MiB").peak_bytes < 2**20
+    True
+    """
+    cap = None if cap is None else check_cap(parse_bytes(cap))
+    with saved(step) as folder, started(folder, cap) as measure:
+        return measure(batch_size, steps)
+
+
+def check_cap(cap: int) -> int:
+    """The system would kill a process before it reached a cap above the free memory."""
+    if cap > (free := machine.free_host_memory()):
+        raise ValueError(f"Cannot try {format_bytes(cap)} on this machine, which has {format_bytes(free)} to spare.")
+    return cap
+
+
+@contextlib.contextmanager
+def saved(step: TrainingStep) -> Iterator[Path]:
+    """A temporary folder with the step in it."""
+    graph = step.function.graph.as_graph_def()
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    if any(node.op in _PYTHON_OPERATIONS for node in nodes):
+        raise ValueError(
+            "The step calls Python through tf.py_function or tf.numpy_function, so it cannot run in another process. "
+            f"Set {allocator.METER_VARIABLE}=true before importing TensorFlow, and zoo.profile measures it in this one."
+        )
+    with tempfile.TemporaryDirectory(prefix="zoo-step-") as folder:
+        step.save(Path(folder))
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def started(folder: Path, cap: int | None = None) -> Iterator[Measure]:
+    """A process that measures the step in `folder` until the context ends. By default it may use all that is free."""
+    cap = cap or machine.free_host_memory()
+    threading = tf.config.threading
+    threads = threading.get_inter_op_parallelism_threads(), threading.get_intra_op_parallelism_threads()
+    environment = {
+        **os.environ,
+        allocator.METER_VARIABLE: "true",
+        allocator.CAP_VARIABLE: str(max(cap // 2**20, 1)),
+        "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+    }
+    command = [sys.executable, "-P", "-c", f"import {__name__} as child; child.serve()", *map(str, (folder, *threads))]
+    pipe = subprocess.PIPE
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=log, bufsize=0) as process,
+    ):
+
+        def measure(batch_size: int | None, steps: int) -> Measurement:
+            assert process.stdin and process.stdout
+            with contextlib.suppress(BrokenPipeError):  # it has ended, and its answer or its log says why
+                process.stdin.write(json.dumps([batch_size, steps], default=int).encode() + b"\n")
+            line = process.stdout.readline()
+            if not line and process.wait() != _KILLED:
+                log.seek(0)
+                last_words = log.read().decode(errors="replace")[-2000:]
+                raise RuntimeError(f"The measuring process ended with status {process.returncode}:\n{last_words}")
+            if not line or (answer := json.loads(line)) is None:
+                raise MemoryError(f"The training step ran out of memory in {format_bytes(cap)}.")
+            return Measurement(**answer)
+
+        try:
+            yield measure
+        finally:
+            process.kill()
+
+
+def serve() -> None:
+    """The child's side. It answers null, and ends, when it runs out of memory."""
+    folder, inter_op, intra_op = sys.argv[1:]
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what the model prints must not pass for an answer
+    tf.config.set_visible_devices([], "GPU")
+    tf.config.threading.set_inter_op_parallelism_threads(int(inter_op))
+    tf.config.threading.set_intra_op_parallelism_threads(int(intra_op))
+    try:
+        allocator.claim_whole(int(os.environ[allocator.CAP_VARIABLE]) * 2**20)
+        step = TrainingStep.load(Path(folder))
+        for request in sys.stdin:
+            print(json.dumps(dataclasses.asdict(step.measure(*json.loads(request)))), file=answers, flush=True)
+    except OUT_OF_MEMORY:
+        print("null", file=answers, flush=True)

@@ -1,0 +1,87 @@
+"""The machine that measurements are taken on."""
+
+import contextlib
+import dataclasses
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+import keras
+import psutil
+import tensorflow as tf
+
+from zoo.backend import allocator
+
+_PROCESS_BYTES = 2**30  # about what a process needs outside the allocator: TensorFlow itself, and the graph
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """What a figure depends on besides the model.
+
+    >>> Machine.current().device in ("CPU", "GPU")
+    True
+    """
+
+    device: str
+    device_name: str
+    cores: int
+    tensorflow: str
+    keras: str
+    python: str
+    onednn: bool
+
+    @classmethod
+    def current(cls) -> "Machine":
+        gpu = allocator.on_gpu()
+        return cls(
+            device="GPU" if gpu else "CPU",
+            device_name=allocator.gpu_name() if gpu else _processor(),
+            cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+            tensorflow=tf.__version__,
+            keras=keras.__version__,
+            python=platform.python_version(),
+            onednn=allocator.uses_onednn(),
+        )
+
+    def __str__(self) -> str:
+        details = f", {self.cores} cores, oneDNN {'on' if self.onednn else 'off'}" if self.device == "CPU" else ""
+        return f"{self.device} ({self.device_name}{details}), TensorFlow {self.tensorflow}, Keras {self.keras}"
+
+
+def free_memory() -> int:
+    """The bytes that tensors could take now: of the GPU, or else of the host in a new process."""
+    if allocator.on_gpu():
+        return allocator.gpu_capacity() - allocator.in_use()
+    return free_host_memory()
+
+
+def free_host_memory() -> int:
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, which is "max" if there is none
+        group = Path("/sys/fs/cgroup")
+        statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        free = min(free, int((group / "memory.max").read_text()) - int(statistics.get("anon", 0)))
+    return max(free - _PROCESS_BYTES, free // 2)
+
+
+def peak_resident_bytes() -> int:
+    """The most physical memory that this process has held."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    if kibibytes := _field("/proc/self/status", "VmHWM"):  # on Linux, getrusage starts from the parent's peak
+        return int(kibibytes.split()[0]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _processor() -> str:
+    return _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+
+
+def _field(file: str, name: str) -> str | None:
+    match = re.search(rf"^{name}\s*:\s*(.+)", Path(file).read_text(), re.MULTILINE) if Path(file).exists() else None
+    return match[1] if match else None

@@ -1,0 +1,102 @@
+"""`zoo.profile`: the memory and time of one training step."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from zoo.backend import allocator
+from zoo.memory.child import measure_in_child
+from zoo.memory.machine import Machine
+from zoo.memory.step import OUT_OF_MEMORY, check_count
+from zoo.memory.trace import trace_step
+from zoo.units import format_bytes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Profile:
+    """What a training step costs. `held_bytes` is the part of the peak that stays between steps."""
+
+    model: str
+    batch_size: int
+    peak_bytes: int
+    held_bytes: int
+    step_seconds: float
+    trace_seconds: float
+    first_step_seconds: float
+    optimizer: str | None
+    xla: bool
+    machine: Machine
+
+    def __repr__(self) -> str:
+        held = "weights and optimizer state" if self.optimizer else "weights"
+        return (
+            f"{self.model}, batch {self.batch_size}, {self.optimizer or 'no optimizer'}, "
+            f"XLA {'on' if self.xla else 'off'}\n"
+            f"  peak  {format_bytes(self.peak_bytes)}, of which {format_bytes(self.held_bytes)} is {held}\n"
+            f"  step  {self.step_seconds:.3g} s, after {self.trace_seconds:.3g} s of tracing "
+            f"and a first step of {self.first_step_seconds:.3g} s\n"
+            f"  on    {self.machine}"
+        )
+
+
+def profile(
+    model: keras.Model,
+    batch_size: int = 64,
+    *,
+    input_shape: Any = None,
+    sample: Any = None,
+    targets: Any = None,
+    optimizer: Any = None,
+    loss: Any = None,
+    xla: bool | None = None,
+    steps: int = 3,
+) -> Profile:
+    """Run training steps, and report the allocator's peak and the time of one. The model is left as it was.
+
+    The peak counts the weights, the batch, activations, gradients and kernels' scratch space, and the optimizer's
+    state and update if there is an optimizer. It counts nothing else in the process.
+
+    Args:
+        input_shape: The shape of one example, where the model leaves sizes open; nested for several inputs.
+        sample: Instead, a batch of real inputs of any length, which is repeated or cut to `batch_size`.
+        targets: A batch of targets, if the loss takes neither values in the output's shape nor class indices.
+        optimizer, loss, xla: In place of the compiled ones. With no loss at all, every output gets a gradient.
+        steps: How many are measured, after a first one that is not.
+
+    Raises:
+        MemoryError: The step does not fit.
+
+    >>> model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(1024), keras.layers.Dense(1)])
+    >>> profile(model, batch_size=1024).peak_bytes > 1024 * 1024 * 4
+    True
+    """
+    batch_size, steps = check_count("batch_size", batch_size), check_count("steps", steps)
+    try:
+        step = trace_step(
+            model,
+            batch_size,
+            input_shape=input_shape,
+            sample=sample,
+            targets=targets,
+            optimizer=optimizer,
+            loss=loss,
+            xla=xla,
+        )
+        measured = step.measure(steps=steps) if allocator.is_metered() else measure_in_child(step, steps=steps)
+    except OUT_OF_MEMORY as error:
+        raise MemoryError(
+            f"{model.name!r} ran out of memory at batch {batch_size}. zoo.max_batch_size finds the largest that fits."
+        ) from error
+    return Profile(
+        model=model.name,
+        batch_size=batch_size,
+        peak_bytes=measured.peak_bytes,
+        held_bytes=step.held_bytes,
+        step_seconds=measured.step_seconds,
+        trace_seconds=step.trace_seconds,
+        first_step_seconds=measured.first_step_seconds,
+        optimizer=step.optimizer,
+        xla=step.xla,
+        machine=Machine.current(),
+    )

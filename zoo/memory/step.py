@@ -1,0 +1,148 @@
+"""A traced training step, which can be run and measured at will, and saved for a process that lacks the model."""
+
+import dataclasses
+import gc
+import json
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from zoo.backend import allocator
+from zoo.backend.autodiff import Tensor
+from zoo.backend.state import Snapshot
+from zoo.memory import machine
+
+OUT_OF_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Measurement:
+    batch_size: int
+    peak_bytes: int  # the highest of the steps: the order in which a graph's operations run varies
+    step_seconds: float  # their median
+    first_step_seconds: float  # with graph optimisation and XLA's compilation
+    peak_resident_bytes: int  # of the whole process, over its life so far
+
+
+@dataclasses.dataclass
+class TrainingStep:
+    """Made by `trace_step`. Running it changes the model, as training does; `measure` and `preserved` undo that."""
+
+    function: Any  # a concrete function of the batch's flat tensors
+    examples: Sequence[np.ndarray]  # a few rows of each of them, which are repeated to fill a batch
+    variables: Sequence[tf.Variable]  # all that it uses
+    held_bytes: int  # what is held between steps: weights, optimizer state and constants
+    batch_size: int | None  # None if it takes any
+    xla: bool
+    optimizer: str | None
+    trace_seconds: float
+    resources: Sequence[Any] = ()  # lookup tables and their like
+    _first_seconds: dict[int, float] = dataclasses.field(default_factory=dict, init=False)
+
+    def batch(self, batch_size: int | None = None) -> list[Tensor]:
+        """The argument of `run`, on the device."""
+        size = self._size(batch_size)
+        return [tf.gather(rows, np.arange(size) % len(rows)) for rows in self.examples]
+
+    def run(self, batch: Sequence[Tensor]) -> Any:
+        """Take one step and wait for it. Without an optimizer, the result is the gradients of the weights."""
+        start = time.perf_counter()
+        result = self.function(*batch)
+        allocator.wait()
+        self._first_seconds.setdefault(len(batch[0]), time.perf_counter() - start)
+        return result
+
+    def preserved(self) -> Snapshot:
+        """A context after which weights, statistics and seeds are as they were."""
+        return Snapshot(self.variables)
+
+    def measure(self, batch_size: int | None = None, steps: int = 3) -> Measurement:
+        """Take `steps` steps in this process, after a first one that is not counted."""
+        check_count("steps", steps)
+        if not allocator.is_metered():
+            raise RuntimeError(
+                f"The CPU's allocator keeps no statistics unless {allocator.METER_VARIABLE}=true is set before "
+                "TensorFlow starts. Set it, or use zoo.profile, which then measures in a child process."
+            )
+        size = self._size(batch_size)
+        peaks, seconds = [], []
+        with self.preserved():
+            batch = self.batch(size)
+            # A graph is optimised once. XLA compiles, and a GPU tries out kernels, for each size.
+            if size not in self._first_seconds and (self.xla or allocator.on_gpu() or not self._first_seconds):
+                self.run(batch)
+            gc.collect()  # or tensors that die during a step would hide some of its own
+            for _ in range(steps):
+                allocator.reset_peak()
+                before, start = allocator.in_use(), time.perf_counter()
+                self.run(batch)
+                seconds.append(time.perf_counter() - start)
+                peaks.append(max(allocator.peak() - before, 0))
+        return Measurement(
+            batch_size=size,
+            peak_bytes=max(peaks) + self.held_bytes + sum(map(bytes_of, batch)),
+            step_seconds=statistics.median(seconds),
+            first_step_seconds=self._first_seconds[size],
+            peak_resident_bytes=machine.peak_resident_bytes(),
+        )
+
+    def save(self, folder: Path) -> None:
+        """Write a SavedModel, which holds operations and values but no Python."""
+        root = tf.Module()
+        root.function, root.state, root.resources = self.function, list(self.variables), list(self.resources)
+        # The gradients are in the graph already. Saving would trace each definition of one again.
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(root, str(folder), signatures={}, options=options)
+        tensors = [tf.convert_to_tensor(rows) for rows in self.examples]
+        for index, tensor in enumerate(tensors):
+            (folder / f"{index}.tensor").write_bytes(tf.io.serialize_tensor(tensor).numpy())
+        facts = {
+            name: getattr(self, name) for name in ("held_bytes", "batch_size", "xla", "optimizer", "trace_seconds")
+        }
+        (folder / "step.json").write_text(json.dumps({**facts, "dtypes": [tensor.dtype.name for tensor in tensors]}))
+
+    @classmethod
+    def load(cls, folder: Path) -> "TrainingStep":
+        facts = json.loads((folder / "step.json").read_text())
+        examples = [
+            tf.io.parse_tensor((folder / f"{index}.tensor").read_bytes(), dtype).numpy()
+            for index, dtype in enumerate(facts.pop("dtypes"))
+        ]
+        root = tf.saved_model.load(str(folder))
+        return cls(root.function, examples, list(root.state), resources=[root], **facts)
+
+    def _size(self, batch_size: int | None) -> int:
+        size = check_count("batch_size", self.batch_size if batch_size is None else batch_size)
+        if self.batch_size not in (None, size):
+            raise ValueError(f"This step was traced for batch {self.batch_size}. Trace it with batch_size=None.")
+        return size
+
+
+def interleaved_seconds(steps: Sequence[TrainingStep], rounds: int = 5) -> list[list[float]]:
+    """The times of each step, taken in turns, so that a change in the machine's load falls on all of them alike."""
+    seconds: list[list[float]] = [[] for _ in steps]
+    with Snapshot(variable for step in steps for variable in step.variables):
+        batches = [step.batch() for step in steps]
+        for _ in range(1 + rounds):
+            for step, batch, times in zip(steps, batches, seconds, strict=True):
+                start = time.perf_counter()
+                step.run(batch)
+                times.append(time.perf_counter() - start)
+    return [times[1:] for times in seconds]
+
+
+def bytes_of(tensor: Any) -> int:
+    """The size of a tensor or variable on the device; text and handles have none to speak of."""
+    dtype = tf.as_dtype(tensor.dtype)
+    return (tensor.shape.num_elements() or 0) * dtype.size if dtype.is_numeric or dtype.is_bool else 0
+
+
+def check_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
+    return int(value)
