@@ -1,0 +1,120 @@
+"""What MODEL means on the command line: a zoo name, a `keras.applications` name or a `.keras` file."""
+
+import contextlib
+import difflib
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+
+import zoo
+from training.errors import UserError
+from training.flags import Precision, flag
+from training.output import console
+from zoo.recompute import adapters
+
+
+def create_model(
+    name: str, precision: Precision | None = None, *, compiled: bool = False, **options: Any
+) -> keras.Model:
+    """The model that `name` stands for. Case matters: densenet121 is the zoo's, and DenseNet121 is Keras's.
+
+    `options` are those of `zoo.create`. A Keras application takes `checkpoint` and its own arguments, and downloads
+    weights only if they are asked for. A file takes `checkpoint`, and an `input_shape`, which is left to the caller.
+    With no `precision`, a file keeps its own. With `compiled`, it also keeps its optimizer and loss.
+    """
+    try:
+        if name in zoo.list_models():
+            with _building_in(precision):
+                return zoo.create(name, **options)
+        policy = options.pop("checkpoint", None)
+        if name in applications():
+            with _building_in(precision):
+                model = _application(name, options)
+        elif name.endswith(".keras"):
+            _refuse_options(name, options, known={"input_shape"})
+            model = _loaded(Path(name).expanduser(), precision, compiled)
+        else:
+            raise UserError(_unknown(name))
+        return model if policy is None else zoo.checkpoint(model, policy)
+    except ValueError as error:
+        raise UserError(str(error)) from error
+
+
+def applications() -> dict[str, Callable[..., keras.Model]]:
+    return {name: value for name, value in vars(keras.applications).items() if inspect.isfunction(value)}
+
+
+@contextlib.contextmanager
+def _building_in(precision: Precision | None) -> Iterator[None]:
+    """Layers keep their dtype policy, so the global one is put back."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(_policy(precision or "float32"))
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def _policy(precision: Precision) -> str:
+    return precision if precision == "float32" else f"mixed_{precision}"
+
+
+def _application(name: str, options: dict[str, Any]) -> keras.Model:
+    builder = applications()[name]
+    _refuse_options(f"keras.applications.{name}", options, known=set(inspect.signature(builder).parameters))
+    return builder(**{"weights": None, **options})
+
+
+def _refuse_options(name: str, options: dict[str, Any], known: set[str]) -> None:
+    if unknown := options.keys() - known:
+        raise UserError(f"{flag(min(unknown))} does not apply to {name}.")
+
+
+def _loaded(path: Path, precision: Precision | None, compiled: bool) -> keras.Model:
+    if not path.is_file():
+        raise UserError(f"There is no file {path}.")
+
+    def load(compile: bool) -> Any:
+        return keras.models.load_model(path.absolute(), compile=compile, safe_mode=True)
+
+    model = None
+    if compiled:
+        with contextlib.suppress(Exception):  # the second attempt shows whether the model itself is at fault
+            model = load(compile=True)
+    if model is None:
+        try:
+            model = load(compile=False)
+        except Exception as error:  # a damaged archive can fail in any way
+            raise UserError(f"{path} cannot be loaded: {_cause(error)}") from error
+        if compiled:
+            console.print(f"The optimizer or loss in {path} cannot be loaded, so the model is taken as uncompiled.")
+    if not isinstance(model, keras.Model):
+        raise UserError(f"{path} holds a {type(model).__name__}, not a model.")
+    if precision is not None:
+        for layer in adapters.sublayers(model):
+            if not isinstance(layer, keras.layers.InputLayer) and layer.variable_dtype == "float32":
+                layer.dtype_policy = _policy(precision)
+    return model
+
+
+def _cause(error: Exception) -> str:
+    from_python = "Load it in Python, and call zoo.profile or zoo.max_batch_size there."
+    if custom := re.search(r"Could not locate (?:class|function) '([^']+)'", str(error)):
+        return f"it needs your own {custom[1]!r}, whose code is not in the file. {from_python}"
+    if "safe_mode" in str(error):
+        return f"it holds Python code (a Lambda layer), which this command will not run. {from_python}"
+    return f"it is damaged, or was not written by Keras 3's model.save ({type(error).__name__})."
+
+
+def _unknown(name: str) -> str:
+    if Path(name).expanduser().exists() or Path(name).name != name:
+        return f"{name} is not a .keras file. Write one with model.save('model.keras')."
+    known = [*zoo.list_models(), *applications()]
+    near = difflib.get_close_matches(name.lower(), {each.lower() for each in known})
+    nearest = [each for lower in near for each in known if each.lower() == lower]
+    hint = f" Did you mean {' or '.join(nearest[:3])}?" if nearest else ""
+    return f"There is no model {name!r}.{hint} `zoo list` shows the names; a .keras file also works."
