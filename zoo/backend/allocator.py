@@ -1,7 +1,13 @@
 """TensorFlow's allocator: what it holds, the most that it has held, and how much it may."""
 
+import contextlib
+import os
+from collections.abc import Iterator
+
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.client import device_lib
+from tensorflow.python.eager import context
 from tensorflow.python.util import _pywrap_util_port
 
 # Both are read once, as TensorFlow starts. The first gives the CPU the allocator of a GPU, which keeps statistics.
@@ -20,8 +26,7 @@ def device() -> str:
 def is_metered() -> bool:
     """Whether the allocator keeps statistics. The environment cannot say: it may have been changed too late."""
     try:
-        with tf.device(device()):
-            _held = tf.raw_ops.Empty(shape=[256], dtype=tf.float32)
+        _held = tf.raw_ops.Empty(shape=[256], dtype=tf.float32)
         return in_use() > 0
     except ValueError:
         return False
@@ -55,14 +60,45 @@ def gpu_name() -> str:
     return details.get("device_name", "unknown model")
 
 
-def claim_whole(cap: int) -> None:
-    """Make the CPU's allocator take all of its cap as one region, as a GPU's does. No page of it is touched.
+def start_capped(cap: int) -> None:
+    """Start TensorFlow, if it has not started, such that the CPU's tensors cannot exceed `cap` or a cap already set.
 
-    Left alone, it takes regions of doubling size, which never merge, so a large tensor fails with room to spare.
+    The allocator is made to take it all as one region, as a GPU's does. Left alone, it takes regions of doubling size,
+    which never merge, so a large tensor fails with room to spare.
     """
-    size = cap - 4 * 2**20  # it may have its first region already
-    if size > 0:
-        tf.raw_ops.Empty(shape=[size // 2**20, 2**18], dtype=tf.float32)
+    if context.context()._initialized:
+        return
+    mebibytes = int(os.environ.setdefault(CAP_VARIABLE, str(max(cap // 2**20, 1))))
+    if mebibytes > 4 and not on_gpu():
+        _untouched(mebibytes - 4)  # it may have its first region already
+
+
+@contextlib.contextmanager
+def one_free_block(room: int) -> Iterator[None]:
+    """Serve the CPU's large tensors from one block of at most `room` bytes, as in a fresh process on a GPU.
+
+    The allocator hands out a free chunk whole unless it is twice the size asked for, and counts all of it. So XLA's
+    one buffer of 33 MiB counts as 64 if that is the size of a new region, or of a hole that earlier work has left.
+    """
+    plugs = []
+    if not on_gpu() and CAP_VARIABLE not in os.environ:  # under a cap there is no room for this: see `start_capped`
+        block = 2 ** (max(min(room, 2**32) // 2**20, 1).bit_length() - 1)
+        start, size = _address(_untouched(block)), block // 2
+        while size:  # the best fit comes first, so the block is used only when no hole is large enough
+            plugs.append(_untouched(size))
+            if start <= _address(plugs[-1]) < start + block * 2**20:
+                plugs.pop()
+                size //= 2
+    yield
+
+
+def _untouched(mebibytes: int) -> tf.Tensor:
+    """A tensor whose pages are never written, and so take no physical memory."""
+    return tf.raw_ops.Empty(shape=[mebibytes, 2**18], dtype=tf.float32)
+
+
+def _address(tensor: tf.Tensor) -> int:
+    return np.asarray(memoryview(tensor)).ctypes.data
 
 
 def uses_onednn() -> bool:

@@ -71,13 +71,10 @@ def started(folder: Path, cap: int | None = None) -> Iterator[Measure]:
     cap = cap or machine.free_host_memory()
     threading = tf.config.threading
     threads = threading.get_inter_op_parallelism_threads(), threading.get_intra_op_parallelism_threads()
-    environment = {
-        **os.environ,
-        allocator.METER_VARIABLE: "true",
-        allocator.CAP_VARIABLE: str(max(cap // 2**20, 1)),
-        "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
-    }
-    command = [sys.executable, "-P", "-c", f"import {__name__} as child; child.serve()", *map(str, (folder, *threads))]
+    environment = {name: value for name, value in os.environ.items() if name != allocator.CAP_VARIABLE}
+    environment |= {allocator.METER_VARIABLE: "true", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    script = f"import {__name__} as child; child.serve()"
+    command = [sys.executable, "-P", "-c", script, *map(str, (folder, cap, *threads))]
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryFile() as log,
@@ -105,14 +102,14 @@ def started(folder: Path, cap: int | None = None) -> Iterator[Measure]:
 
 def serve() -> None:
     """The child's side. It answers null, and ends, when it runs out of memory."""
-    folder, inter_op, intra_op = sys.argv[1:]
+    folder, cap, inter_op, intra_op = sys.argv[1:]
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the model prints must not pass for an answer
     tf.config.set_visible_devices([], "GPU")
     tf.config.threading.set_inter_op_parallelism_threads(int(inter_op))
     tf.config.threading.set_intra_op_parallelism_threads(int(intra_op))
     try:
-        allocator.claim_whole(int(os.environ[allocator.CAP_VARIABLE]) * 2**20)
+        allocator.start_capped(int(cap))
         step = TrainingStep.load(Path(folder))
         for request in sys.stdin:
             print(json.dumps(dataclasses.asdict(step.measure(*json.loads(request)))), file=answers, flush=True)

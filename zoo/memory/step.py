@@ -71,12 +71,12 @@ class TrainingStep:
             )
         size = self._size(batch_size)
         peaks, seconds = [], []
-        with self.preserved():
+        gc.collect()  # or tensors that die during a step would hide some of its own
+        with self.preserved(), allocator.one_free_block(machine.free_host_memory() // 2):
             batch = self.batch(size)
             # A graph is optimised once. XLA compiles, and a GPU tries out kernels, for each size.
             if size not in self._first_seconds and (self.xla or allocator.on_gpu() or not self._first_seconds):
                 self.run(batch)
-            gc.collect()  # or tensors that die during a step would hide some of its own
             for _ in range(steps):
                 allocator.reset_peak()
                 before, start = allocator.in_use(), time.perf_counter()
@@ -123,11 +123,11 @@ class TrainingStep:
         return size
 
 
-def interleaved_seconds(steps: Sequence[TrainingStep], rounds: int = 5) -> list[list[float]]:
+def interleaved_seconds(steps: Sequence[TrainingStep], rounds: int = 5, batch_size: int | None = None) -> list[list[float]]:
     """The times of each step, taken in turns, so that a change in the machine's load falls on all of them alike."""
     seconds: list[list[float]] = [[] for _ in steps]
     with Snapshot(variable for step in steps for variable in step.variables):
-        batches = [step.batch() for step in steps]
+        batches = [step.batch(batch_size) for step in steps]
         for _ in range(1 + rounds):
             for step, batch, times in zip(steps, batches, seconds, strict=True):
                 start = time.perf_counter()

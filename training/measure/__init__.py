@@ -1,0 +1,1 @@
+"""The commands that measure a model: `zoo list`, `zoo compare` and `zoo max-batch`."""
