@@ -15,6 +15,7 @@ from tyro.conf import Positional, Suppress
 from training import api
 from training.errors import Interrupted, UserError
 from training.flags import JsonFlag, Switch, flag, parse_boolean
+from training.measure.commands import Compare, List, MaxBatch
 from training.output import console, describe, print_csv, print_json
 from training.run import Run
 from training.settings import RECIPES, Cifar10, Cifar100
@@ -94,7 +95,7 @@ class Export(_OnRun):
 
 
 # A command is a dataclass of flags with an `execute` method, and is called by its class's name in kebab case.
-COMMANDS: Any = Train | Evaluate | Predict | Export
+COMMANDS: Any = List | Compare | MaxBatch | Train | Evaluate | Predict | Export
 
 
 def main(argv: Sequence[str] | None = None) -> int:
