@@ -1,5 +1,6 @@
 """The same networks from stock Keras layers alone: the baseline for time and memory, and the reference for values."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -22,3 +23,34 @@ def densenet_cifar(depth: int = 100, growth_rate: int = 12, bottleneck: bool = T
             x = layers.AveragePooling2D(2)(unit(x, x.shape[-1] // 2 if bottleneck else x.shape[-1], 1))
     x = layers.ReLU()(layers.BatchNormalization(momentum=0.9, epsilon=1e-5)(x))
     return keras.Model(images, layers.Dense(10, activation="softmax")(layers.GlobalAveragePooling2D()(x)))
+
+
+def unet(widths: Sequence[int] = (16, 32, 64, 128), size: int | None = 128) -> keras.Model:
+    """Its skip connections leave no single tensor at which to cut."""
+
+    def double(x: Any, filters: int) -> Any:
+        for _ in range(2):
+            x = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(filters, 3, padding="same")(x)))
+        return x
+
+    x = images = keras.Input((size, size, 3))
+    skips = []
+    for width in widths:
+        skips.append(double(x, width))
+        x = layers.MaxPooling2D()(skips[-1])
+    x = double(x, 2 * widths[-1])
+    for width in reversed(widths):
+        x = double(layers.Concatenate()([layers.Conv2DTranspose(width, 2, 2)(x), skips.pop()]), width)
+    return keras.Model(images, layers.Conv2D(1, 1)(x), name="unet")
+
+
+def transformer(depth: int = 6, width: int = 128, length: int = 128) -> keras.Model:
+    """An encoder with dropout, through which a padding mask travels."""
+    tokens = keras.Input((length,), dtype="int32")
+    x = layers.Embedding(1000, width, mask_zero=True)(tokens)
+    for _ in range(depth):
+        attended = layers.MultiHeadAttention(4, width // 4, dropout=0.1)(x, x)
+        x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(0.1)(attended)]))
+        fed = layers.Dense(width)(layers.Dense(4 * width, "gelu")(x))
+        x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(0.1)(fed)]))
+    return keras.Model(tokens, layers.Dense(2)(layers.GlobalAveragePooling1D()(x)), name="transformer")

@@ -8,12 +8,15 @@ from zoo.models.densenet import densenet121, densenet169, densenet201, densenet2
 from zoo.models.registry import create, list_models
 from zoo.models.resnet import resnet50, resnet101, resnet152
 from zoo.pretrained.preprocess import Preprocessing, preprocessing
+from zoo.recompute.budget import Budget, BudgetError
 from zoo.recompute.layer import Recompute
-from zoo.recompute.model import checkpoint
+from zoo.recompute.model import checkpoint, stream
 from zoo.recompute.planner import KeptLayerWarning
 from zoo.recompute.pure import NotReplayableError
 
 __all__ = [
+    "Budget",
+    "BudgetError",
     "KeptLayerWarning",
     "NotReplayableError",
     "Preprocessing",
@@ -33,5 +36,6 @@ __all__ = [
     "resnet50",
     "resnet101",
     "resnet152",
+    "stream",
     "verify",
 ]

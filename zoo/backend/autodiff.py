@@ -13,6 +13,8 @@ from tensorflow.python.ops import custom_gradient
 Tensor = Any
 Gradients = list[Tensor | None]
 
+OWN_GRADIENT = "own_gradient"  # in the names of the operations that `with_gradient` runs
+
 
 def is_differentiable(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and (value.dtype.is_floating or value.dtype.is_complex)
@@ -33,6 +35,11 @@ def is_watched(*tensors: Tensor) -> bool:
 
 def detach(tensor: Tensor) -> Tensor:
     return tf.stop_gradient(tensor) if is_differentiable(tensor) else tensor
+
+
+def copy(tensor: Tensor) -> Tensor:
+    """Another name for the same memory, which a tape tells apart, in the graph that is being traced."""
+    return tf.identity(tensor)
 
 
 def read(variable: Any) -> Tensor:
@@ -72,7 +79,7 @@ def with_gradient(fn: Callable[..., Tensor], inputs: Sequence[Tensor], backward:
     """`fn(*inputs)`, for which open tapes use `backward(upstream, *inputs)`: the same gradient by other operations."""
     # A tensor of an outer graph is tied to the tape when it is first used, which must not happen unrecorded.
     inputs = [tf.identity(x) if is_tracing() else tf.convert_to_tensor(x) for x in inputs]
-    with record.stop_recording():
+    with record.stop_recording(), tf.name_scope(OWN_GRADIENT):
         output = fn(*inputs)
     record.record_operation("Kernel", [output], inputs, lambda g: backward(tf.convert_to_tensor(g), *inputs))
     return output

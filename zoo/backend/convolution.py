@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from zoo.backend import autodiff
 from zoo.backend.autodiff import Gradients, Tensor
+from zoo.backend.windows import sizes
 
-_SCRATCH_BYTES = 32 * 2**20  # what the kernel's gradient unfolds at once anyway, if images are small
+SCRATCH_BYTES = 30 * 2**20  # what the kernel's gradient unfolds at once anyway, if images are small
 
 
 def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
@@ -55,22 +56,22 @@ def _convolve(x: Tensor, kernel: Tensor, stride: int, pad: int) -> Tensor:
     if kernel.shape[0] > 1:
         return tf.nn.conv2d(x, kernel, stride, _padding(kernel.shape[0], pad))
     product = tf.matmul(_rows(x), tf.reshape(kernel, kernel.shape[2:]))
-    return tf.reshape(product, [*_sizes(x)[:3], kernel.shape[3]])
+    return tf.reshape(product, [*sizes(x)[:3], kernel.shape[3]])
 
 
 def _correlate(x: Tensor, dy: Tensor, size: int, stride: int, pad: int) -> Tensor:
     """The gradient of a kernel. A large image is cut into strips of rows, which then pass for a batch."""
     shape = [size, size, x.shape[3], dy.shape[3]]
     _, height, width, _ = dy.shape
-    if height is None or width is None or height * width * size * size * x.shape[3] * 4 > _SCRATCH_BYTES:
+    if height is None or width is None or height * width * size * size * x.shape[3] * 4 > SCRATCH_BYTES:
         rows = next((rows for rows in range(16, 3, -1) if height is not None and height % rows == 0), 8)
-        height = _sizes(dy)[1]
+        height = sizes(dy)[1]
         missing = -height % rows
         dy = tf.pad(dy, [[0, 0], [0, missing], [0, 0], [0, 0]])
         x = tf.pad(x, [[0, 0], [pad, pad + missing * stride], [pad, pad], [0, 0]])
         seen = tf.range(0, height, rows)[:, None] * stride + tf.range((rows - 1) * stride + size)
-        x = tf.reshape(tf.gather(x, seen, axis=1), [-1, seen.shape[1], _sizes(x)[2], shape[2]])
-        dy, pad = tf.reshape(dy, [-1, rows, _sizes(dy)[2], shape[3]]), 0
+        x = tf.reshape(tf.gather(x, seen, axis=1), [-1, seen.shape[1], sizes(x)[2], shape[2]])
+        dy, pad = tf.reshape(dy, [-1, rows, sizes(dy)[2], shape[3]]), 0
     return tf.compat.v1.nn.conv2d_backprop_filter(x, shape, dy, [1, stride, stride, 1], _padding(size, pad))
 
 
@@ -85,10 +86,6 @@ def _padding(size: int, pad: int) -> str | list[list[int]]:
 
 def _rows(x: Tensor) -> Tensor:
     return tf.reshape(x, [-1, x.shape[-1]])
-
-
-def _sizes(x: Tensor) -> list[int | Tensor]:
-    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -1,10 +1,18 @@
 """What traced TensorFlow operations allocate, and which tensors their gradients hold on to."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from zoo.backend.autodiff import Tensor, is_differentiable
+import tensorflow as tf
+
+from zoo.backend.autodiff import OWN_GRADIENT, Tensor, is_differentiable
+from zoo.backend.convolution import SCRATCH_BYTES
 from zoo.backend.tracing import Op
+
+# Stands in for an unknown height, width or length. It can be halved often, as U-Nets need, and only proportions matter.
+NOMINAL_SIZE = 256
 
 _VIEWS = {"Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
 _NEED_NOTHING = {
@@ -26,14 +34,20 @@ class Usage:
     made: dict[int, float] = dataclasses.field(default_factory=dict)  # bytes of each new activation
     saved: set[int] = dataclasses.field(default_factory=set)
     hidden: float = 0  # bytes kept inside loops
+    early: float = 0  # bytes of what a graph's gradients compute ahead of time, since it needs no incoming gradient
+    scratch: float = 0  # the most that the gradient kernels of one operation take for themselves, on a CPU
     multiplications: float = 0  # in convolutions and matrix products
     views: dict[int, int] = dataclasses.field(default_factory=dict)
 
     def buffer(self, tensor: Tensor) -> int:
         return self.views.get(id(tensor), id(tensor))
 
+    def kept(self, besides: Collection[int] = ()) -> float:
+        """The bytes of the new activations that the backward pass needs."""
+        return self.hidden + sum(self.made.get(buffer, 0) for buffer in self.saved if buffer not in besides)
 
-def usage(ops: Sequence[Op], size: Callable[[Tensor], float]) -> Usage:
+
+def usage(ops: Sequence[Op]) -> Usage:
     found = Usage()
     for op in ops:
         if not op.outputs or op.type == "Placeholder":
@@ -41,12 +55,29 @@ def usage(ops: Sequence[Op], size: Callable[[Tensor], float]) -> Usage:
         if op.type in _VIEWS:
             found.views[id(op.outputs[0])] = found.buffer(op.inputs[0])
             continue
-        found.made.update({id(y): size(y) for y in op.outputs})
-        found.multiplications += _multiplications(op, lambda x: size(x) / x.dtype.size)
+        found.made.update({id(y): bytes_of(y) for y in op.outputs})
+        found.multiplications += _multiplications(op)
+        found.scratch = max(found.scratch, _scratch(op))
         if op.type.startswith(_LOOPS):
             found.hidden += _LOOP_COPIES * max(found.made.values())
+        if op.type == "SquaredDifference":
+            found.early += bytes_of(op.outputs[0])
         found.saved.update(map(found.buffer, _needed(op)))
     return found
+
+
+def nominal(shape: Sequence[int | None], batch_size: int = 1) -> tuple[int, ...]:
+    return tuple((NOMINAL_SIZE if axis else batch_size) if size is None else size for axis, size in enumerate(shape))
+
+
+def bytes_of(tensor: Any) -> int:
+    """Of a tensor or a variable, symbolic or not. Text and handles have none to speak of."""
+    dtype = tf.as_dtype(tensor.dtype)
+    return _count(tensor) * dtype.size if dtype.is_numeric or dtype.is_bool else 0
+
+
+def _count(tensor: Any) -> int:
+    return 0 if getattr(tensor.shape, "rank", 0) is None else math.prod(nominal(tensor.shape))
 
 
 def _needed(op: Op) -> Sequence[Tensor]:
@@ -59,13 +90,29 @@ def _needed(op: Op) -> Sequence[Tensor]:
     return [*op.inputs, *op.outputs] if op.type in _NEED_BOTH else op.inputs
 
 
-def _multiplications(op: Op, count: Callable[[Tensor], float]) -> float:
+def _multiplications(op: Op) -> float:
     if op.type in ("Conv2D", "Conv3D", "DepthwiseConv2dNative"):
-        positions = count(op.outputs[0]) / (op.outputs[0].shape[-1] or 1)
-        return positions * count(op.inputs[1])
+        return _count(op.outputs[0]) / (op.outputs[0].shape[-1] or 1) * _count(op.inputs[1])
     if op.type in ("Conv2DBackpropInput", "Conv3DBackpropInputV2"):  # transposed convolutions
-        return count(op.inputs[2]) / (op.inputs[2].shape[-1] or 1) * count(op.inputs[1])
+        return _count(op.inputs[2]) / (op.inputs[2].shape[-1] or 1) * _count(op.inputs[1])
     if op.type in ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum") and len(op.inputs) == 2:
         # For (m, k) × (k, n) the three sizes multiply to (mkn)². Shared batch axes are counted a little too high.
-        return (count(op.inputs[0]) * count(op.inputs[1]) * count(op.outputs[0])) ** 0.5
+        return (_count(op.inputs[0]) * _count(op.inputs[1]) * _count(op.outputs[0])) ** 0.5
     return 0
+
+
+def _scratch(op: Op) -> float:
+    if op.type == "MaxPool":  # its gradient pools again, and notes each winner in 64 bits
+        return 3 * bytes_of(op.outputs[0])
+    if op.type not in ("Conv2D", "Conv2DBackpropInput"):
+        return 0
+    # Both gradients of a convolution, which run side by side, unfold as many whole images as fit, and at least one.
+    kernel, narrow = op.inputs[1], op.outputs[0] if op.type == "Conv2D" else op.inputs[2]
+    positions, filters = math.prod(nominal(narrow.shape)[1:3]), kernel.shape[-1]
+    unfolded = 4 * positions * _count(kernel) / filters
+    images = math.ceil(SCRATCH_BYTES / (unfolded + 4 * positions * filters + 4 * _count(kernel)))
+    if OWN_GRADIENT not in op.outputs[0].name:
+        return 2 * images * unfolded
+    in_strips = unfolded > SCRATCH_BYTES
+    for_kernel = SCRATCH_BYTES + 2 * bytes_of(op.inputs[0]) if in_strips else images * unfolded
+    return for_kernel + (images * unfolded if op.outputs[0].op.get_attr("strides")[1] > 1 else 0)

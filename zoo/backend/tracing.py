@@ -109,6 +109,10 @@ def placeholder(shape: Sequence[int | None], dtype: Any) -> Tensor:
     return tf.compat.v1.placeholder(dtype, shape)
 
 
+def is_dense(value: Any) -> bool:
+    return isinstance(value, tf.Tensor)
+
+
 def fingerprint(ops: Sequence[Op]) -> list[tuple[str, bytes]]:
     """What two traces of the same computation have in common: the operations and the values of their constants."""
     return [

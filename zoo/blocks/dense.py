@@ -105,7 +105,7 @@ class DenseBlock(Composite):
         self.input_spec = keras.InputSpec(ndim=4)
         self.depth, self.growth_rate, self.bottleneck, self.dropout = depth, growth_rate, bottleneck, dropout
         self.norm = Norm(**norm) if isinstance(norm, dict) else norm or Norm()
-        self.prefix = prefix or self.name
+        self.prefix, self.radius = prefix or self.name, depth
         self.dense_layers = [
             DenseLayer(growth_rate, bottleneck, dropout, self.norm, name=name, dtype=self.dtype_policy)
             for name in (f"{self.prefix}_block{number}" for number in range(1, depth + 1))

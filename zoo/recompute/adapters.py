@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -16,6 +16,7 @@ from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.layers.layer import CallContext
 from keras.src.models.functional import Functional
 from keras.src.random.seed_generator import global_seed_generator
+from keras.src.saving import object_registration
 from keras.src.utils import tracking
 
 __all__ = [
@@ -106,14 +107,15 @@ def nodes_in_order(model: Any) -> list[Any]:
     return [node for node in nodes if node.operation and not node.is_input]
 
 
-def twin(layer: Any, cls: type | None = None) -> Any:
+def twin(layer: Any, cls: type | None = None, replace: Callable[[Any], Any] = lambda value: value) -> Any:
     """Another object for the same layer, optionally of a subclass: same sublayers, weights, losses and settings.
 
-    Its attributes can be set, and it can be called and compiled, without a trace on the original.
+    Its attributes can be set, and it can be called and compiled, without a trace on the original. Each of its
+    attributes starts as `replace` of the original's.
     """
     other: Any = object.__new__(cls or type(layer))
     state = vars(other)
-    state.update({k: copy.copy(v) if type(v) in (list, dict, set) else v for k, v in vars(layer).items()})
+    state.update({k: replace(copy.copy(v) if type(v) in (list, dict, set) else v) for k, v in vars(layer).items()})
     state.update(_losses=layer._losses, _loss_ids=layer._loss_ids, _inbound_nodes=[], _outbound_nodes=[])
     if isinstance(layer, keras.Model):
         state.update(train_function=None, test_function=None, predict_function=None)
@@ -145,6 +147,56 @@ def with_graph_runner(model: Any, run: Any, cls: type | None = None) -> Any:
     if run is not None:
         vars(other)["_run_through_graph"] = run_through_graph
     return other
+
+
+def entry_of(model: Any) -> Any:
+    """A twin that does what calling `model` does before its first layer, on inputs of any size, and returns them."""
+    entry = with_graph_runner(model, list)
+    vars(entry).update(_manual_input_spec=None, _input_spec=None)
+    return entry
+
+
+def alias(layer: keras.Layer, cls: type) -> Any:
+    """The layer as an instance of a subclass. The two share all of their attributes, now and later."""
+    other: Any = object.__new__(cls)
+    object.__setattr__(other, "__dict__", vars(layer))
+    return other
+
+
+def children(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+class FrozenWithOriginal:
+    """For a twin with an origin: freezing either one freezes both, as it does the layers that they share."""
+
+    _origin: "Origin"
+
+    @property
+    def _trainable(self) -> bool:
+        return self._origin.layer._trainable
+
+    @_trainable.setter
+    def _trainable(self, value: bool) -> None:
+        self._origin.layer._trainable = value
+
+
+def copy_frozen(source: keras.Layer, target: keras.Layer) -> None:
+    """Unlike setting `trainable`, this leaves the sublayers alone."""
+    vars(target)["_trainable"] = source._trainable
+
+
+def saved_as(registered: type, cls: type) -> type:
+    """Have Keras save instances of `cls` under the name of `registered`, which stays the class that loads them."""
+    object_registration.GLOBAL_CUSTOM_NAMES[cls] = keras.saving.get_registered_name(registered)
+    return cls
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Holds the layer that a twin was made from, where Keras will not find it and save its weights twice."""
+
+    layer: keras.Layer
 
 
 class _AnyArguments(inspect.Signature):

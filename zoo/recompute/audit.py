@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import tracing
+from zoo.backend import structure, tracing
 from zoo.recompute import adapters, sweep
 from zoo.recompute.pure import Scope
 
@@ -27,7 +27,7 @@ def audit(fn: Callable[[], Any], owners: Sequence[Any]) -> Audit:
     """
     layers = [owner for owner in owners if isinstance(owner, keras.Layer)]
     parts = [*owners, *(inner for layer in layers for inner in adapters.sublayers(layer))]
-    foreign = [part for part in parts if _is_foreign(part)]
+    foreign = [part for part in parts if is_foreign(part)]
     attributes = [(vars(part), dict(vars(part))) for part in foreign if isinstance(part, keras.Layer)]
     try:
         with adapters.Ambience.current().restored():
@@ -41,6 +41,17 @@ def audit(fn: Callable[[], Any], owners: Sequence[Any]) -> Audit:
         hazard = "computes something else each time its Python runs (NumPy's or Python's randomness, or a counter)"
         return dataclasses.replace(first, hazard=hazard)
     return first
+
+
+def hazard_of_call(fn: Callable[[Any], Any], arguments: Any, owners: Sequence[Any]) -> str | None:
+    """Why `fn(arguments)` could not be replayed, if a trace on stand-ins for its tensors shows a reason."""
+    skeleton, tensors = structure.split(arguments)
+    try:
+        with adapters.Ambience.current().restored(), tracing.scratch_graph():
+            stand_ins = structure.join(skeleton, [tracing.placeholder(x.shape, x.dtype) for x in tensors])
+            return audit(lambda: fn(stand_ins), owners).hazard
+    except Exception:  # it runs only eagerly, or the real call is about to fail with a better message
+        return None
 
 
 def _trace(fn: Callable[[], Any], layers: list[keras.Layer], attributes: list[dict[str, Any]]) -> Audit:
@@ -71,7 +82,8 @@ def _trace(fn: Callable[[], Any], layers: list[keras.Layer], attributes: list[di
     return Audit(result, ops, variables, hazards[0] if hazards else None)
 
 
-def _is_foreign(part: Any) -> bool:
+def is_foreign(part: Any) -> bool:
+    """Whether calling it runs code that is neither Keras's nor ours."""
     if isinstance(part, keras.layers.Lambda):
         return True
     code = [type(part) if isinstance(part, keras.Operation) else part, getattr(part, "activation", None)]

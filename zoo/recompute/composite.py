@@ -1,6 +1,7 @@
 """How a layer that sweeps over steps of its own shows them to the planner."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -17,6 +18,14 @@ class Cost:
     working: float  # bytes at the height of its backward pass, the held ones included
     extra: float  # the work that it repeats, in the unit of `work`
 
+    @classmethod
+    def in_turn(cls, parts: Iterable["Cost"]) -> "Cost":
+        """Of consecutive parts. During the backward pass of one, the earlier ones still hold their share."""
+        held = working = extra = 0.0
+        for part in parts:
+            held, working, extra = held + part.held, max(working, held + part.working), extra + part.extra
+        return cls(held, working, extra)
+
 
 def work(multiplications: float, bytes_written: float) -> float:
     """A stand-in for time: arithmetic, plus memory traffic at the rate that CPUs and GPUs roughly trade them."""
@@ -29,6 +38,9 @@ class Composite(keras.Layer):
     The policy is an argument of the call and is stored nowhere, so that models with different policies can share the
     layer.
     """
+
+    radius: int | None = None  # if each output depends only on the positions of an image this near, it can be streamed
+    action: str | None = None  # what it does, for a printed plan, if the policy does not say it
 
     def call(self, x: Any, training: bool | None = None, policy: UnitPolicy = False) -> Any:
         raise NotImplementedError

@@ -18,15 +18,18 @@ class Node:
 
     path: tuple[str, ...]  # the names of the nested models around it, then its own
     operation: Any
-    call: Any  # Keras's record of the call's arguments
+    call: Any  # Keras's record of the call's arguments; None if they are just the one input
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    is_entry: bool = False  # into a nested model: it returns its inputs, cast as that model would
 
     @property
     def name(self) -> str:
         return "/".join(self.path)
 
     def run(self, values: Values, **options: Any) -> Values:
+        if self.call is None:
+            return {self.outputs[0]: self.operation(values[self.inputs[0]], **options)}
         given = {id(symbol): values[i] for symbol, i in zip(self.call.input_tensors, self.inputs, strict=True)}
         args, kwargs = self.call.arguments.fill_in(given)
         results = keras.tree.flatten(self.operation(*args, **kwargs, **options))
@@ -79,7 +82,7 @@ def graph_of(model: keras.Model) -> Graph:
                 # This node does what calling the nested model does before its first layer, and returns the inputs.
                 inner = adapters.functional_of(operation)
                 entered = number(inner.inputs)
-                nodes.append(Node(name, adapters.with_graph_runner(operation, list), call, used, entered))
+                nodes.append(Node(name, adapters.entry_of(operation), call, used, entered, is_entry=True))
                 made = add(inner, entered, name)
             else:
                 made = number(call.outputs)
@@ -99,4 +102,5 @@ def _can_open(operation: Any) -> bool:
         adapters.functional_of(operation) is not None
         and type(operation).call in (adapters.Functional.call, keras.Sequential.call)
         and operation.activity_regularizer is None
+        and getattr(getattr(operation, "_applied", None), "tiling", None) is None  # opening it would undo `stream`
     )

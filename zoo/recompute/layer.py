@@ -1,5 +1,6 @@
 """`zoo.Recompute`: one layer or function, recomputed."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -7,9 +8,8 @@ from typing import Any
 
 import keras
 
-from zoo.backend import structure, tracing
 from zoo.recompute import adapters, sweep
-from zoo.recompute.audit import audit
+from zoo.recompute.audit import hazard_of_call
 from zoo.recompute.pure import refusal
 
 
@@ -56,17 +56,11 @@ class Recompute(keras.Layer):
     def _check(self, run: Callable[[Any], Any], arguments: Any, training: bool) -> None:
         if training in self._audited:
             return
-        skeleton, tensors = structure.split(arguments)
-        try:
-            with adapters.Ambience.current().restored():
-                if isinstance(self.layer, keras.Layer) and not self.layer.built:
-                    adapters.symbolic_result(self.layer, *arguments)
-                with tracing.scratch_graph():
-                    stand_ins = structure.join(skeleton, [tracing.placeholder(x.shape, x.dtype) for x in tensors])
-                    hazard = audit(lambda: run(stand_ins), [self, self.layer]).hazard
-        except Exception:  # it runs only eagerly, or the real call is about to fail with a better message
-            hazard = None
-        if hazard:
+        if isinstance(self.layer, keras.Layer) and not self.layer.built:
+            # If this fails, so will the real call, with a better message.
+            with contextlib.suppress(Exception), adapters.Ambience.current().restored():
+                adapters.symbolic_result(self.layer, *arguments)
+        if hazard := hazard_of_call(run, arguments, [self, self.layer]):
             raise refusal(getattr(self.layer, "name", None) or getattr(self.layer, "__name__", self.name), hazard)
         self._audited.add(training)
 

@@ -1,13 +1,16 @@
-"""`zoo.checkpoint`: a model that runs a plan, on another model's layers."""
+"""`zoo.checkpoint` and `zoo.stream`: a model that runs a plan, on another model's layers."""
 
-import functools
+import dataclasses
+import warnings
 from typing import Any
 
 import keras
 
-from zoo.recompute import adapters, plan, planner, sweep
+from zoo.recompute import adapters, plan, planner, report, streaming, subclassed, subclassed_budget, sweep, twins
+from zoo.recompute.budget import Budget, BudgetError, Workload
 from zoo.recompute.graph import graph_of
 from zoo.recompute.policy import Policy, check_policy
+from zoo.recompute.workload import Room, resolved
 
 
 def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
@@ -20,69 +23,164 @@ def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
     - True recomputes block by block, for at most one extra forward pass.
     - "memory" nests recomputation, for the lowest peak.
     - A list of layer names keeps those layers' outputs, and recomputes between them.
+    - A `Budget` takes the fastest plan that fits.
 
-    >>> plain = keras.Sequential([keras.Input((8,)), keras.layers.Dense(64), keras.layers.ReLU(), keras.layers.Dense(1)])
+    Print the result's `plan` to see what it does.
+
+    >>> from keras import layers
+    >>> plain = keras.Sequential([keras.Input((8,)), layers.Dense(64), layers.ReLU(), layers.Dense(1)])
     >>> checkpoint(plain).layers == plain.layers
     True
     """
-    policy = check_policy(policy)
-    if not isinstance(model, keras.Model):
-        raise TypeError(f"checkpoint takes a keras.Model, not {type(model).__name__}. For a layer, use zoo.Recompute.")
-    if adapters.functional_of(model) is None:
-        raise ValueError(
-            f"{model.name!r} has no graph of layers to plan on. Start a Sequential model with keras.Input, or build it; "
-            "in a subclassed model, wrap the sublayers in zoo.Recompute."
-        )
-    plain = _plain(model)
-    if policy is False:
-        return plain
-    chosen = planner.plan(graph_of(plain), policy)
-    outputs = adapters.functional_of(plain).output
-
-    def run(inputs: list[Any]) -> Any:
-        if not sweep.is_wanted():
-            return None
-        graph = chosen.graph
-        values = plan.run(graph, chosen.segments, dict(zip(graph.inputs, inputs, strict=True)))
-        return keras.tree.pack_sequence_as(outputs, [values[tensor] for tensor in graph.outputs])
-
-    result = adapters.with_graph_runner(plain, run, _checkpointed_class(type(plain)))
-    vars(result).update(policy=policy, plan=chosen)
+    result = _planned(model, check_policy(policy), _applied_to(model).tiling)
+    idle = all(row.action.startswith(report.ACTIONS[False]) for row in _applied_to(result).plan.rows)
+    if idle and policy is not False and not isinstance(policy, Budget):
+        advice = "" if adapters.functional_of(model) else " Group its layers into blocks, or build it as a graph."
+        message = f"The policy {policy!r} finds nothing in {model.name!r} whose recomputation would save memory."
+        warnings.warn(message + advice, planner.KeptLayerWarning, stacklevel=2)
     return result
 
 
-@keras.saving.register_keras_serializable("zoo")
-class Checkpointed:
-    """What a model's class gains from `checkpoint`. It is saved as the plain model and the policy."""
+def stream(model: keras.Model, tile: int = 512, until: str | None = None) -> keras.Model:
+    """A model like `model`, with its policy, whose early layers run tile by tile, forward and backward.
 
-    policy: Policy
-    plan: planner.Plan
+    Their full-size activations never exist, and the results are those of the whole image. Batch norm must be frozen
+    there: the streamed part ends before the first layer that needs the whole image.
+
+    Args:
+        tile: The side of a tile in pixels of the input, besides its overlap.
+        until: The last layer to stream. By default, streaming goes as far as the overlap stays small beside the tile.
+
+    >>> from keras import layers
+    >>> stem = [layers.Conv2D(16, 3, activation="relu"), layers.MaxPooling2D(4)]
+    >>> plain = keras.Sequential([keras.Input((None, None, 3)), *stem, layers.GlobalAveragePooling2D()])
+    >>> stream(plain, tile=32)(keras.ops.ones((1, 99, 70, 3))).shape
+    TensorShape([1, 16])
+    """
+    return _planned(model, _applied_to(model).policy, streaming.Tiling(tile, until))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Applied:
+    policy: Policy = False
+    tiling: streaming.Tiling | None = None
+    plan: report.Plan = dataclasses.field(default_factory=lambda: report.Plan(()))
+
+
+@keras.saving.register_keras_serializable("zoo")
+class Checkpointed(adapters.FrozenWithOriginal):
+    """What a model's class gains from `checkpoint` and `stream`. It is saved as the plain model and their arguments."""
+
+    _applied: _Applied
+
+    def __getattr__(self, name: str) -> Any:
+        """`policy`, `tiling` and `plan`, unless the model has its own: an actor-critic may well have a `policy`."""
+        return getattr(self._applied, name) if name in _Applied.__annotations__ else super().__getattribute__(name)
 
     def get_config(self) -> dict[str, Any]:
         plain = keras.saving.serialize_keras_object(_plain(self))
         plain.pop("compile_config", None)  # Keras stores it beside this config
-        return {"model": plain, "policy": self.policy}
+        policy: Any = self._applied.policy
+        if isinstance(policy, Budget):
+            policy = {"memory": policy.memory, "batch_size": policy.batch_size, "workload": vars(policy.workload)}
+        return {"model": plain, "policy": policy, "tiling": self._applied.tiling and vars(self._applied.tiling)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
-        return checkpoint(keras.saving.deserialize_keras_object(config["model"], custom_objects), config["policy"])
+        model = keras.saving.deserialize_keras_object(config["model"], custom_objects)
+        policy, tiling = keras.saving.deserialize_keras_object(config["policy"]), config.get("tiling")
+        if isinstance(policy, dict):
+            policy = Budget(**{**policy, "workload": Workload(**policy["workload"])})
+        tiling = tiling and streaming.Tiling(**tiling)
+        try:
+            return _planned(model, check_policy(policy), tiling)
+        except BudgetError as error:  # estimates depend on the device, and a file must open on any
+            warnings.warn(f"{error} Using the smallest.", stacklevel=2)
+            return _planned(model, dataclasses.replace(policy, memory=error.smallest), tiling)
 
 
-@functools.cache
-def _checkpointed_class(base: type) -> type:
-    def refuse(*_: Any, **__: Any) -> None:
+class _FixedSequence(Checkpointed):
+    def add(self, *_: Any, **__: Any) -> None:
         raise TypeError("A checkpointed model's layers are fixed. Change the plain model, then checkpoint it again.")
 
-    # The name stays, because a weights file keys a nested model by the name of its class.
-    fixed = {"add": refuse, "pop": refuse} if issubclass(base, keras.Sequential) else {}
-    cls = type(base.__name__, (Checkpointed, base), {"__module__": __name__, "__doc__": base.__doc__, **fixed})
-    return keras.saving.register_keras_serializable("zoo", Checkpointed.__name__)(cls)
+    pop = add
+
+
+def _applied_to(model: keras.Model) -> _Applied:
+    return model._applied if isinstance(model, Checkpointed) else _Applied()
+
+
+def _planned(model: keras.Model, policy: Policy, tiling: streaming.Tiling | None) -> keras.Model:
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"Expected a keras.Model, not {type(model).__name__}. For a layer, use zoo.Recompute.")
+    plain = _plain(model)
+    if policy is False and tiling is None:
+        return plain
+    has_graph = adapters.functional_of(plain) is not None
+    if not has_graph:
+        _check_subclassed(plain, tiling)
+    if isinstance(policy, Budget):
+        policy = resolved(policy, plain)
+    room = Room.of(policy, plain) if isinstance(policy, Budget) else None
+    mixin = _FixedSequence if isinstance(plain, keras.Sequential) else Checkpointed
+    cls = adapters.saved_as(Checkpointed, twins.with_mixin(mixin, type(plain)))
+    result, chosen = _on_graph(plain, cls, policy, room, tiling) if has_graph else _on_parts(plain, cls, policy, room)
+    vars(result).update(_applied=_Applied(policy, tiling, chosen), _origin=adapters.Origin(subclassed.original(model)))
+    return result
+
+
+def _on_graph(
+    plain: keras.Model, cls: type, policy: Policy, room: Room | None, tiling: streaming.Tiling | None
+) -> tuple[keras.Model, report.Plan]:
+    graph = graph_of(plain)
+    if tiling is not None:
+        graph, policy = streaming.streamed(graph, tiling, policy)
+    segments, chosen = planner.plan(graph, policy, room)
+    outputs = adapters.functional_of(plain).output
+
+    def run(inputs: list[Any]) -> Any:
+        # Without a gradient there is nothing to recompute, but tiles still save memory.
+        if not (sweep.is_enabled() if tiling else sweep.is_wanted()):
+            return None
+        values = plan.run(graph, segments, dict(zip(graph.inputs, inputs, strict=True)))
+        return keras.tree.pack_sequence_as(outputs, [values[tensor] for tensor in graph.outputs])
+
+    return adapters.with_graph_runner(plain, run, cls), chosen
+
+
+def _on_parts(plain: keras.Model, cls: type, policy: Policy, room: Room | None) -> tuple[keras.Model, report.Plan]:
+    def on_part(part: keras.Model, own: Policy) -> tuple[keras.Model, report.Plan]:
+        planned = _planned(part, own, _applied_to(part).tiling)
+        return planned, _applied_to(planned).plan
+
+    if room is None:
+        result, rows = subclassed.rebuilt(plain, cls, subclassed.choose(plain, policy), on_part)
+        return result, report.Plan(tuple(rows))
+    choices, peak, extra = subclassed_budget.choose(plain, room)
+    result, rows = subclassed.rebuilt(plain, cls, choices, on_part)
+    return result, report.Plan(tuple(rows), room.budget.batch_size, extra, peak)
+
+
+def _check_subclassed(model: keras.Model, tiling: streaming.Tiling | None) -> None:
+    # A model that only has a train_step, such as a GAN, is never built itself.
+    if not (model.built or (model.layers and all(layer.built for layer in model.layers))):
+        raise ValueError(f"{model.name!r} is not built. Call it on a batch first, or start it with keras.Input.")
+    if tiling is not None:
+        raise ValueError(f"{model.name!r} is subclassed, and has no graph of layers to stream. Stream its backbone.")
 
 
 def _plain(model: Any) -> keras.Model:
     """A twin of `model` without a policy."""
-    base = type(model).__bases__[1] if isinstance(model, Checkpointed) else type(model)
-    plain = adapters.with_graph_runner(model, None, base)
-    for name in Checkpointed.__annotations__ if isinstance(model, Checkpointed) else ():
-        del vars(plain)[name]
+    if not isinstance(model, Checkpointed):
+        return adapters.with_graph_runner(model, None) if adapters.functional_of(model) else adapters.twin(model)
+    source = subclassed.original(model)
+    if adapters.functional_of(model):
+        plain = adapters.with_graph_runner(model, None, type(source))
+    else:
+        own = set(map(id, adapters.children(source)))  # some may have had a policy before the model did
+        plain = twins.with_children(
+            model, type(source), lambda part: part if id(part) in own else subclassed.original(part)
+        )
+    del vars(plain)["_applied"], vars(plain)["_origin"]
+    adapters.copy_frozen(source, plain)
     return plain

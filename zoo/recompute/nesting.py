@@ -19,9 +19,9 @@ import numpy as np
 from zoo.recompute.estimate import Estimator
 from zoo.recompute.plan import Keep, Replay, Segment
 
-SLOTS = 800
-MAX_LINKS = 64  # the table takes time with the cube of this
-# "memory" repeats at most this many forward passes, which keeps a step under twice the plain time.
+SLOTS = 4000
+MAX_LINKS = 48  # the table takes time with the cube of this
+# No plan repeats more than this many forward passes, which keeps a step under twice the plain time.
 MAX_EXTRA_PASSES = 2.0
 
 
@@ -46,8 +46,7 @@ def lowest_peak(estimator: Estimator, links: Sequence[Link], below: float) -> li
     if not below:
         return None
     table = Table(estimator, links, below)
-    extra = table.extra(outermost=True)
-    affordable = np.flatnonzero(extra <= MAX_EXTRA_PASSES * estimator.work(0, links[-1].stop))
+    affordable = table.affordable(outermost=True)
     if not affordable.size:
         return None
     slots = min(SLOTS, math.ceil(affordable[0] * 1.02))  # the last percent of memory can cost a great deal of time
@@ -59,8 +58,8 @@ class Table:
     """`outermost` solutions hold only boundaries between the passes, which a model that is called often needs."""
 
     def __init__(self, estimator: Estimator, links: Sequence[Link], capacity: float) -> None:
-        self._estimator, self._slot = estimator, capacity / SLOTS
-        self._links = links = _coarsened(estimator, list(links))
+        self._estimator, self.slot = estimator, capacity / SLOTS
+        self._links = links = coarsened(estimator, list(links), MAX_LINKS)
         self._costs = [[estimator.cost(way) for way in link.ways] for link in links]
         self._best: dict[tuple[int, int, bool], np.ndarray] = {}
         self._end = len(links) - 1
@@ -72,6 +71,10 @@ class Table:
     def extra(self, outermost: bool) -> np.ndarray:
         """The least repeated work for each number of slots; infinite where nothing fits."""
         return self._best[0, self._end, outermost]
+
+    def affordable(self, outermost: bool) -> np.ndarray:
+        """The numbers of slots in which something fits without too much repeated work, from the least."""
+        return np.flatnonzero(self.extra(outermost) <= MAX_EXTRA_PASSES * self._estimator.work(0, self._links[-1].stop))
 
     def segments(self, slots: int, outermost: bool) -> list[Segment]:
         return self._solution(0, self._end, slots, outermost)
@@ -89,7 +92,8 @@ class Table:
                 break
             span = link.start, self._links[split].stop
             rest = self._rest(split, last, outermost, self._estimator.exported[span])
-            yield self._estimator.work(*span) + self._best[first, split, False] + rest, (split, None)
+            again = self._estimator.work(*span) - self._estimator.pruned(span[1])
+            yield again + self._best[first, split, False] + rest, (split, None)
 
     def _rest(self, done: int, last: int, outermost: bool, held: float) -> np.ndarray:
         if done == last:
@@ -98,7 +102,7 @@ class Table:
         return np.concatenate([np.full(shift, np.inf), self._best[done + 1, last, outermost][: SLOTS + 1 - shift]])
 
     def _slots(self, size: float) -> int:
-        return math.ceil(size / self._slot)
+        return math.ceil(size / self.slot)
 
     def _solution(self, first: int, last: int, slots: int, outermost: bool) -> list[Segment]:
         segments: list[Segment] = []
@@ -110,29 +114,30 @@ class Table:
                 taken = self._links[first].ways[way]
             segments.extend(taken)
             first, slots = split + 1, slots - self._slots(self._estimator.cost(taken).held)
-        return _joined(segments)
+        return joined(segments)
 
 
-def _joined(segments: Sequence[Segment]) -> list[Segment]:
+def joined(segments: Sequence[Segment]) -> list[Segment]:
     """The same plan with neighbouring kept segments as one."""
-    joined: list[Segment] = []
+    result: list[Segment] = []
     for segment in segments:
-        if isinstance(segment, Keep) and joined and isinstance(joined[-1], Keep):
-            segment = Keep(joined.pop().start, segment.stop)
-        joined.append(segment)
-    return joined
+        if isinstance(segment, Keep) and result and isinstance(result[-1], Keep):
+            segment = Keep(result.pop().start, segment.stop)
+        result.append(segment)
+    return result
 
 
-def _coarsened(estimator: Estimator, links: list[Link]) -> list[Link]:
-    """At most MAX_LINKS links, by merging the neighbours that hold the least."""
+def coarsened(estimator: Estimator, links: list[Link], count: int) -> list[Link]:
+    """At most `count` links, by merging the neighbours that hold the least."""
 
     def merged(left: Link, right: Link) -> Link:
-        ways = itertools.zip_longest(left.ways, right.ways)
-        pairs = [(a or left.ways[-1], b or right.ways[-1]) for a, b in ways]
-        return Link([_joined([*a, *b]) for a, b in pairs], left.replayable and right.replayable)
+        both = itertools.zip_longest(left.ways, right.ways)
+        ways = [joined([*(a or left.ways[-1]), *(b or right.ways[-1])]) for a, b in both]
+        return Link(ways, left.replayable and right.replayable)
 
     held = [estimator.cost(link.ways[0]).held for link in links]
-    while len(links) > MAX_LINKS:
-        at = int(np.argmin(np.add(held[:-1], held[1:])))
+    while len(links) > count:
+        spoils = [left.replayable != right.replayable for left, right in itertools.pairwise(links)]
+        at = int(np.lexsort([np.add(held[:-1], held[1:]), spoils])[0])
         links[at : at + 2], held[at : at + 2] = [merged(*links[at : at + 2])], [held[at] + held[at + 1]]
     return links

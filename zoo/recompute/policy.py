@@ -4,20 +4,23 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-Policy = bool | str | Sequence[str]
+from zoo.recompute.budget import Budget
+
+Policy = bool | str | Sequence[str] | Budget
 
 NAMED = ("speed", "memory")
 
 
 def check_policy(policy: Any) -> Policy:
     """The policy in its one stored form. Anything else is an error: a typo must not turn checkpointing off."""
-    if isinstance(policy, bool) or (isinstance(policy, str) and policy in NAMED):
+    if isinstance(policy, bool | Budget) or (isinstance(policy, str) and policy in NAMED):
         return policy
     if isinstance(policy, list | tuple) and policy and all(isinstance(name, str) for name in policy):
         return tuple(policy)
     hint = suggestion(policy, NAMED) if isinstance(policy, str) else ""
     raise ValueError(
-        f'Unknown checkpoint policy {policy!r}.{hint} Use False, True, "speed", "memory" or a list of layer names.'
+        f"Unknown checkpoint policy {policy!r}.{hint} "
+        'Use False, True, "speed", "memory", a list of layer names or a zoo.Budget.'
     )
 
 

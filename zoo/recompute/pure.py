@@ -111,7 +111,8 @@ class Step:
         for variable, value in scope.writes.values():
             variable.assign(value)
         losses = [(adapters.pop_loss_owner(loss, list(self.layers)), loss) for loss in scope.losses]
-        return outputs, Record(self, ambience, reads, list(watch.captured.values()), list(outputs), losses)
+        trainable = [i for i, (variable, x) in enumerate(reads) if variable.trainable and autodiff.is_differentiable(x)]
+        return outputs, Record(self, ambience, reads, trainable, list(watch.captured.values()), list(outputs), losses)
 
 
 @dataclasses.dataclass
@@ -121,6 +122,7 @@ class Record:
     step: Step
     ambience: adapters.Ambience
     reads: list[tuple[keras.Variable, Tensor]]
+    trainable: list[int]  # which of the reads get a gradient
     captured: list[Tensor]  # tensors that the step reached through a closure
     output_keys: list[Hashable]
     losses: list[tuple[keras.Layer | None, Tensor]]

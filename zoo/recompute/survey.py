@@ -4,21 +4,22 @@ The figures come from the operations that a layer really emits, so custom layers
 """
 
 import dataclasses
-import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from zoo.backend import costs, structure, tracing
+import keras
+
+from zoo.backend import allocator, costs, structure, tracing
 from zoo.recompute import adapters
-from zoo.recompute.audit import audit
+from zoo.recompute.audit import audit, is_foreign
+from zoo.recompute.budget import Workload
 from zoo.recompute.composite import Composite, Cost, UnitPolicy, work
 from zoo.recompute.graph import Graph, Node, Values
 
-# Stands in for an unknown height, width or length. It can be halved often, as U-Nets need, and only proportions matter.
-NOMINAL_SIZE = 256
+NOMINAL_BATCH = 32
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Facts:
     """One node, in bytes and in the unit of `work`."""
 
@@ -26,6 +27,8 @@ class Facts:
     heavy: bool = False  # it holds a convolution or a matrix product
     inner: float = 0  # what its backward pass needs besides its inputs and outputs
     largest: float = 0  # its largest intermediate tensor
+    scratch: float = 0  # what its kernels take for themselves
+    needs: tuple[int, ...] = ()  # which of its inputs and outputs, counted together, its backward pass needs
     hazard: str | None = None
     options: dict[UnitPolicy, Cost] | None = None  # for a Composite
 
@@ -35,30 +38,40 @@ class Survey:
     facts: list[Facts]
     sizes: dict[int, float]  # the bytes of each tensor
     saved: set[int]  # the tensors that some backward pass needs
+    beside: list[float]  # for each node, the bytes other than activations that are there during its backward pass
 
 
-def survey(graph: Graph, shapes: Sequence[Sequence[int]] | None = None) -> Survey:
-    """Cost a training call on inputs of these shapes; by default on one sample."""
-    found = Survey([], {}, set())
+def survey(graph: Graph, workload: Workload | None = None) -> Survey:
+    """Cost a training call. Without a workload it is of a nominal size, and only activations are counted."""
+    declared = keras.tree.flatten(workload.inputs) if workload else [graph.symbols[t] for t in graph.inputs]
+    shapes = [costs.nominal(x.shape, NOMINAL_BATCH) for x in declared]
+    batch_size = shapes[0][0] if shapes[0] else 1
+    xla = bool(workload and workload.xla)
+    facts: list[Facts] = []
+    seen: dict[Hashable, tuple[Facts, list[Any]]] = {}
     with tracing.scratch_graph(), adapters.Ambience({"training": True}).restored():
-        shapes = shapes or [_nominal(graph.symbols[t].shape, 1) for t in graph.inputs]
-        batch = shapes[0][0] if shapes[0] else 1
         values = {t: tracing.placeholder(s, graph.symbols[t].dtype) for t, s in zip(graph.inputs, shapes, strict=True)}
         for node in graph.nodes:
-            facts = _examine(node, values, found.saved)
-            for t in node.outputs:
-                if t not in values:  # the node could not be traced
-                    values[t] = tracing.placeholder(_nominal(graph.symbols[t].shape, batch), graph.symbols[t].dtype)
-            found.facts.append(facts)
-    for t, value in values.items():
-        found.sizes[t] = sum(map(_bytes, structure.split(value)[1]))
-    return found
+            kind = _kind(node, values)
+            if kind in seen:  # a deep network repeats a few layers many times, and tracing is slow
+                values.update(zip(node.outputs, map(_like, seen[kind][1]), strict=True))
+                facts.append(seen[kind][0])
+                continue
+            facts.append(_examine(node, values, xla))
+            for t in set(node.outputs) - values.keys():  # the node could not be traced
+                symbol = graph.symbols[t]
+                values[t] = tracing.placeholder(costs.nominal(symbol.shape, batch_size), symbol.dtype)
+            if kind is not None and not any(adapters.get_keras_mask(values[t]) is not None for t in node.outputs):
+                seen[kind] = facts[-1], [values[t] for t in node.outputs]
+    sizes = {t: float(sum(map(costs.bytes_of, structure.split(value)[1]))) for t, value in values.items()}
+    saved = {(*node.inputs, *node.outputs)[i] for node, own in zip(graph.nodes, facts, strict=True) for i in own.needs}
+    return Survey(facts, sizes, saved, _beside(graph, facts, workload) if workload else [0.0] * len(facts))
 
 
-def _examine(node: Node, values: Values, saved: set[int]) -> Facts:
-    """Trace one node: add its outputs to `values`, and the tensors that its gradient needs to `saved`."""
+def _examine(node: Node, values: Values, xla: bool) -> Facts:
+    """Trace one node, and add its outputs to `values`."""
     if isinstance(node.operation, Composite):
-        shape = _nominal(values[node.inputs[0]].shape, 1)
+        shape = costs.nominal(values[node.inputs[0]].shape)
         output_shape = node.operation.compute_output_shape(shape)
         values[node.outputs[0]] = tracing.placeholder(output_shape, node.operation.compute_dtype)
         forward, options = node.operation.costs(shape)
@@ -66,28 +79,53 @@ def _examine(node: Node, values: Values, saved: set[int]) -> Facts:
     try:
         traced = audit(lambda: node.run(values), [node.operation])
     except Exception:  # it runs only eagerly, or not at the nominal size: the real run is still watched
-        saved.update(node.inputs)
-        return Facts()
+        return Facts(needs=tuple(range(len(node.inputs))))
     values.update(traced.result or {})
 
-    usage = costs.usage(traced.ops, _bytes)
-    boundary = {usage.buffer(values[t]): t for t in (*node.outputs, *node.inputs) if t in values}
-    saved.update(boundary[buffer] for buffer in usage.saved if buffer in boundary)
-    inner = {buffer: size for buffer, size in usage.made.items() if buffer not in boundary}
+    usage = costs.usage(traced.ops)
+    ends = list(enumerate((*node.inputs, *node.outputs)))
+    boundary = {usage.buffer(values[t]): i for i, t in reversed(ends) if t in values}
     return Facts(
         work=work(usage.multiplications, sum(usage.made.values())),
         heavy=usage.multiplications > 0,
-        inner=usage.hidden + sum(size for buffer, size in inner.items() if buffer in usage.saved),
-        largest=max(inner.values(), default=0),
+        inner=usage.kept(besides=boundary) + (0 if xla else usage.early),
+        largest=max((size for buffer, size in usage.made.items() if buffer not in boundary), default=0),
+        scratch=usage.scratch,
+        needs=tuple(boundary[buffer] for buffer in usage.saved if buffer in boundary),
         hazard=traced.hazard,
     )
 
 
-def _nominal(shape: Sequence[int | None], batch: int) -> tuple[int, ...]:
-    return tuple((NOMINAL_SIZE if axis else batch) if size is None else size for axis, size in enumerate(shape))
+def _beside(graph: Graph, facts: Sequence[Facts], workload: Workload) -> list[float]:
+    """The weight gradients of this node and the later ones, its scratch space and, for the last node, the loss."""
+    # XLA brings its own kernels, and cuDNN takes only the scratch space that happens to be free.
+    has_scratch = not (workload.xla or allocator.on_gpu())
+    beside: list[float] = []
+    gradients, counted = 0.0, set()
+    for node, own in zip(reversed(graph.nodes), reversed(facts), strict=True):
+        for weight in () if node.is_entry else getattr(node.operation, "trainable_weights", ()):
+            gradients += 0 if id(weight) in counted else costs.bytes_of(weight)
+            counted.add(id(weight))
+        beside.append(gradients + max(own.scratch * has_scratch, 0 if beside else workload.loss_bytes))
+    return beside[::-1]
 
 
-def _bytes(tensor: Any) -> float:
-    if tensor.shape.rank is None or not (tensor.dtype.is_numeric or tensor.dtype.is_bool):
-        return 0
-    return math.prod(_nominal(tensor.shape, 1)) * tensor.dtype.size
+def _kind(node: Node, values: Values) -> Hashable:
+    """Equal for calls that are sure to emit the same operations; None if that cannot be told."""
+    layer, inputs = node.operation, [values[t] for t in node.inputs]
+    if not isinstance(layer, keras.Layer) or isinstance(layer, Composite) or adapters.children(layer):
+        return None
+    if is_foreign(layer) or node.call.arguments.kwargs.keys() - {"mask"} or len(set(node.inputs)) < len(inputs):
+        return None
+    if not all(map(tracing.is_dense, inputs)) or any(adapters.get_keras_mask(x) is not None for x in inputs):
+        return None
+    try:
+        config = {key: value for key, value in layer.get_config().items() if key != "name"}
+    except (NotImplementedError, TypeError, ValueError):
+        return None
+    training = adapters.Ambience.current().arguments.get("training")
+    return type(layer), repr(config), training, tuple((str(x.shape), x.dtype) for x in inputs)
+
+
+def _like(tensor: Any) -> Any:
+    return tracing.placeholder(tensor.shape, tensor.dtype)

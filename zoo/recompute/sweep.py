@@ -35,9 +35,13 @@ def disabled() -> Iterator[None]:
         _enabled.reset(token)
 
 
+def is_enabled() -> bool:
+    return _enabled.get() and not adapters.in_symbolic_scope()
+
+
 def is_wanted() -> bool:
-    """Whether a gradient may be taken of what runs now. If not, as in `predict` and `export`, a sweep is a plain loop."""
-    if not _enabled.get() or in_first_run() or adapters.in_symbolic_scope():
+    """Whether a gradient may be taken of what runs now. If not, as in `predict`, a sweep is a plain loop."""
+    if not is_enabled() or in_first_run():
         return False
     # A traced function can be differentiated later, from outside.
     training = adapters.Ambience.current().arguments.get("training")
@@ -99,8 +103,7 @@ class _Stage:
         self.record, self.rebuild = record, rebuild
         self.keys = list(inputs)
         self.kept = {key: x for key, x in inputs.items() if key not in rebuild}
-        self.trainable = [i for i, (v, x) in enumerate(record.reads) if v.trainable and autodiff.is_differentiable(x)]
-        self.parameters = [*(record.reads[i][1] for i in self.trainable), *record.captured]
+        self.parameters = [*(record.reads[i][1] for i in record.trainable), *record.captured]
 
     def pull_back(
         self, outputs: Tensors, upstream: Tensors, of_losses: Gradients
@@ -118,7 +121,7 @@ class _Stage:
         del kept, outputs, held
 
         keys = _differentiable(inputs)
-        sources = [*(inputs[key] for key in keys), *(reads[i] for i in self.trainable), *self.record.captured]
+        sources = [*(inputs[key] for key in keys), *(reads[i] for i in self.record.trainable), *self.record.captured]
         gradients = autodiff.vjp(lambda: self.record.replay(inputs, reads), sources, given)
         of_inputs = {key: g for key, g in zip(keys, gradients, strict=False) if g is not None}
         of_parameters = gradients[len(keys) :]

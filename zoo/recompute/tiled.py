@@ -1,0 +1,116 @@
+"""One step, piece by piece, in both passes (Pinckaers et al. 2019, arXiv:1911.04432, for convolutions).
+
+The output is cut into tiles. Each is computed from a window of the input that holds all that it depends on, and the
+rest of that window's result is dropped. The gradient is linear in the incoming one, so it is the sum over the tiles
+of each tile's share pulled back through its window. The input's gradients overlap, and add.
+
+Three choices make any size exact, with one trace for all tiles:
+
+- A window starts at a multiple of the stride, so that its result lies on the grid of the whole output.
+- Its length equals the input's modulo the stride, so that every layer pads and rounds as it does on the whole.
+- At a border it slides inwards rather than being padded, so that the layers' own padding falls on the true border.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+from keras import ops
+
+from zoo.backend import autodiff, windows
+from zoo.backend.autodiff import Gradients, Tensor
+from zoo.backend.windows import Size
+from zoo.recompute import adapters, sweep
+from zoo.recompute.pure import Step, Tensors, refusal
+
+KEY = "window"  # of a tiled step's one input and one output
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """Output `j` depends on the inputs from `j * stride - before` to `j * stride + after`."""
+
+    inputs: Size
+    outputs: Size
+    size: int  # of a tile, in inputs
+    stride: int = 1
+    before: int = 0
+    after: int = 0
+
+    @functools.cached_property
+    def count(self) -> Size:
+        return -(-self.outputs // max(self.size // self.stride, 1))
+
+    @functools.cached_property
+    def tile(self) -> Size:
+        """In outputs. Tiles are as even as their number allows, since a short last one would cost a whole window."""
+        return -(-self.outputs // self.count)
+
+    @functools.cached_property
+    def window(self) -> Size:
+        needed = (self._lead + self.tile - 1) * self.stride + max(self.after, 0) + 1
+        return windows.least(needed + (self.inputs - needed) % self.stride, self.inputs)
+
+    def start(self, index: Tensor) -> Tensor:
+        """Where this tile's window starts, in outputs."""
+        return ops.clip(index * self.tile - self._lead, 0, (self.inputs - self.window) // self.stride)
+
+    @property
+    def _lead(self) -> int:
+        return math.ceil(self.before / self.stride)
+
+
+def tiled(step: Step, x: Tensor, axes: Sequence[Axis], rest: Sequence[int], dtype: str) -> Tensor:
+    """`step` on `x`, tile by tile along the axes after the batch's. Its output ends in the sizes `rest`.
+
+    The step may read weights. It may not change state or add losses, which it would do once for each tile.
+    """
+    count, lengths = math.prod(axis.count for axis in axes), [axis.window for axis in axes]
+
+    def locate(index: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """The window's start in the input and in the output, and the tile's start in the window's result."""
+        numbers = []
+        for axis in reversed(axes):
+            index, numbers = index // axis.count, [index % axis.count, *numbers]
+        starts = [axis.start(number) for axis, number in zip(axes, numbers, strict=True)]
+        firsts = [number * axis.tile - start for axis, number, start in zip(axes, numbers, starts, strict=True)]
+        return [start * axis.stride for axis, start in zip(axes, starts, strict=True)], starts, firsts
+
+    def forward(inputs: Tensors) -> Tensors:
+        def turn(index: Tensor, state: list[Tensor]) -> list[Tensor]:
+            origin, starts, firsts = locate(index)
+            result = step.fn({KEY: windows.take(inputs[KEY], origin, lengths)})[KEY]
+            if (scope := adapters.current_scope()).writes or scope.losses:
+                raise refusal(step.name, "changes state or adds a loss, and would for every tile")
+            return [windows.add(state[0], windows.only(result, firsts, [axis.tile for axis in axes]), starts)]
+
+        shape = [windows.sizes(inputs[KEY])[0], *(axis.outputs for axis in axes), *rest]
+        return {KEY: windows.loop(count, turn, [ops.zeros(shape, dtype)])[0]}
+
+    outputs, record = dataclasses.replace(step, fn=forward).run({KEY: x})
+    if not sweep.is_wanted() or not autodiff.is_differentiable(outputs[KEY]):
+        return outputs[KEY]
+    record = dataclasses.replace(record, step=step)
+    # A graph prunes a gradient that nobody uses. Eagerly, the image's would be computed for nothing.
+    wants_input = autodiff.is_differentiable(x) and (autodiff.is_tracing() or autodiff.is_watched(x))
+    weights = [record.reads[i][1] for i in record.trainable]
+
+    def backward(upstream: Gradients) -> Gradients:
+        image, *reads = autodiff.barrier([x, *(value for _, value in record.reads)], upstream)
+        given = ops.convert_to_tensor(upstream[0])
+
+        def turn(index: Tensor, sums: list[Tensor]) -> list[Tensor]:
+            origin, starts, firsts = locate(index)
+            window, values = windows.take(image, origin, lengths), [autodiff.copy(value) for value in reads]
+            extents = [axis.outputs - (axis.inputs - axis.window) // axis.stride for axis in axes]
+            share = windows.only(windows.take(given, starts, extents), firsts, [axis.tile for axis in axes])
+            sources = [*(values[i] for i in record.trainable), *[window] * wants_input]
+            gradients = autodiff.vjp(lambda: record.replay({KEY: window}, values), sources, [share])
+            new = [total if g is None else total + g for total, g in zip(sums[: len(weights)], gradients, strict=False)]
+            return [*new, windows.add(sums[-1], gradients[-1], origin)] if wants_input else new
+
+        return list(windows.loop(count, turn, [ops.zeros_like(y) for y in (*weights, *[image] * wants_input)]))
+
+    sources = [*weights, *[x] * wants_input]
+    return autodiff.attach([outputs[KEY]], sources, backward)[0] if sources else outputs[KEY]
