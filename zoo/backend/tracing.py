@@ -75,7 +75,7 @@ class Watch:
     def is_new(self, value: Any) -> bool:
         return isinstance(value, tf.Tensor) and value._id > self._first_id
 
-    def _callback(self, op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, **_: Any) -> None:
+    def _callback(self, op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
         if self._paused:
             return
         inputs = tf.nest.flatten(inputs)

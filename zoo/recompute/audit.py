@@ -28,16 +28,19 @@ def audit(fn: Callable[[], Any], owners: Sequence[Any]) -> Audit:
     layers = [owner for owner in owners if isinstance(owner, keras.Layer)]
     parts = [*owners, *(inner for layer in layers for inner in adapters.sublayers(layer))]
     foreign = [part for part in parts if is_foreign(part)]
-    attributes = [(vars(part), dict(vars(part))) for part in foreign if isinstance(part, keras.Layer)]
+    attributes = [(vars(part), dict(vars(part))) for part in foreign if isinstance(part, keras.Layer) and part.built]
     try:
-        with adapters.Ambience.current().restored():
-            again = _trace(fn, layers, []) if foreign else None
+        again = None
+        unbuilt = any(not part.built for part in parts if isinstance(part, keras.Layer))
+        for _ in range(bool(foreign) + unbuilt):  # a call that builds layers is like no later one
+            with adapters.Ambience.current().restored():
+                again = _trace(fn, layers, [])
         first = _trace(fn, layers, [now for now, _ in attributes])
     finally:
         for now, before in attributes:
             now.clear()
             now.update(before)
-    if again and not first.hazard and tracing.fingerprint(first.ops) != tracing.fingerprint(again.ops):
+    if foreign and again and not first.hazard and tracing.fingerprint(first.ops) != tracing.fingerprint(again.ops):
         hazard = "computes something else each time its Python runs (NumPy's or Python's randomness, or a counter)"
         return dataclasses.replace(first, hazard=hazard)
     return first
