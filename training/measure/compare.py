@@ -23,7 +23,7 @@ _BUDGETS = 4  # that --plot tries, between the lowest peak and the highest
 
 def run(flags: Compare) -> None:
     # With a cap, a step that is too large raises an error. Without one, the system kills the process.
-    allocator.start_capped(machine.free_host_memory())
+    allocator.set_cap(machine.free_host_memory())
     if flags.plot is not None:
         chart.check_path(flags.plot)
     memory, xla = subject.memory_of(flags) or machine.free_memory(), runtime.uses_xla(flags.xla)
@@ -59,13 +59,15 @@ def run(flags: Compare) -> None:
 
 
 def _sweep(comparison: Comparison, rows: dict[str, Row], batch_size: int, shape: Any, xla: bool) -> dict[str, Row]:
+    # A budget leaves room for Adam unless told otherwise, and these steps have no optimizer state.
+    step: dict[str, Any] = {"input_shape": shape, "xla": xla, "optimizer": "sgd"}
     peaks = [row.peak_bytes for row in rows.values() if row.peak_bytes is not None]
-    amounts = np.geomspace(min(peaks), max(peaks), _BUDGETS + 2)[1:-1] if peaks else []
+    amounts = np.geomspace(min(peaks), max(peaks), _BUDGETS + 2)[1:-1].tolist() if peaks else []
     found = {}
     for name, amount in {f"budget {format_bytes(amount)}": int(amount) for amount in amounts}.items():
         console.print(f"Measuring a {name}.")
         try:
-            found[name] = comparison.measure(zoo.Budget(amount, batch_size=batch_size, input_shape=shape, xla=xla))
+            found[name] = comparison.measure(zoo.Budget(amount, batch_size=batch_size, **step))
         except zoo.BudgetError as error:
             console.print(f"No plan fits it: the smallest budget is {format_bytes(error.smallest)}.")
     return found

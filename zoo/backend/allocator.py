@@ -13,6 +13,8 @@ from tensorflow.python.util import _pywrap_util_port
 # Both are read once, as TensorFlow starts. The first gives the CPU the allocator of a GPU, which keeps statistics.
 METER_VARIABLE, CAP_VARIABLE = "TF_CPU_ALLOCATOR_USE_BFC", "TF_CPU_BFC_MEM_LIMIT_IN_MB"
 
+_is_one_region = False
+
 
 def on_gpu() -> bool:
     return bool(tf.config.list_logical_devices("GPU"))
@@ -60,29 +62,35 @@ def gpu_name() -> str:
     return details.get("device_name", "unknown model")
 
 
-def start_capped(cap: int) -> None:
-    """Start TensorFlow, if it has not started, such that the CPU's tensors cannot exceed `cap` or a cap already set.
+def set_cap(cap: int) -> None:
+    """Keep the CPU's tensors within `cap` bytes, unless there is a cap already or TensorFlow has started."""
+    if not context.context()._initialized:
+        os.environ.setdefault(CAP_VARIABLE, str(max(cap // 2**20, 1)))
 
-    The allocator is made to take it all as one region, as a GPU's does. Left alone, it takes regions of doubling size,
-    which never merge, so a large tensor fails with room to spare.
+
+def claim_whole_cap() -> None:
+    """Make the CPU's allocator take its cap as one region, as a GPU's does. Its index of that takes 3% as much.
+
+    Left alone, it takes regions of doubling size, which never merge, so a large tensor fails with room to spare.
     """
-    if context.context()._initialized:
-        return
-    mebibytes = int(os.environ.setdefault(CAP_VARIABLE, str(max(cap // 2**20, 1))))
-    if mebibytes > 4 and not on_gpu():
-        _untouched(mebibytes - 4)  # it may have its first region already
+    global _is_one_region
+    _is_one_region = True
+    if (mebibytes := int(os.environ[CAP_VARIABLE]) - 4) > 0:  # it may have its first region already
+        _untouched(mebibytes)
 
 
 @contextlib.contextmanager
 def one_free_block(room: int) -> Iterator[None]:
-    """Serve the CPU's large tensors from one block of at most `room` bytes, as in a fresh process on a GPU.
+    """Serve the CPU's large tensors from one free block, as in a fresh process on a GPU. It may take `room` bytes.
 
     The allocator hands out a free chunk whole unless it is twice the size asked for, and counts all of it. So XLA's
     one buffer of 33 MiB counts as 64 if that is the size of a new region, or of a hole that earlier work has left.
     """
     plugs = []
-    if not on_gpu() and CAP_VARIABLE not in os.environ:  # under a cap there is no room for this: see `start_capped`
-        block = 2 ** (max(min(room, 2**32) // 2**20, 1).bit_length() - 1)
+    if not on_gpu() and not _is_one_region:
+        # The holes that are plugged must be a small part of the cap, whose default is TensorFlow's.
+        mebibytes = min(room // 2**20, int(os.environ.get(CAP_VARIABLE, 2**16)) // 32)
+        block = 2 ** (max(mebibytes, 1).bit_length() - 1)
         start, size = _address(_untouched(block)), block // 2
         while size:  # the best fit comes first, so the block is used only when no hole is large enough
             plugs.append(_untouched(size))

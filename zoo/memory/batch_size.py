@@ -119,7 +119,7 @@ def max_batch_size(
 
         def trial(size: int) -> Measurement | None:
             log(f"Trying batch {size:,} in {format_bytes(memory)}.")
-            with contextlib.suppress(*OUT_OF_MEMORY), meter(memory) as measure:
+            with contextlib.suppress(*OUT_OF_MEMORY), meter(_trial_cap(size, memory)) as measure:
                 return measure(size, _CONFIRMING_STEPS)
             return None
 
@@ -146,8 +146,7 @@ def confirm_largest(trial: Trial, growth: Growth, memory: int) -> Measurement | 
         measured = trial(size)
         if measured is not None:
             growth = Growth({**growth.peaks, size: measured.peak_bytes})
-        # A step that only just fitted may not fit the next time.
-        if measured is not None and measured.peak_bytes <= memory * (1 - (MARGIN / 2 if size > 1 else 0)):
+        if measured is not None and measured.peak_bytes <= _trial_cap(size, memory):
             best = measured
         else:
             too_large = size
@@ -159,6 +158,11 @@ def confirm_largest(trial: Trial, growth: Growth, memory: int) -> Measurement | 
         if too_large == 1 or (best is not None and size < best.batch_size * _WORTH_A_TRIAL):
             return best
         size = max(size, 1)
+
+
+def _trial_cap(size: int, memory: int) -> int:
+    """A step that only just fitted may not fit the next time, so a trial must do without half of the margin."""
+    return memory if size == 1 else int(memory * (1 - MARGIN / 2))
 
 
 @contextlib.contextmanager

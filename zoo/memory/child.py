@@ -68,13 +68,13 @@ def saved(step: TrainingStep) -> Iterator[Path]:
 @contextlib.contextmanager
 def started(folder: Path, cap: int | None = None) -> Iterator[Measure]:
     """A process that measures the step in `folder` until the context ends. By default it may use all that is free."""
-    cap = cap or machine.free_host_memory()
+    cap, is_tight = cap or machine.free_host_memory(), cap is not None
     threading = tf.config.threading
     threads = threading.get_inter_op_parallelism_threads(), threading.get_intra_op_parallelism_threads()
     environment = {name: value for name, value in os.environ.items() if name != allocator.CAP_VARIABLE}
     environment |= {allocator.METER_VARIABLE: "true", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     script = f"import {__name__} as child; child.serve()"
-    command = [sys.executable, "-P", "-c", script, *map(str, (folder, cap, *threads))]
+    command = [sys.executable, "-P", "-c", script, *map(str, (folder, cap, is_tight, *threads))]
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryFile() as log,
@@ -102,14 +102,16 @@ def started(folder: Path, cap: int | None = None) -> Iterator[Measure]:
 
 def serve() -> None:
     """The child's side. It answers null, and ends, when it runs out of memory."""
-    folder, cap, inter_op, intra_op = sys.argv[1:]
+    folder, cap, is_tight, inter_op, intra_op = sys.argv[1:]
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the model prints must not pass for an answer
     tf.config.set_visible_devices([], "GPU")
     tf.config.threading.set_inter_op_parallelism_threads(int(inter_op))
     tf.config.threading.set_intra_op_parallelism_threads(int(intra_op))
     try:
-        allocator.start_capped(int(cap))
+        allocator.set_cap(int(cap))
+        if is_tight == "True":
+            allocator.claim_whole_cap()
         step = TrainingStep.load(Path(folder))
         for request in sys.stdin:
             print(json.dumps(dataclasses.asdict(step.measure(*json.loads(request)))), file=answers, flush=True)

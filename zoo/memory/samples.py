@@ -1,5 +1,6 @@
 """Stand-ins for a model's inputs and targets. Memory and time depend on their shapes and types, not their values."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,6 +85,13 @@ def _target(shape: tuple[int, ...], dtype: str, loss: Callable[[Any, Any], Any] 
     ) from failure
 
 
+@dataclasses.dataclass(frozen=True)
+class _Shape:
+    """A shape as one leaf of a structure."""
+
+    sizes: Sequence[int | None]
+
+
 def _shapes(declared: Any, input_shape: Any) -> list[Sequence[int | None] | None]:
     """The given shape of each input. One shape for several inputs is that of each whose size is unknown."""
     flat = keras.tree.flatten(declared)
@@ -93,7 +101,9 @@ def _shapes(declared: Any, input_shape: Any) -> list[Sequence[int | None] | None
         unknown = [None in x.shape[1:] for x in flat]
         return [input_shape if is_unknown or not any(unknown) else None for is_unknown in unknown]
     try:
-        return keras.tree.flatten_up_to(keras.tree.lists_to_tuples(declared), keras.tree.lists_to_tuples(input_shape))
+        shapes = keras.tree.map_shape_structure(_Shape, keras.tree.lists_to_tuples(input_shape))
+        keras.tree.assert_same_structure(keras.tree.lists_to_tuples(declared), shapes)
+        return [shape.sizes for shape in keras.tree.flatten(shapes)]
     except (ValueError, TypeError) as error:
         expected = keras.tree.map_structure(lambda x: x.name, declared)
         raise ValueError(f"input_shape={input_shape!r} is neither a shape nor one for each of {expected}.") from error

@@ -123,7 +123,9 @@ class TrainingStep:
         return size
 
 
-def interleaved_seconds(steps: Sequence[TrainingStep], rounds: int = 5, batch_size: int | None = None) -> list[list[float]]:
+def interleaved_seconds(
+    steps: Sequence[TrainingStep], rounds: int = 5, batch_size: int | None = None
+) -> list[list[float]]:
     """The times of each step, taken in turns, so that a change in the machine's load falls on all of them alike."""
     seconds: list[list[float]] = [[] for _ in steps]
     with Snapshot(variable for step in steps for variable in step.variables):

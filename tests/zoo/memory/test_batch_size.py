@@ -1,0 +1,79 @@
+import keras
+import pytest
+from keras import layers
+
+import zoo
+from zoo.memory.batch_size import confirm_largest
+from zoo.memory.growth import MARGIN, Growth, probe
+from zoo.memory.step import Measurement
+
+MIB = 2**20
+
+
+def wide():
+    return keras.Sequential([keras.Input((4,)), layers.Dense(16384, "tanh"), layers.Dense(1)])
+
+
+def test_the_size_is_confirmed_and_nearly_fills_the_memory():
+    model, log = wide(), []
+    report = zoo.max_batch_size(model, "128MiB", log=log.append)
+    assert (report.confirmed, report.optimizer) == (True, "Adam")
+    assert f"Trying batch {report.batch_size:,} in 128 MiB." in log
+    assert 96 * MIB < report.peak_bytes <= 128 * MIB
+    assert zoo.profile(model, report.batch_size, optimizer="adam").peak_bytes == pytest.approx(report.peak_bytes, 0.06)
+
+
+def test_a_prediction_is_not_called_confirmed_and_may_exceed_the_machine():
+    with pytest.raises(ValueError, match="confirm=False"):
+        zoo.max_batch_size(wide(), "1000TiB")
+    report = zoo.max_batch_size(wide(), "1000TiB", optimizer="sgd", confirm=False)
+    assert (report.confirmed, report.optimizer, report.step_seconds) == (False, "SGD", None)
+    assert 2 <= report.bytes_per_example / (16384 * 4) <= 3.1
+    assert "not confirmed" in str(report)
+
+
+def test_batch_one_does_not_fit():
+    report = zoo.max_batch_size(keras.Sequential([keras.Input((1024,)), layers.Dense(1024)]), "12MiB")
+    assert (report.batch_size, report.confirmed) == (0, False)
+    assert report.peak_bytes > 16 * MIB  # weights, gradients and two moments
+    assert "does not fit in 12.0 MiB, even at batch 1" in str(report)
+
+
+# The search itself, on curves whose answer is known.
+
+
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda size: max(800 + size / 10, 400 + size),  # the gradients make the peak of a small batch
+        lambda size: 5 + size + min(4 * size, 30),  # scratch space stops growing
+        lambda size: 100 + 3000 * size,
+    ],
+)
+def test_probes_go_on_until_the_slope_is_the_true_one(curve):
+    growth = probe(lambda size: int(curve(size) * MIB), 12000 * MIB, {1: int(curve(1) * MIB)})
+    size = growth.largest_batch(12000 * MIB)
+    assert curve(size) <= 12000 * (1 - MARGIN) < curve(size + 1)
+    assert max(growth.peaks) <= 2048
+
+
+@pytest.mark.parametrize(
+    ("slope", "runs_up_to", "least"),
+    [(10, 1000, 930), (20, 1000, 460), (5, 2000, 1700), (10, 500, 400), (10, 1, 1), (10, 0, 0)],
+)
+def test_only_a_size_that_ran_is_returned(slope, runs_up_to, least):
+    tried = []
+
+    def trial(size):
+        tried.append(size)
+        times = {"step_seconds": 1, "first_step_seconds": 1, "peak_resident_bytes": 0}
+        return Measurement(batch_size=size, peak_bytes=slope * size, **times) if size <= runs_up_to else None
+
+    best = confirm_largest(trial, Growth({1: 10, 2: 20}), 10_000)
+    assert len(tried) == len(set(tried)) <= 9
+    if not least:
+        assert (best, tried[-1]) == (None, 1)
+    else:
+        assert best.batch_size in tried
+        assert least <= best.batch_size <= runs_up_to
+        assert best.peak_bytes <= 10_000 * (1 - MARGIN / 2)

@@ -1,0 +1,83 @@
+"""Several policies on one model, each measured from the same weights, seeds and batch."""
+
+import contextlib
+import dataclasses
+import gc
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from zoo.memory.difference import PRECISIONS, Arrays, difference
+from zoo.memory.growth import probe
+from zoo.memory.step import OUT_OF_MEMORY, TrainingStep, bytes_of
+from zoo.memory.trace import trace_step
+from zoo.recompute.model import checkpoint
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Row:
+    """One policy's forward and backward pass. If that ran out of memory, only the prediction is given."""
+
+    peak_bytes: int | None = None
+    step_seconds: float | None = None
+    trace_seconds: float | None = None
+    gradient_error: float | None = None  # relative to the plain gradients, if those fitted
+    max_batch_size: int | None = None  # predicted, with room for Adam's state
+
+
+class Comparison:
+    """Measures an uncompiled model in this process, with one trace for each policy. Measure False first.
+
+    >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(64, "relu"), keras.layers.Dense(1)])
+    >>> comparison = Comparison(model, batch_size=16)
+    >>> [comparison.measure(policy).gradient_error < 1e-5 for policy in (False, True)]
+    [True, True]
+    """
+
+    def __init__(self, model: keras.Model, batch_size: int, *, input_shape: Any = None, xla: bool = False) -> None:
+        if getattr(model, "optimizer", None) is not None:
+            raise ValueError(f"{model.name!r} is compiled, so its step would update weights and return no gradients.")
+        self._model, self._batch_size, self._input_shape, self._xla = model, batch_size, input_shape, xla
+        self._plain: Arrays | None = None
+
+    def measure(self, policy: Any, memory: int | None = None, steps: int = 2) -> Row:
+        """With `memory`, other batch sizes are probed too, to predict the largest that fits in it."""
+        gc.collect()  # the last policy's graph
+        step = trace_step(checkpoint(self._model, policy), None, input_shape=self._input_shape, xla=self._xla)
+        try:
+            gradients = self._gradients(step)
+            measured = step.measure(self._batch_size, steps)
+        except OUT_OF_MEMORY:
+            return Row(max_batch_size=self._largest(step, memory, {}))
+        if policy is False:
+            self._plain = gradients
+        error = None if self._plain is None else difference(gradients, self._plain, PRECISIONS["float32"]).error
+        return Row(
+            peak_bytes=measured.peak_bytes,
+            step_seconds=measured.step_seconds,
+            trace_seconds=step.trace_seconds,
+            gradient_error=error,
+            max_batch_size=self._largest(step, memory, {self._batch_size: measured.peak_bytes}),
+        )
+
+    def _gradients(self, step: TrainingStep) -> Arrays:
+        with step.preserved():
+            gradients = step.run(step.batch(self._batch_size))
+        return {
+            str(i): None if g is None else np.asarray(tf.convert_to_tensor(g).numpy()) for i, g in enumerate(gradients)
+        }
+
+    def _largest(self, step: TrainingStep, memory: int | None, known: dict[int, int]) -> int | None:
+        if memory is None:
+            return None
+        moments = 2 * sum(map(bytes_of, self._model.trainable_weights))
+
+        def peak_of(size: int) -> int:
+            return step.measure(size, steps=1).peak_bytes + moments
+
+        with contextlib.suppress(*OUT_OF_MEMORY):
+            known = {size: peak + moments for size, peak in known.items()} or {1: peak_of(1)}
+            return probe(peak_of, memory, known).largest_batch(memory)
+        return None
