@@ -37,8 +37,8 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
         return Loop(_recipe(settings).Trainer(settings, resolved), settings, run).train()
 
 
-def evaluate(run: PathLike, *, data: PathLike | None = None) -> dict[str, float]:
-    """The test metrics of a run's model, on the run's own data or on `data`."""
+def evaluate(run: PathLike, *, data: PathLike | None = None) -> dict[str, Any]:
+    """The held-out metrics of a run's model, overall and by class, on the run's own data or on `data`."""
     folder = Run(run)
     settings = folder.config().settings
     return _recipe(settings).evaluate(folder, settings.data if data is None else os.fspath(data))

@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,9 +17,9 @@ from training import api
 from training.errors import Interrupted, UserError
 from training.flags import JsonFlag, Switch, flag, parse_boolean
 from training.measure.commands import Compare, List, MaxBatch
-from training.output import console, describe, print_csv, print_json
+from training.output import console, describe, print_csv, print_json, print_scores
 from training.run import Run
-from training.settings import RECIPES, Cifar10, Cifar100
+from training.settings import RECIPES, Cifar10, Cifar100, Images
 
 _OLDER_FLAGS = {
     "--efficient": "--checkpoint",
@@ -38,7 +39,7 @@ _STYLE = (
 class Train(JsonFlag):
     """Train a model, or resume a run."""
 
-    settings: Cifar10 | Cifar100
+    settings: Cifar10 | Cifar100 | Images
     out: Path | None = None
     """The run folder. Without it, runs/RECIPE."""
     resume: Switch = False
@@ -60,13 +61,13 @@ class _OnRun(JsonFlag):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluate(_OnRun):
-    """Score a run's model on the test set."""
+    """Score a run's model on held-out data, overall and by class."""
 
     data: Path | None = None
-    """Where the data is, if it has moved."""
+    """Where the data is, if it has moved; or other labelled images to score."""
 
     def execute(self) -> None:
-        _report(api.evaluate(self.run, data=self.data), self.json)
+        (print_json if self.json else print_scores)(api.evaluate(self.run, data=self.data))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,10 +76,18 @@ class Predict(_OnRun):
 
     inputs: Positional[Annotated[list[Path], tyro.conf.arg(metavar="INPUT [INPUT ...]")]]
     """Image files, or folders of them."""
+    out: Path | None = None
+    """Write the table to this new file instead, in the encoding that Excel expects."""
 
     def execute(self) -> None:
+        if self.out is not None and (self.out.exists() or not self.out.parent.is_dir()):
+            raise UserError(f"--out must be a new file in a folder that exists, and {self.out} is not.")
         rows = api.predict(self.run, *self.inputs)
-        (print_json if self.json else print_csv)(rows)
+        if self.out is not None:
+            with self.out.open("x", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+                print_csv(rows, file)
+        if self.json or self.out is None:
+            (print_json if self.json else print_csv)(rows)
         if errors := [row["error"] for row in rows if row["error"]]:
             raise UserError(f"{len(errors)} of {len(rows)} files were not classified. {errors[0]}")
 
@@ -102,6 +111,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("NO_GCE_CHECK", "true")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # a line of source helps no user
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
     try:

@@ -1,5 +1,7 @@
 """The two ways that a command ends early without a traceback."""
 
+from collections.abc import Sequence
+
 
 class UserError(Exception):
     """A fault that the user can mend. The message names the cause and the way out."""
@@ -11,3 +13,9 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def listed(faults: Sequence[str], most: int = 20) -> str:
+    """Faults as the end of a message, each on a line of its own."""
+    rest = [f"and {len(faults) - most:,} more"] if len(faults) > most else []
+    return "".join(f"\n  {fault}" for fault in [*faults[:most], *rest])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -17,15 +18,22 @@ def parse_boolean(text: str) -> bool:
     return _BOOLEANS[text.lower()]
 
 
+def is_amount(policy: object) -> bool:
+    """Whether `policy` is meant as an amount of memory. `zoo.Budget` judges its unit."""
+    return isinstance(policy, str) and bool(re.fullmatch(r"\s*-?[\d.,]+\s*[a-z]{0,4}\s*", policy.lower()))
+
+
 def parse_checkpoint(text: str) -> bool | str | list[str]:
-    """A policy from its name, or from layer names with commas between them."""
+    """A policy from its name, an amount of memory, or layer names with commas between them."""
+    if is_amount(text):
+        return text
     if text.lower() in _POLICIES:
         return _POLICIES[text.lower()]
     if near := difflib.get_close_matches(text.lower(), _POLICIES, cutoff=0.75):
         raise ValueError(f"there is no policy {text!r}; did you mean {near[0]}?")
     names = [name.strip() for name in text.split(",") if name.strip()]
     if not names:
-        raise ValueError("expected true, false, speed, memory or layer names")
+        raise ValueError("expected true, false, speed, memory, an amount such as 6GiB, or layer names")
     return names
 
 
@@ -33,6 +41,28 @@ def _parse_batch_size(text: str) -> int | str:
     if text != "max" and not text.isdecimal():
         raise ValueError(f"expected a whole number or max, not {text!r}")
     return text if text == "max" else int(text)
+
+
+def parse_image_size(text: str) -> list[int] | str:
+    """[height, width] from "3000x4000" or from one side of a square, or else "native"."""
+    if text.lower() == "native":
+        return "native"
+    if not (match := re.fullmatch(r"\s*([1-9]\d*)\s*(?:[x×,]\s*([1-9]\d*)\s*)?", text.lower())):
+        raise ValueError(f"expected a size such as 224 or 3000x4000 (height, width), or native, not {text!r}")
+    return [int(match[1]), int(match[2] or match[1])]
+
+
+def _parse_numbers(text: str) -> list[float]:
+    return [float(number) for number in text.split(",")]
+
+
+def _parse_class_weights(text: str) -> dict[str, float] | str:
+    if text == "balanced":
+        return text
+    pairs = [pair.rpartition("=") for pair in text.split(",")]
+    if not all(name for name, _, _ in pairs):
+        raise ValueError(f"expected balanced, or weights such as rare=5,common=0.5, not {text!r}")
+    return {name.strip(): float(weight) for name, _, weight in pairs}
 
 
 def _read_with(parse: Callable[[str], Any], metavar: str) -> Any:
@@ -45,11 +75,16 @@ def _read_with(parse: Callable[[str], Any], metavar: str) -> Any:
     )
 
 
-Checkpoint = Annotated[bool | str | list[str], _read_with(parse_checkpoint, "{true,false,speed,memory}|LAYER,...")]
+Checkpoint = Annotated[bool | str | list[str], _read_with(parse_checkpoint, "POLICY")]
 BatchSize = Annotated[int | Literal["max"], _read_with(_parse_batch_size, "INT|max")]
+OptionalBatchSize = Annotated[int | Literal["max"] | None, _read_with(_parse_batch_size, "INT|max")]
+ImageSize = Annotated[list[int] | str | None, _read_with(parse_image_size, "SIDE|HxW|native")]
+Numbers = Annotated[list[float] | None, _read_with(_parse_numbers, "NUMBER,...")]
+ClassWeights = Annotated[dict[str, float] | str | None, _read_with(_parse_class_weights, "balanced|CLASS=WEIGHT,...")]
 OptionalBoolean = Annotated[bool | None, _read_with(parse_boolean, "{true,false}")]
 Switch = tyro.conf.FlagCreatePairsOff[bool]
 Precision = Literal["float32", "float16", "bfloat16"]
+Flip = Literal["none", "horizontal", "both"]
 Xla = Literal["auto", "on", "off"]
 
 

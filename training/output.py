@@ -2,13 +2,17 @@
 
 import csv
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
+from rich.table import Column, Table
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_MAX_CONFUSION = 30
 
 
 def describe(values: Mapping[str, Any]) -> str:
@@ -25,14 +29,28 @@ def print_json(report: Any) -> None:
     print(json.dumps(strict, indent=2))
 
 
-def print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
+def print_scores(report: Mapping[str, Any]) -> None:
+    """Print the overall figures, then a row for each class with its row of the confusion matrix."""
+    classes, confusion = report["classes"], report["confusion"]
+    print(describe({name: value for name, value in report.items() if not isinstance(value, list)}), end="\n\n")
+    shown = len(classes) if len(classes) <= _MAX_CONFUSION else 0
+    headings = [*list(classes[0])[1:], *(f"as {number}" for number in range(shown))]
+    table = Table("", "class", *(Column(heading, justify="right") for heading in headings), box=None, pad_edge=False)
+    for number, (figures, counts) in enumerate(zip(classes, confusion, strict=True)):
+        values = [number, *figures.values(), *counts[:shown]]
+        table.add_row(*("-" if v is None else format(v, ".3f" if isinstance(v, float) else "") for v in values))
+    Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
+    print('\n"as N" counts those taken for class N.' if shown else "\nThe confusion matrix is in the --json report.")
+
+
+def print_csv(rows: Sequence[Mapping[str, Any]], file: TextIO | None = None) -> None:
     """Print rows under a header, such that a spreadsheet takes no cell for a formula."""
-    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer = csv.writer(file or sys.stdout, lineterminator="\n")
     writer.writerow(rows[0])
     writer.writerows([_cell(value) for value in row.values()] for row in rows)
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
+    if isinstance(value, str):  # where the list separator is ; a spreadsheet starts a cell after one, quoted or not
+        return re.sub(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@＝＋－＠])""", r"\1'", value)
     return f"{value:.6g}" if isinstance(value, float) else value

@@ -1,6 +1,7 @@
 """Settings put into effect in Keras and the zoo, with their failures turned into messages."""
 
 import contextlib
+import dataclasses
 import zipfile
 from collections.abc import Iterator
 from typing import Any
@@ -10,24 +11,55 @@ import tensorflow as tf
 
 import zoo
 from training.errors import UserError
-from training.flags import Precision, Xla
+from training.flags import Precision, Xla, is_amount
+from training.output import console
 from training.run import Run
+from training.settings import Settings
+
+FREE_THE_DEVICE = "Stop other work on the device, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
+OTHER_DATA = "These are not the images that the run was started on. Give --data the original ones."
 
 
-def create_model(name: str, precision: Precision, **options: Any) -> keras.Model:
-    """`zoo.create` in the given precision. Layers keep their dtype policy, so the global one is put back."""
-    before = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
-    try:
-        return zoo.create(name, **options)
-    except ValueError as error:
-        raise UserError(str(error)) from error
-    finally:
-        keras.config.set_dtype_policy(before)
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What a training step's memory depends on, besides the model and the batch size."""
+
+    input_shape: tuple[int, ...]
+    optimizer: keras.Optimizer
+    xla: bool
+
+
+def with_policy(model: keras.Model, policy: Any, batch_size: int, step: Step) -> keras.Model:
+    """`model` under `--checkpoint`. An amount of memory is a budget for this very step."""
+    with _explaining_values(f"--checkpoint {policy}: " if is_amount(policy) else "--checkpoint: "):
+        if is_amount(policy):
+            policy = zoo.Budget(policy, batch_size=batch_size, loss=_loss(), **vars(step))
+        return zoo.checkpoint(model, policy)
+
+
+def streamed(model: keras.Model, tile: int | None) -> keras.Model:
+    """`model` under `--tile`."""
+    with _explaining_values(f"--tile {tile}: "):
+        return model if tile is None else zoo.stream(model, tile=tile)
+
+
+def largest_batch(model: keras.Model, step: Step) -> int:
+    """`--batch-size max`, for a model that gives logits."""
+    console.print("Searching for the largest batch that fits.")
+    report = zoo.max_batch_size(model, loss=_loss(), log=console.print, **vars(step))
+    if not report.batch_size:
+        raise UserError(str(report))
+    return report.batch_size
+
+
+def at_most_all(batch_size: int, examples: int) -> int:
+    if batch_size > examples:
+        console.print(f"A batch of {batch_size} exceeds the training set, so the batch is the whole set.")
+    return min(batch_size, examples)
 
 
 def load_model(run: Run) -> keras.Model:
-    """The run's model for inference, which has nothing to recompute."""
+    """The run's model for inference. It has nothing to recompute, but keeps its tiles."""
     if not run.model_path.exists():
         raise UserError(f"{run.folder} has no model.keras yet. `zoo train` writes it with each snapshot.")
     try:
@@ -45,6 +77,11 @@ def uses_xla(xla: Xla) -> bool:
     return bool(tf.config.list_logical_devices("GPU")) if xla == "auto" else xla == "on"
 
 
+def summary(settings: Settings, xla: bool) -> str:
+    """How the steps are computed, for the line with which a run begins."""
+    return f"checkpoint {settings.checkpoint}, {settings.precision}, XLA {'on' if xla else 'off'}"
+
+
 @contextlib.contextmanager
 def explaining_memory(way_out: str) -> Iterator[None]:
     """Turn running out of memory into a message that ends with `way_out`."""
@@ -52,3 +89,16 @@ def explaining_memory(way_out: str) -> Iterator[None]:
         yield
     except (tf.errors.ResourceExhaustedError, MemoryError) as error:
         raise UserError(f"Out of memory. {way_out}") from error
+
+
+def _loss() -> keras.Loss:
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+@contextlib.contextmanager
+def _explaining_values(prefix: str) -> Iterator[None]:
+    """The zoo and Keras refuse a setting with a ValueError that is written for people."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{prefix}{error}") from error

@@ -2,17 +2,20 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, get_args
 
 import tyro
 
+from training import flags
 from training.errors import UserError
-from training.flags import BatchSize, Checkpoint, ModelFlags, Precision, Xla, flag
+from training.flags import BatchSize, Checkpoint, ModelFlags, OptionalBatchSize, Precision, Xla, flag
 
 # These change where a run reads, when it stops, and its memory and time, but not its results.
-_MAY_CHANGE = {"data", "checkpoint", "max_steps", "xla", "snapshot_minutes", "tensorboard"}
+_MAY_CHANGE = {"data", "path_column", "label_column", "checkpoint", "tile", "xla"}
+_MAY_CHANGE |= {"max_steps", "snapshot_minutes", "tensorboard"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,8 +30,9 @@ class Settings(ModelFlags):
     model: str = "densenet121"
     """The architecture, by its name in the zoo."""
     checkpoint: Checkpoint = True
-    """What to recompute in the backward pass. It changes memory and time only."""
-    batch_size: BatchSize = 64
+    """What to recompute: true, false, speed, memory, a budget such as 6GiB, or layer names with commas between
+    them. It changes memory and time only."""
+    batch_size: OptionalBatchSize = None
     """Examples in a step; max finds the most that fit."""
     learning_rate: float | None = None
     """The peak rate. Without it, the recipe's rate is scaled to the batch size."""
@@ -48,9 +52,20 @@ class Settings(ModelFlags):
     """Also write the metrics for TensorBoard."""
 
     def __post_init__(self) -> None:
-        rate = self.learning_rate
-        rules = {
-            "batch_size": (self.batch_size == "max" or _is_count(self.batch_size), "max or a whole number above 0"),
+        for name, (holds, expected) in self._rules().items():
+            if not holds:
+                raise UserError(f"{flag(name)} must be {expected}, not {getattr(self, name)!r}.")
+        if self.batch_size == "max" and flags.is_amount(self.checkpoint):
+            raise UserError(
+                "A --checkpoint budget is planned for one batch size, so it cannot go with --batch-size max. "
+                "Give a number, which `zoo max-batch --memory` can find."
+            )
+
+    def _rules(self) -> dict[str, tuple[bool, str]]:
+        """For each setting, whether it is valid and what it should be."""
+        rate, size = self.learning_rate, self.batch_size
+        return {
+            "batch_size": (size in (None, "max") or _is_count(size), "max or a whole number above 0"),
             "learning_rate": (rate is None or 0 < rate < math.inf, "a number above 0"),
             "epochs": (_is_count(self.epochs), "a whole number above 0"),
             "max_steps": (self.max_steps is None or _is_count(self.max_steps), "a whole number above 0"),
@@ -59,18 +74,13 @@ class Settings(ModelFlags):
             "seed": (isinstance(self.seed, int) and 0 <= self.seed < 2**32, f"a whole number from 0 to {2**32 - 1}"),
             "snapshot_minutes": (self.snapshot_minutes >= 0, "0 or more"),
         }
-        for name, (holds, expected) in rules.items():
-            if not holds:
-                raise UserError(f"{flag(name)} must be {expected}, not {getattr(self, name)!r}.")
 
     def updated(self, given: Mapping[str, Any]) -> Self:
         """These settings with the given ones in their place."""
         known = dataclasses.asdict(self)
         if unknown := given.keys() - known.keys():
             raise UserError(f"{self.recipe} has no setting {min(unknown)!r}. It has: {', '.join(known)}.")
-        if given.get("data") is not None:  # absolute, so that the run resumes from any folder
-            given = {**given, "data": str(Path(given["data"]).expanduser().absolute())}
-        return dataclasses.replace(self, **given)
+        return dataclasses.replace(self, **{name: _stored(name, value) for name, value in given.items()})
 
     def resumed(self, given: Mapping[str, Any]) -> Self:
         """Like `updated`, but refuses a change that would alter the results."""
@@ -93,6 +103,9 @@ class Cifar10(Settings):
     recipe = "cifar10"
     module = "training.recipes.cifar"
 
+    batch_size: BatchSize = 64
+    """Examples in a step; max finds the most that fit."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cifar100(Cifar10):
@@ -101,7 +114,64 @@ class Cifar100(Cifar10):
     recipe = "cifar100"
 
 
-RECIPES: dict[str, type[Settings]] = {settings.recipe: settings for settings in (Cifar10, Cifar100)}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Images(Settings):
+    """Train or fine-tune a classifier on your own images."""
+
+    recipe = "images"
+    module = "training.recipes.images"
+
+    data: Annotated[str | None, tyro.conf.arg(metavar="PATH|NAME")] = None
+    """A folder of class folders, a CSV of paths and labels, or a tensorflow-datasets name."""
+    model: str = "resnet50"
+    """A name in the zoo or in keras.applications, or a .keras file."""
+    batch_size: OptionalBatchSize = None
+    """Images in a batch; max finds the most that fit. Without it, 16, or fewer if they are large."""
+    epochs: int = 10
+    """The length of the run, to which the schedule is scaled."""
+    weights: str | None = None
+    """Pretrained weights, such as timm/resnet50.a1_in1k, imagenet or a file."""
+    image_size: flags.ImageSize = None
+    """The height and width to resize to; native resizes nothing. Without it, a .keras file's own, or 224."""
+    tile: int | None = None
+    """Run the early layers on tiles of this many pixels a side, for images too large to fit whole."""
+    accumulate: int = 1
+    """Batches whose gradients are averaged in each step."""
+    freeze_norm: flags.OptionalBoolean = None
+    """Whether batch norm is frozen. Without it, it is for pretrained weights with small batches or --tile."""
+    validation: float = 0.2
+    """The share of each class to hold out, if the data has no split of its own."""
+    class_weights: flags.ClassWeights = None
+    """How much each class counts in the loss; balanced makes up for unequal numbers of images."""
+    flip: flags.Flip = "horizontal"
+    """The random mirroring of training images."""
+    levels: flags.Numbers = None
+    """The values of 16-bit and float images that are black and white, as in 0,4095. Without it, each image's own."""
+    mean: flags.Numbers = None
+    """What to subtract from 0-255 pixels: one number, or one for each channel. Without it, the model's own."""
+    std: flags.Numbers = None
+    """What to divide by after that."""
+    path_column: str | None = None
+    """The heading of the paths in a CSV, if it is not one like path, file or image."""
+    label_column: str | None = None
+    """The heading of the labels in a CSV, if it is not one like label or class."""
+
+    def _rules(self) -> dict[str, tuple[bool, str]]:
+        weights, levels = self.class_weights, self.levels or [0, 1]
+        by_class = isinstance(weights, dict) and all(0 < weight < math.inf for weight in weights.values())
+        return super()._rules() | {
+            "tile": (self.tile is None or _is_count(self.tile), "a whole number above 0"),
+            "accumulate": (_is_count(self.accumulate), "a whole number above 0"),
+            "validation": (0 < self.validation < 1, "a share between 0 and 1"),
+            "class_weights": (by_class or weights in (None, "balanced"), "balanced, or weights above 0 by class"),
+            "flip": (self.flip in get_args(flags.Flip), "none, horizontal or both"),
+            "levels": (len(levels) == 2 and -math.inf < levels[0] < levels[1] < math.inf, "a lower and a higher value"),
+            "mean": (_per_channel(self.mean, above=-math.inf), "one number or three"),
+            "std": (_per_channel(self.std, above=0), "one number or three, above 0"),
+        }
+
+
+RECIPES: dict[str, type[Settings]] = {settings.recipe: settings for settings in (Cifar10, Cifar100, Images)}
 
 
 def settings_for(recipe: str, given: Mapping[str, Any]) -> Settings:
@@ -109,6 +179,26 @@ def settings_for(recipe: str, given: Mapping[str, Any]) -> Settings:
     if recipe not in RECIPES:
         raise UserError(f"There is no recipe {recipe!r}. Choose one of: {', '.join(RECIPES)}.")
     return RECIPES[recipe]().updated(given)
+
+
+def _stored(name: str, value: Any) -> Any:
+    """The one form in which config.json holds a value, however a Python caller wrote it."""
+    if value is None:
+        return None
+    if name in ("data", "model", "weights"):  # a path is made absolute, so that the run resumes from any folder
+        path = Path(value).expanduser()
+        is_path = path.is_file() if name == "model" else path.exists()  # a run folder may have its model's name
+        return str(path.absolute()) if is_path else os.fspath(value)
+    if name == "image_size":
+        try:
+            return flags.parse_image_size("x".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
+        except ValueError as error:
+            raise UserError(f"--image-size: {error}.") from None
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _per_channel(numbers: list[float] | None, above: float) -> bool:
+    return numbers is None or (len(numbers) in (1, 3) and all(above < number < math.inf for number in numbers))
 
 
 def _is_count(value: object) -> bool:

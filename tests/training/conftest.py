@@ -1,14 +1,17 @@
 """Small data in every official CIFAR layout, and one finished run that many tests read."""
 
 import functools
+import http.server
 import os
 import pickle
 import shutil
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import training
 from training.data.batches import Examples
@@ -59,6 +62,22 @@ def write_layout(parent, name="cifar10", layout="binary"):
     return folder
 
 
+def write_classes(root, counts, sizes=((16, 16),), seed=0):
+    """Class folders of noise around red, green or blue, in these (height, width) by turns. Returns `root`."""
+    random = np.random.default_rng(seed)
+    for channel, (name, count) in enumerate(counts.items()):
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = random.integers(0, 100, (*sizes[index % len(sizes)], 3)) + 150 * np.eye(3)[channel % 3]
+            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{index}.png")
+    return root
+
+
+@pytest.fixture(name="write_classes", scope="session")
+def write_classes_fixture():
+    return write_classes
+
+
 @pytest.fixture(name="synthetic", scope="session")
 def synthetic_fixture():
     return synthetic
@@ -91,6 +110,25 @@ def finished(tiny, tmp_path_factory):
 @pytest.fixture
 def copied(finished, tmp_path):
     return training.Run(shutil.copytree(finished.folder, tmp_path / "run"))
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """A folder on a loopback server, from which the real tensorflow-datasets builders download NAME.tar.gz."""
+    from tensorflow_datasets.image_classification import cifar as builders
+
+    folder = tmp_path / "served"
+    folder.mkdir()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(tmp_path / "default"))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        for builder in (builders.Cifar10, builders.Cifar100):
+            url = f"http://127.0.0.1:{server.server_port}/{builder.name}.tar.gz"
+            monkeypatch.setattr(builder, "_cifar_info", builder._cifar_info.fget(builder)._replace(url=url))
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield folder
+        server.shutdown()
 
 
 @pytest.fixture

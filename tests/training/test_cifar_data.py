@@ -1,10 +1,7 @@
-import functools
-import http.server
 import os
 import pickle
 import shutil
 import struct
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -109,25 +106,6 @@ def test_a_pickle_from_python_2_like_the_official_ones():
         b"(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89T" + struct.pack("<i", 3) + b"\x00\x80\xfftbs."
     )
     assert plain_pickle.loads(content)["data"].tolist() == [[0, 128, 255]]
-
-
-@pytest.fixture
-def served(tmp_path, monkeypatch):
-    """A folder on a loopback server, from which the real tensorflow-datasets builders download NAME.tar.gz."""
-    from tensorflow_datasets.image_classification import cifar as builders
-
-    folder = tmp_path / "served"
-    folder.mkdir()
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(tmp_path / "default"))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        for builder in (builders.Cifar10, builders.Cifar100):
-            url = f"http://127.0.0.1:{server.server_port}/{builder.name}.tar.gz"
-            monkeypatch.setattr(builder, "_cifar_info", builder._cifar_info.fget(builder)._replace(url=url))
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield folder
-        server.shutdown()
 
 
 def test_tfds_downloads_to_its_own_folder_by_default(served, synthetic, write_layout, tmp_path, capsys):

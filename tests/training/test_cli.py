@@ -18,7 +18,8 @@ def test_the_older_spellings():
 
 
 @pytest.mark.parametrize(
-    ("text", "policy"), [("True", True), ("false", False), ("memory", "memory"), ("pool2, pool3", ["pool2", "pool3"])]
+    ("text", "policy"),
+    [("True", True), ("false", False), ("memory", "memory"), ("6GiB", "6GiB"), ("pool2, 1x1", ["pool2", "1x1"])],
 )
 def test_checkpoint_policies(text, policy):
     assert cli.parse(["train", "cifar100", "--checkpoint", text]).settings.checkpoint == policy
@@ -45,6 +46,9 @@ def test_usage_errors(words, message, capsys):
         ("--model densenet122", "densenet122"),
         ("--depth 11", "depth"),
         ("--checkpoint no_such_layer", "no_such_layer"),
+        ("--checkpoint 6G", "a number and a unit"),
+        ("--checkpoint 1KiB", "--checkpoint 1KiB: "),
+        ("--checkpoint 1GiB --batch-size max", "cannot go with --batch-size max"),
         ("--resume", "is not a run"),
     ],
 )
@@ -69,8 +73,8 @@ print({"tensorflow", "keras", "zoo"} & sys.modules.keys())
 
 
 def test_csv_cells_cannot_become_formulas(capsys):
-    output.print_csv([{"a": "=1+1", "b": " @x", "c": "-y,z", "d": -0.5, "e": None}])
-    assert capsys.readouterr().out == "a,b,c,d,e\n'=1+1,' @x,\"'-y,z\",-0.5,\n"
+    output.print_csv([{"a": "=1+1", "b": " @x", "c": "-y,z", "d": -0.5, "e": None, "f": "a-b;=2"}])
+    assert capsys.readouterr().out == "a,b,c,d,e,f\n'=1+1,' @x,\"'-y,z\",-0.5,,a-b;'=2\n"
 
 
 def test_json_is_strict(capsys):

@@ -1,6 +1,6 @@
 import pytest
 
-from training.recipes.schedule import StepSchedule
+from training.recipes.schedule import CosineSchedule, StepSchedule
 
 
 def test_the_papers_schedule():
@@ -22,3 +22,10 @@ def test_scaling_is_capped_and_a_short_run_has_a_short_warmup():
 
 def test_a_given_rate_is_neither_scaled_nor_capped():
     assert StepSchedule.scaled(batch_size=6000, epochs=100, steps_per_epoch=9, peak=2.0)(45) == 2.0
+
+
+def test_the_cosine_schedule_wastes_no_step():
+    schedule = CosineSchedule(peak=2.0, steps=40)
+    assert [schedule(step) for step in (0, 3, 4, 22)] == pytest.approx([0.5, 2, 2, 1])
+    assert 0 < schedule(39) < 0.01
+    assert CosineSchedule(peak=2.0, steps=1)(0) == 2

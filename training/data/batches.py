@@ -1,4 +1,4 @@
-"""Batches from images held in memory."""
+"""Batches from images held in memory, and the seeded order that all batches follow."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 PADDING = 4
 
-_ORDER, _AUGMENTATION = range(2)  # independent random streams from one seed
+ORDER, AUGMENTATION, SPLIT = range(3)  # independent random streams from one seed
 
 
 class Examples(NamedTuple):
@@ -30,9 +30,9 @@ def augmented_batch(examples: Examples, batch_size: int, seed: int, step: int, f
     """
     count, height, width, channels = examples.images.shape
     epoch, position = divmod(step, math.ceil(count / batch_size))
-    chosen = _order(count, seed, epoch).take(np.arange(batch_size) + position * batch_size, mode="wrap")
+    chosen = shuffled(count, seed, epoch).take(np.arange(batch_size) + position * batch_size, mode="wrap")
 
-    random = np.random.default_rng([seed, _AUGMENTATION, step])
+    random = np.random.default_rng([seed, AUGMENTATION, step])
     top, left = random.integers(2 * PADDING + 1, size=(2, batch_size))
     flipped = random.random(batch_size) < 0.5
 
@@ -46,5 +46,5 @@ def augmented_batch(examples: Examples, batch_size: int, seed: int, step: int, f
 
 
 @functools.lru_cache(maxsize=1)
-def _order(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, _ORDER, epoch]).permutation(count)
+def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, ORDER, epoch]).permutation(count)

@@ -1,14 +1,19 @@
 """Data sets from tensorflow-datasets, which is imported only when one is needed."""
 
 import contextlib
+import csv
 import os
+import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from training.errors import UserError
 from training.output import console
+
+_PNG = b"\x89PNG"
 
 
 def is_data_dir(folder: Path) -> bool:
@@ -22,13 +27,8 @@ def is_data_dir(folder: Path) -> bool:
 @contextlib.contextmanager
 def prepared(name: str, folder: Path | None) -> Iterator[Any]:
     """Yield the builder of data set `name`, downloaded if need be, and explain any failure to read from it."""
-    os.environ.setdefault("NO_GCE_CHECK", "true")  # or TensorFlow asks Google Cloud's metadata server who it is
+    tfds = library()
     import tensorflow as tf
-    import tensorflow_datasets as tfds
-
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # or the builder looks in a cloud bucket before the disk
-    if not console.is_terminal:
-        tfds.disable_progress_bar()
 
     try:
         builder = tfds.builder(name, data_dir=folder)
@@ -48,3 +48,68 @@ def prepared(name: str, folder: Path | None) -> Iterator[Any]:
         raise UserError(
             f"A file in {builder.data_dir} is missing or truncated. Delete that folder to have it prepared again."
         ) from error
+
+
+def is_name(text: str) -> bool:
+    """Whether `text` is NAME[/CONFIG][:VERSION] of a data set that comes with the library. No server is asked."""
+    if not (match := re.fullmatch(r"([a-z][a-z0-9_]*)(/[\w.-]+)?(:[\d.*]+)?", text)):
+        return False
+    return match[1] in library().list_builders(with_community_datasets=False)
+
+
+def as_image_files(name: str) -> Path:
+    """A table of the paths, labels and splits of data set `name`, whose images are written as files on first use.
+
+    Its own records can only be read in order, and a resumed run must start in the middle of a shuffled epoch.
+    """
+    with prepared(name, None) as builder:
+        folder = Path(builder.data_dir_root, "as_files", builder.info.full_name)
+        if not folder.exists():
+            image, label = _image_and_label(builder)
+            console.print(f"Writing the images of {name} to {folder}.")
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+                partial = Path(scratch, "files")
+                partial.mkdir()
+                _write_files(builder, image, label, partial)
+                partial.replace(folder)
+    return folder / "labels.csv"
+
+
+def _image_and_label(builder: Any) -> tuple[str, str]:
+    """The names of the two features."""
+    features, kinds = builder.info.features, library().features
+    for image, label, *_ in (builder.info.supervised_keys or ("image", "label"), ("image", "label")):
+        pair = [features[key] if isinstance(key, str) and key in features else None for key in (image, label)]
+        if (
+            isinstance(pair[0], kinds.Image)
+            and isinstance(pair[1], kinds.ClassLabel)
+            and "train" in builder.info.splits
+        ):
+            return image, label
+    raise UserError(f"{builder.name} has no train split of images with one label each. Choose another --data.")
+
+
+def _write_files(builder: Any, image: str, label: str, folder: Path) -> None:
+    names, encoded = builder.info.features[label].names, {image: library().decode.SkipDecoding()}
+    with (folder / "labels.csv").open("w", newline="", encoding="utf-8") as file:
+        rows = csv.writer(file)
+        rows.writerow(["path", "label", "split"])
+        for split in sorted(builder.info.splits.keys() & {"train", "validation", "test"}):
+            for index, example in enumerate(builder.as_dataset(split=split, decoders=encoded)):
+                if (number := int(example[label])) >= 0:  # a test split may have its labels withheld
+                    content = example[image].numpy()
+                    name = f"{split}-{index:08}.{'png' if content.startswith(_PNG) else 'jpg'}"
+                    (folder / name).write_bytes(content)
+                    rows.writerow([name, names[number], split])
+
+
+def library() -> Any:
+    """tensorflow_datasets, set to contact no server but the one that a data set comes from."""
+    os.environ.setdefault("NO_GCE_CHECK", "true")  # or TensorFlow asks Google Cloud's metadata server who it is
+    import tensorflow_datasets as tfds
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # or the builder looks in a cloud bucket before the disk
+    if not console.is_terminal:
+        tfds.disable_progress_bar()
+    return tfds

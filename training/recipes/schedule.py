@@ -1,4 +1,4 @@
-"""The DenseNet paper's learning rate, scaled to the length of a run and to its batch size."""
+"""Learning rates as functions of the step, scaled to the length of a run."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ WARMUP_EPOCHS = 5
 
 @dataclasses.dataclass(frozen=True)
 class StepSchedule:
-    """Rises from the paper's rate to `peak`, then falls tenfold at each of the `cuts`."""
+    """Rises from the DenseNet paper's rate to `peak`, then falls tenfold at each of the `cuts`."""
 
     peak: float
     warmup_steps: int
@@ -35,3 +35,24 @@ class StepSchedule:
         cap = " (the cap on scaling)" if self.peak == MAX_RATE else ""
         warmup = f", warmed up from {BASE_RATE} over {self.warmup_steps} steps" if self.warmup_steps else ""
         return f"Learning rate {self.peak:g}{cap}{warmup}, cut tenfold after steps {self.cuts[0]} and {self.cuts[1]}."
+
+
+@dataclasses.dataclass(frozen=True)
+class CosineSchedule:
+    """Rises to `peak` over a tenth of the run, then falls along half a cosine. No step has rate 0."""
+
+    peak: float
+    steps: int
+
+    @property
+    def warmup_steps(self) -> int:
+        return math.ceil(self.steps / 10)
+
+    def __call__(self, step: int) -> float:
+        """The rate once `step` steps have been taken."""
+        if step < self.warmup_steps:
+            return self.peak * (step + 1) / self.warmup_steps
+        return self.peak * (1 + math.cos(math.pi * (step - self.warmup_steps) / (self.steps - self.warmup_steps))) / 2
+
+    def __str__(self) -> str:
+        return f"Learning rate {self.peak:.3g}, warmed up over {self.warmup_steps} of {self.steps} steps, then decayed."

@@ -1,0 +1,68 @@
+"""Batches from image files, of which only a few are in memory at a time."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from training.data import threads
+from training.data.batches import AUGMENTATION, Examples, shuffled
+from training.flags import Flip
+
+_PIXELS_AHEAD = 2**24  # a batch of small images, or one large image
+_AXES = {"none": (), "horizontal": (1,), "both": (0, 1)}
+
+
+class Feed:
+    """`load` makes the file paths[i] an array of shapes[i]. Images of one shape are batched together.
+
+    A shape's last batch is topped up from its first, so that each shape is traced once.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        labels: np.ndarray,
+        shapes: np.ndarray,
+        load: Callable[[Path], np.ndarray],
+        batch_size: int,
+    ) -> None:
+        self._paths, self.labels, self._load, self._batch_size = paths, labels, load, batch_size
+        self._groups = np.unique(shapes, axis=0, return_inverse=True)[1].ravel()
+        self._ahead = int(np.clip(_PIXELS_AHEAD // shapes.prod(axis=1).max(), 1, max(batch_size, threads.WORKERS)))
+        self.batch_count = sum(math.ceil(count / batch_size) for count in np.bincount(self._groups))
+
+    def in_order(self) -> Iterator[Examples]:
+        """Every image once. Those that top a batch up come last in it, and have no label."""
+        batches = self._batches(np.arange(len(self.labels)))
+        loaded = self._loaded([chosen for chosen, _ in batches], lambda index: self._load(self._paths[index]))
+        for (_, new), batch in zip(batches, loaded, strict=True):
+            yield Examples(batch.images, batch.labels[:new])
+
+    def augmented(self, seed: int, epoch: int, positions: range, flip: Flip) -> Iterator[Examples]:
+        """These batches of the epoch, which wraps around. They depend on the arguments alone."""
+        batches = self._batches(shuffled(len(self.labels), seed, epoch))
+        coins = np.random.default_rng([seed, AUGMENTATION, epoch]).random((len(self.labels), 2)) < 0.5
+
+        def load(index: int) -> np.ndarray:
+            return np.flip(self._load(self._paths[index]), [axis for axis in _AXES[flip] if coins[index, axis]])
+
+        return self._loaded([batches[position % len(batches)][0] for position in positions], load)
+
+    def _batches(self, order: np.ndarray) -> list[tuple[np.ndarray, int]]:
+        """Each batch's indices, and how many of them are new. They are ordered as their first images are."""
+        batches = {}
+        for group in range(self._groups.max() + 1):
+            places = np.flatnonzero(self._groups[order] == group)
+            size = min(self._batch_size, len(places))
+            for start in range(0, len(places), size):
+                chosen = order[places.take(np.arange(start, start + size), mode="wrap")]
+                batches[places[start]] = chosen, min(size, len(places) - start)
+        return [batches[place] for place in sorted(batches)]
+
+    def _loaded(self, batches: list[np.ndarray], load: Callable[[int], np.ndarray]) -> Iterator[Examples]:
+        images = threads.map_ahead(load, itertools.chain.from_iterable(batches), self._ahead)
+        for chosen in batches:
+            yield Examples(np.stack(list(itertools.islice(images, len(chosen)))), self.labels[chosen])

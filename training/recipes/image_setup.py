@@ -1,0 +1,123 @@
+"""What `zoo train images` works out when a run begins, and the model that follows from it."""
+
+import dataclasses
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from training import runtime
+from training.data import shapes, survey
+from training.data.contrast import Contrast
+from training.errors import UserError
+from training.output import console
+from training.recipes import networks
+from training.recipes.preprocessing import Preprocessing
+from training.settings import Images
+
+SIDE = 224
+BATCH_SIZE, BATCH_PIXELS = 16, 2**22  # the default batch has at most this many images, and pixels
+SMALL_BATCH = 16  # the statistics of fewer images are noisier than those that pretrained weights bring
+WEIGHT_DECAY = 0.01
+# Peak rates for 16 images a step. Without batch statistics to rescale it, a network tolerates less.
+SCRATCH_RATE, FINE_TUNING_RATE, FROZEN_NORM_RATE = 1e-3, 5e-4, 1e-4
+MAX_RATE_SCALE = 4
+
+
+def prepare(
+    settings: Images, data: survey.Dataset, resolved: dict[str, Any] | None, xla: bool
+) -> tuple[keras.Model, dict[str, Any]]:
+    """The model to train, and the run's `resolved`: the one given, or a new one."""
+    wanted = settings.image_size or [SIDE, SIDE]
+    sizes = np.array([file.size for file in (*data.train, *data.held_out)])
+    all_shapes = shapes.covering(sizes) if isinstance(wanted, str) else [wanted]
+    keras.utils.set_random_seed(settings.seed)
+    size = (None, None) if isinstance(wanted, str) else (wanted[0], wanted[1])
+    model = networks.create(settings, size, len(data.class_names))
+    if settings.image_size is None and None not in model.input_shape[1:3]:
+        all_shapes = [list(model.input_shape[1:3])]
+
+    if resolved is None:
+        _check_shapes(settings, model, all_shapes, sizes)
+        preprocessing = Preprocessing(
+            **networks.input_scale(settings, model),
+            shapes=all_shapes,
+            resize=not isinstance(wanted, str),
+            contrast=Contrast(settings.levels),
+        )
+        resolved = {
+            **_step_settings(settings, model, all_shapes[-1], len(data.train), xla),
+            "class_names": data.class_names,
+            **dataclasses.asdict(preprocessing),
+            "data_sha256": data.digest(),
+        }
+    _freeze_norm(model, resolved["freeze_norm"])
+    if not model.trainable_weights:
+        raise UserError(f"Every layer of {settings.model} is frozen. Save it again with some of them trainable.")
+    return _within_memory(settings, model, resolved["batch_size"], resolved["shapes"][-1], xla), resolved
+
+
+def optimizer(settings: Images, **options: Any) -> keras.Optimizer:
+    adam = keras.optimizers.AdamW(weight_decay=WEIGHT_DECAY, **options)
+    adam.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
+    return runtime.with_loss_scaling(adam, settings.precision)
+
+
+def _step_settings(settings: Images, model: keras.Model, shape: list[int], images: int, xla: bool) -> dict[str, Any]:
+    pretrained = networks.is_pretrained(settings, model)
+    size = settings.batch_size or min(max(BATCH_PIXELS // math.prod(shape), 1), BATCH_SIZE)
+    frozen = settings.freeze_norm
+    if frozen is None:
+        small = size == "max" or min(size, images) < SMALL_BATCH  # the search needs the answer before it has a size
+        frozen = bool(pretrained and (small or settings.tile) and networks.norm_layers(model))
+        if frozen:
+            reason = "--tile needs that" if settings.tile else f"the batch {'may be' if size == 'max' else 'is'} small"
+            console.print(f"Batch norm is frozen at its pretrained statistics, since {reason} (see --freeze-norm).")
+    if size == "max":
+        _freeze_norm(model, frozen)
+        size = runtime.largest_batch(_within_memory(settings, model, 1, shape, xla), _step(settings, model, shape, xla))
+    size = min(size, images) if settings.batch_size is None else runtime.at_most_all(size, images)
+
+    rate = SCRATCH_RATE if not pretrained else FROZEN_NORM_RATE if frozen else FINE_TUNING_RATE
+    scale = min(math.sqrt(min(size * settings.accumulate, images) / BATCH_SIZE), MAX_RATE_SCALE)
+    return {"batch_size": size, "freeze_norm": frozen, "learning_rate": settings.learning_rate or rate * scale}
+
+
+def _freeze_norm(model: keras.Model, frozen: bool) -> None:
+    """It never thaws: a file's own frozen layers stay so."""
+    for layer in networks.norm_layers(model) if frozen else ():
+        layer.trainable = False
+
+
+def _within_memory(settings: Images, model: keras.Model, batch_size: int, shape: list[int], xla: bool) -> keras.Model:
+    tiled = runtime.streamed(model, settings.tile)  # first, so that a budget counts on the tiles
+    return runtime.with_policy(tiled, settings.checkpoint, batch_size, _step(settings, model, shape, xla))
+
+
+def _step(settings: Images, model: keras.Model, shape: list[int], xla: bool) -> runtime.Step:
+    # Keras's accumulators take the memory that the training step's own do.
+    stand_in = optimizer(settings, gradient_accumulation_steps=settings.accumulate if settings.accumulate > 1 else None)
+    return runtime.Step((*shape, model.input_shape[-1]), stand_in, xla)
+
+
+def _check_shapes(settings: Images, model: keras.Model, all_shapes: list[list[int]], sizes: np.ndarray) -> None:
+    own, native = model.input_shape[1:3], settings.image_size == "native"
+    if any(side not in (None, wanted) for shape in all_shapes for side, wanted in zip(own, shape, strict=True)):
+        raise UserError(f"{settings.model} takes images of {own[0]}×{own[1]} only. Leave --image-size out.")
+    height, width = all_shapes[0]
+    if None in own:
+        try:
+            model.compute_output_spec(keras.KerasTensor((1, height, width, model.input_shape[-1])))
+        except ValueError as error:
+            raise UserError(
+                f"{height}×{width} is too small for {settings.model}. Give a larger --image-size."
+            ) from error
+    if native and len(np.unique(sizes, axis=0)) > len(all_shapes):
+        console.print(f"Note: the images have many sizes, so each is padded to one of {len(all_shapes)}.")
+    stretch = np.abs(np.log(sizes[:, 0] / sizes[:, 1] * width / height))
+    if not native and (count := int((stretch > math.log(1.5)).sum())):
+        console.print(
+            f"Note: resizing to {height}×{width} (height × width) changes the proportions of {count} of the images "
+            "by more than half. --image-size native keeps them."
+        )

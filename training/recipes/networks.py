@@ -1,0 +1,146 @@
+"""A network for the user's classes, from the zoo, `keras.applications` or a .keras file. Each gives logits."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+import zoo
+from training import models
+from training.errors import UserError
+from training.run import Run
+from training.settings import Images
+from zoo.recompute.adapters import sublayers
+
+NORM_MOMENTUM = 0.9  # at Keras's 0.99, the moving statistics lag far behind in a run of a few hundred steps
+
+_OUTPUT_ACTIVATIONS = ("linear", "softmax", "log_softmax", "sigmoid")
+
+
+def create(settings: Images, size: tuple[int | None, int | None], classes: int) -> keras.Model:
+    """The plain model, for images of `size` unless it comes from a file."""
+    if is_file(settings):
+        return _from_file(settings, classes)
+    options = {"input_shape": (*size, 3), "weights": settings.weights, **settings.model_options()}
+    if settings.model in models.applications():
+        return _from_applications(settings, classes, options)
+    top = {"classes": classes, "classifier_activation": None, "norm_momentum": NORM_MOMENTUM}
+    return models.create_model(settings.model, settings.precision, **top, **options)
+
+
+def is_file(settings: Images) -> bool:
+    return settings.model.endswith(".keras")
+
+
+def is_pretrained(settings: Images, model: keras.Model) -> bool:
+    """A file is taken to be, unless its batch norm has never seen a batch."""
+    if not is_file(settings):
+        return settings.weights is not None
+    return not norm_layers(model) or any(np.any(layer.moving_mean) for layer in norm_layers(model))
+
+
+def norm_layers(model: keras.Model) -> list[keras.Layer]:
+    return [layer for layer in sublayers(model) if isinstance(layer, layers.BatchNormalization)]
+
+
+def input_scale(settings: Images, model: keras.Model) -> dict[str, Any]:
+    """The `mean`, `std` and `channels` of `Preprocessing` that the model expects."""
+    if is_file(settings):
+        scale = _scale_of_file(Path(settings.model), model)
+    elif settings.model in zoo.list_models():
+        own = zoo.preprocessing(settings.model, settings.weights)
+        scale = {"mean": list(own.mean), "std": list(own.std), "channels": "rgb"}
+    else:
+        scale = _scale_of_application(settings.model)
+    for name in ("mean", "std"):
+        if given := getattr(settings, name):
+            if len(given) > model.input_shape[-1]:
+                raise UserError(f"{settings.model} takes gray images. Give --{name} one number.")
+            scale[name] = given[::-1] if scale["channels"] == "bgr" else given
+    return scale
+
+
+def _from_applications(settings: Images, classes: int, options: dict[str, Any]) -> keras.Model:
+    dropout = options.pop("dropout", None)
+    if settings.weights not in (None, "imagenet") and not Path(settings.weights or "").is_file():
+        raise UserError(f"--weights of {settings.model} must be imagenet or a file, and {settings.weights} is neither.")
+    try:
+        body = models.create_model(settings.model, settings.precision, include_top=False, **options)
+    except Exception as error:
+        if type(error) is not Exception:  # Keras gives a failed download no class of its own
+            raise
+        raise UserError(f"{error}\nCheck the connection, or fetch that file and name it with --weights.") from error
+    for layer in norm_layers(body):
+        layer.momentum = NORM_MOMENTUM
+    return _with_head(body, classes, dropout)
+
+
+def _scale_of_application(name: str) -> dict[str, Any]:
+    """Each family's `preprocess_input` is a shift and a scale, perhaps after a swap to BGR. Two colours reveal it."""
+    preprocess = sys.modules[models.applications()[name].__module__].preprocess_input
+    black, white, red = np.asarray(preprocess(np.array([[[[0, 0, 0], [255, 255, 255], [255, 0, 0]]]], float)))[0, 0]
+    std = 255 / (white - black)
+    channels = "bgr" if red[0] == black[0] else "rgb"
+    return {"mean": (0 - black * std).round(4).tolist(), "std": std.round(4).tolist(), "channels": channels}
+
+
+def _from_file(settings: Images, classes: int) -> keras.Model:
+    if settings.weights is not None:
+        raise UserError("A .keras file brings its own weights. Leave --weights out.")
+    model = models.create_model(settings.model, settings.precision, checkpoint=False, **settings.model_options())
+    inputs, outputs = getattr(model, "inputs", []), getattr(model, "outputs", [])
+    takes_images = len(inputs) == 1 and len(inputs[0].shape) == 4 and inputs[0].shape[-1] in (1, 3)
+    if not takes_images or len(outputs) != 1 or len(outputs[0].shape) not in (2, 4):
+        raise UserError(
+            f"{settings.model} must be a Functional or Sequential model from one batch of gray or RGB images "
+            "(channels last) to one batch of class scores or features."
+        )
+    return _with_new_top(model, classes) or _with_head(model, classes)
+
+
+def _with_new_top(model: keras.Model, classes: int) -> keras.Model | None:
+    """`model` with logits in place of its class scores; None if it ends in features instead."""
+    replacements: dict[str, Any] = {}
+    for layer in reversed(model.layers if len(model.outputs[0].shape) == 2 else []):
+        activation = getattr(getattr(layer, "activation", None), "__name__", None)
+        if isinstance(layer, layers.Softmax) or (
+            type(layer) is layers.Activation and activation in _OUTPUT_ACTIVATIONS
+        ):
+            replacements[layer.name] = layers.Identity(name=layer.name, dtype="float32")
+            continue
+        if isinstance(layer, layers.Dense) and activation in _OUTPUT_ACTIVATIONS:
+            config = layer.get_config() | {"units": classes, "activation": None, "dtype": "float32"}
+            replacements[layer.name] = top = layers.Dense.from_config(config)
+            top.build((None, layer.kernel.shape[0]))
+            if layer.units == classes:
+                top.set_weights(layer.get_weights())
+        elif isinstance(layer, keras.Model) and hasattr(layer, "outputs") and (inner := _with_new_top(layer, classes)):
+            replacements[layer.name] = inner
+        break
+    if not replacements:
+        return None
+    plain = keras.Model(model.inputs[0], model.outputs[0], name=model.name)  # without the tiles of an earlier run
+    result = keras.models.clone_model(plain, clone_function=lambda layer: replacements.get(layer.name, layer))
+    return result if result.outputs[0].shape[-1] == classes else _with_head(result, classes)
+
+
+def _with_head(body: keras.Model, classes: int, dropout: float | None = None) -> keras.Model:
+    x = body.outputs[0]
+    if len(x.shape) == 4:
+        x = layers.GlobalAveragePooling2D("channels_last", name="new_head_pool")(x)
+    if dropout:
+        x = layers.Dropout(dropout, name="new_head_dropout")(x)
+    return keras.Model(body.inputs[0], layers.Dense(classes, dtype="float32", name="new_head")(x), name=body.name)
+
+
+def _scale_of_file(path: Path, model: keras.Model) -> dict[str, Any]:
+    """A run's model takes what it took in that run. Any other takes 0-255, as one that starts with Rescaling does."""
+    scale = {"mean": [0.0], "std": [1.0], "channels": "gray" if model.input_shape[-1] == 1 else "rgb"}
+    run = Run(path.parent)
+    if path == run.model_path and run.snapshot_path.exists():
+        resolved = run.config().resolved
+        return {name: resolved.get(name, default) for name, default in scale.items()}
+    return scale

@@ -1,0 +1,42 @@
+"""What a classifier got right and wrong on held-out examples."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    loss: float
+    confusion: np.ndarray  # counts, by (true class, predicted class)
+
+    def metrics(self) -> dict[str, float]:
+        """The figures of each epoch."""
+        return {"test_loss": self.loss, "test_accuracy": float(self.confusion.trace() / self.confusion.sum())}
+
+    def report(self, class_names: Sequence[str], noun: str = "images") -> dict[str, Any]:
+        """The figures of `zoo evaluate`. A ratio with nothing to count is None."""
+        hits, true, predicted = self.confusion.diagonal(), self.confusion.sum(axis=1), self.confusion.sum(axis=0)
+        classes = [
+            {
+                "class": name,
+                noun: int(true[at]),
+                "precision": _ratio(hits[at], predicted[at]),
+                "recall": _ratio(hits[at], true[at]),
+                "f1": _ratio(2 * hits[at], true[at] + predicted[at]),
+            }
+            for at, name in enumerate(class_names)
+        ]
+        return {
+            **self.metrics(),
+            "balanced_accuracy": float(np.mean(hits[true > 0] / true[true > 0])),
+            noun: int(true.sum()),
+            "classes": classes,
+            "confusion": self.confusion.tolist(),
+        }
+
+
+def _ratio(part: int, whole: int) -> float | None:
+    return float(part / whole) if whole else None
