@@ -104,7 +104,7 @@ def max_batch_size(
         log("Probing small batches.")
         try:
             with meter(None) as measure:
-                growth = probe(lambda size: measure(size, 1).peak_bytes, memory, {1: measure(1, 1).peak_bytes})
+                growth = probe(lambda size: measure(size, 1, False).peak_bytes, memory)
         except OUT_OF_MEMORY:
             if memory > room:
                 raise MemoryError(
@@ -120,7 +120,7 @@ def max_batch_size(
         def trial(size: int) -> Measurement | None:
             log(f"Trying batch {size:,} in {format_bytes(memory)}.")
             with contextlib.suppress(*OUT_OF_MEMORY), meter(_trial_cap(size, memory)) as measure:
-                return measure(size, _CONFIRMING_STEPS)
+                return measure(size, _CONFIRMING_STEPS, True)
             return None
 
         best = confirm_largest(trial, growth, memory)

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from zoo.memory.difference import PRECISIONS, Arrays, difference
-from zoo.memory.growth import probe
+from zoo.memory.growth import MARGIN, probe
 from zoo.memory.step import OUT_OF_MEMORY, TrainingStep, bytes_of
 from zoo.memory.trace import trace_step
 from zoo.recompute.model import checkpoint
@@ -72,12 +72,11 @@ class Comparison:
     def _largest(self, step: TrainingStep, memory: int | None, known: dict[int, int]) -> int | None:
         if memory is None:
             return None
-        moments = 2 * sum(map(bytes_of, self._model.trainable_weights))
+        memory -= round(2 * sum(map(bytes_of, self._model.trainable_weights)) / (1 - MARGIN))  # Adam's moments
 
         def peak_of(size: int) -> int:
-            return step.measure(size, steps=1).peak_bytes + moments
+            return step.measure(size, steps=1, timed=False).peak_bytes
 
         with contextlib.suppress(*OUT_OF_MEMORY):
-            known = {size: peak + moments for size, peak in known.items()} or {1: peak_of(1)}
             return probe(peak_of, memory, known).largest_batch(memory)
         return None

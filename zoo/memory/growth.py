@@ -13,7 +13,7 @@ from zoo.memory.step import OUT_OF_MEMORY
 
 MARGIN = 0.06  # of the memory is left free: identical runs differ by about this much
 
-_TELLING_SHARE, _TELLING_BYTES = 0.3, 32 * 2**20
+_TELLING_SHARE, _TELLING_BYTES = 0.25, 32 * 2**20
 _LARGEST_PROBE = 2**24
 
 
@@ -54,9 +54,9 @@ class Growth:
         return min(self.peaks, key=distance)
 
 
-def probe(peak_of: Callable[[int], int], memory: int, known: Mapping[int, int]) -> Growth:
+def probe(peak_of: Callable[[int], int], memory: int, known: Mapping[int, int] | None = None) -> Growth:
     """Add to the `known` peaks until they show the slope, or until a larger batch would not fit in `memory`."""
-    peaks = dict(known)
+    peaks = dict(known or {1: peak_of(1)})
     size = max(peaks)
     while True:
         if size > 1 and size // 2 not in peaks:

@@ -61,8 +61,11 @@ class TrainingStep:
         """A context after which weights, statistics and seeds are as they were."""
         return Snapshot(self.variables)
 
-    def measure(self, batch_size: int | None = None, steps: int = 3) -> Measurement:
-        """Take `steps` steps in this process, after a first one that is not counted."""
+    def measure(self, batch_size: int | None = None, steps: int = 3, timed: bool = True) -> Measurement:
+        """Take `steps` steps in this process, after a first one that is not counted.
+
+        Each new size costs time once, to compile. If not `timed`, its first step is counted where the peak allows.
+        """
         check_count("steps", steps)
         if not allocator.is_metered():
             raise RuntimeError(
@@ -74,8 +77,8 @@ class TrainingStep:
         gc.collect()  # or tensors that die during a step would hide some of its own
         with self.preserved(), allocator.one_free_block(machine.free_host_memory() // 2):
             batch = self.batch(size)
-            # A graph is optimised once. XLA compiles, and a GPU tries out kernels, for each size.
-            if size not in self._first_seconds and (self.xla or allocator.on_gpu() or not self._first_seconds):
+            # Optimising the graph takes memory once, and a GPU's trial of kernels takes it for each size.
+            if size not in self._first_seconds and (timed or allocator.on_gpu() or not self._first_seconds):
                 self.run(batch)
             for _ in range(steps):
                 allocator.reset_peak()

@@ -51,7 +51,7 @@ def test_batch_one_does_not_fit():
     ],
 )
 def test_probes_go_on_until_the_slope_is_the_true_one(curve):
-    growth = probe(lambda size: int(curve(size) * MIB), 12000 * MIB, {1: int(curve(1) * MIB)})
+    growth = probe(lambda size: int(curve(size) * MIB), 12000 * MIB)
     size = growth.largest_batch(12000 * MIB)
     assert curve(size) <= 12000 * (1 - MARGIN) < curve(size + 1)
     assert max(growth.peaks) <= 2048
