@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -49,9 +49,16 @@ class Usage:
 
 def usage(ops: Sequence[Op]) -> Usage:
     found = Usage()
+    constants: set[int] = set()  # tensors that no gradient reaches: numbers, masks, noise, and what is made of those
+
+    def varies(tensor: Tensor) -> bool:
+        return is_differentiable(tensor) and id(tensor) not in constants
+
     for op in ops:
         if not op.outputs or op.type == "Placeholder":
             continue
+        if op.type == "StopGradient" or not any(map(varies, op.inputs)):
+            constants.update(map(id, op.outputs))
         if op.type in _VIEWS:
             found.views[id(op.outputs[0])] = found.buffer(op.inputs[0])
             continue
@@ -62,7 +69,7 @@ def usage(ops: Sequence[Op]) -> Usage:
             found.hidden += _LOOP_COPIES * max(found.made.values())
         if op.type == "SquaredDifference":
             found.early += bytes_of(op.outputs[0])
-        found.saved.update(map(found.buffer, _needed(op)))
+        found.saved.update(map(found.buffer, _needed(op, varies)))
     return found
 
 
@@ -80,9 +87,13 @@ def _count(tensor: Any) -> int:
     return 0 if getattr(tensor.shape, "rank", 0) is None else math.prod(nominal(tensor.shape))
 
 
-def _needed(op: Op) -> Sequence[Tensor]:
-    if op.type in _NEED_NOTHING or not is_differentiable(op.outputs[0]):
+def _needed(op: Op, varies: Callable[[Tensor], bool]) -> Sequence[Tensor]:
+    if op.type in _NEED_NOTHING or not varies(op.outputs[0]):
         return []
+    if op.type in ("Mul", "RealDiv") and not varies(op.inputs[1]):  # linear: only the constant factor is needed
+        return op.inputs[1:]
+    if op.type == "Mul" and not varies(op.inputs[0]):
+        return op.inputs[:1]
     if op.type in _NEED_CONDITION:
         return op.inputs[:1]
     if op.type in _NEED_OUTPUT:

@@ -75,14 +75,14 @@ class Watch:
     def is_new(self, value: Any) -> bool:
         return isinstance(value, tf.Tensor) and value._id > self._first_id
 
-    def _callback(self, op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        if self._paused:
-            return
-        inputs = tf.nest.flatten(inputs)
-        for x in inputs:
-            if is_differentiable(x) and not self.is_new(x) and (tf.is_symbolic_tensor(x) or is_watched(x)):
-                self.captured[id(x)] = x
-        self._observe(Op(tf.compat.as_str(op_type), inputs, outputs or ()))
+    def _callback(self, op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+        if not self._paused:
+            inputs = tf.nest.flatten(inputs)
+            for x in inputs:
+                if is_differentiable(x) and not self.is_new(x) and (tf.is_symbolic_tensor(x) or is_watched(x)):
+                    self.captured[id(x)] = x
+            self._observe(Op(tf.compat.as_str(op_type), inputs, outputs or ()))
+        return list(outputs) if outputs and not tf.executing_eagerly() else None  # a graph hands this to the next one
 
 
 def current_graph() -> Any:

@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from zoo.backend import channels, convolution
+from zoo.recompute.adapters import sublayers
 
 Moments = tuple[Any, Any]  # a mean and a variance for each channel
 
@@ -69,3 +70,17 @@ class BatchNorm(keras.layers.BatchNormalization):
     def _track(self, mean: Any, variance: Any) -> None:
         for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
             moving.assign(moving * self.momentum + value * (1.0 - self.momentum))
+
+
+def freeze_norms(model: keras.Model) -> keras.Model:
+    """Freeze every batch norm at any depth, ours and Keras's, and return the model.
+
+    They then use their moving statistics in training too, as tiny batches and `zoo.stream` need.
+
+    >>> freeze_norms(keras.Sequential([keras.Input((4,)), BatchNorm()])).trainable_weights
+    []
+    """
+    for layer in sublayers(model):
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.trainable = False
+    return model

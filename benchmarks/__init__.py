@@ -1,0 +1,1 @@
+"""The commands behind every figure in results/: `python -m benchmarks --help`."""

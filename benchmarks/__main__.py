@@ -1,0 +1,28 @@
+"""Regenerate pages of results/. Run it on a quiet machine, from the root of the repository."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # read once, as TensorFlow starts
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("NO_GCE_CHECK", "true")
+
+from benchmarks import accuracy, any_model, densenet, large_images, page, resnet  # noqa: F401 (they register pages)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="+", choices=sorted(page.PAGES), metavar="NAME", help=", ".join(page.PAGES))
+    parser.add_argument("--data", type=Path, help="the data of a page that needs some; the page says what")
+    parser.add_argument("--resume", action="store_true", help="keep the rows that an earlier run finished")
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        chosen = page.PAGES[name]
+        if chosen.data and not (arguments.data and arguments.data.exists()):
+            sys.exit(f"error: {name} needs --data, naming {chosen.data}.")
+        print(chosen.write(arguments.data, arguments.resume))
+
+
+main()

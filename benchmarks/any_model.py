@@ -1,0 +1,149 @@
+"""`zoo.checkpoint` and `zoo.verify` on models that were not written for them."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+import zoo
+from benchmarks import stock
+from benchmarks.page import Part, Row, mib, page
+from zoo.recompute import samples
+
+APPLICATIONS = ("ResNet50", "DenseNet121", "EfficientNetB0", "MobileNetV2", "ConvNeXtTiny", "InceptionV3", "VGG16")
+
+
+def stock_model(name: str) -> keras.Model:
+    keras.utils.set_random_seed(0)
+    if name in APPLICATIONS:
+        return getattr(keras.applications, name)(weights=None, input_shape=(128, 128, 3))
+    return {"U-Net": stock.unet, "Transformer": stock.transformer}[name]()
+
+
+@page("stock-models")
+def stock_models() -> Iterator[Part]:
+    """`zoo.checkpoint(model)` on stock Keras models.
+
+    Untrained models on 128×128 images or 128 tokens, in float32 and graph mode; the last two are in
+    `benchmarks/stock.py`. Memory is the peak of a forward and backward pass at batch 32, less the weights. It still
+    holds the weights' gradients and kernels' scratch space, so the activations alone fall further. `zoo.verify` is at
+    batch 2, and its figure is the relative error of all weight gradients.
+    """
+
+    def measure(name: str) -> list[Row]:
+        plain = stock_model(name)
+        model = zoo.checkpoint(plain)
+        report = zoo.verify(model, samples.inputs_for(plain, 2), reference=plain)
+        before, after = (each.peak_bytes - each.held_bytes for each in (zoo.profile(m, 32, steps=1) for m in (plain, model)))
+        return [
+            {
+                "Model": name,
+                "Plain, MiB": mib(before),
+                "True, MiB": mib(after),
+                "Ratio": f"{after / before:.2f}",
+                "verify": "passes" if report.ok else "FAILS",
+                "Gradient error": f"{report.weight_gradients.error:.0e}",
+            }
+        ]
+
+    return ((name, functools.partial(measure, name)) for name in (*APPLICATIONS, "U-Net", "Transformer"))
+
+
+@page("budgets")
+def budgets() -> Iterator[Part]:
+    """Budgets, from the least that works to the plain peak.
+
+    Whole training steps with Adam, in float32 and graph mode. The measured peak is the higher of two steps. The extra
+    work is the planner's estimate, in forward passes.
+    """
+    models: dict[str, tuple[Callable[[], keras.Model], int]] = {
+        "zoo.resnet50, 128×128": (lambda: zoo.resnet50(input_shape=(128, 128, 3)), 32),
+        "zoo.densenet_cifar(40)": (lambda: zoo.densenet_cifar(40), 64),
+        "stock transformer": (stock.transformer, 32),
+    }
+
+    def measure(name: str, build: Callable[[], keras.Model], batch_size: int) -> list[Row]:
+        plain = build()
+        plain.compile("adam", "mse")
+        try:
+            zoo.checkpoint(plain, zoo.Budget(1, batch_size))
+        except zoo.BudgetError as refusal:
+            least = refusal.smallest
+        rows = []
+        for memory in np.geomspace(least, zoo.profile(plain, batch_size, steps=1).peak_bytes, 5):
+            model = zoo.checkpoint(plain, zoo.Budget(memory, batch_size))
+            peak = zoo.profile(model, batch_size, steps=2).peak_bytes
+            rows.append(
+                {
+                    "Model": f"{name}, batch {batch_size}",
+                    "Budget, MiB": mib(memory),
+                    "Predicted, MiB": mib(model.plan.peak_bytes),
+                    "Measured, MiB": mib(peak),
+                    "Error": f"{model.plan.peak_bytes / peak - 1:+.0%}",
+                    "Inside": "yes" if peak <= memory else "NO",
+                    "Extra work": f"{model.plan.extra_passes:.2f}",
+                }
+            )
+        return rows
+
+    return ((str(index), functools.partial(measure, name, *models[name])) for index, name in enumerate(models))
+
+
+@page("planning")
+def planning() -> Iterator[Part]:
+    """The time to plan 1,000 layers.
+
+    `zoo.checkpoint` on 200 residual blocks of five stock layers, in ten widths.
+    """
+
+    def measure() -> list[Row]:
+        x = inputs = keras.Input((64,))
+        for block in range(200):
+            hidden = layers.Activation("gelu")(layers.Dense(64 + 16 * (block % 10))(layers.LayerNormalization()(x)))
+            x = layers.Add()([x, layers.Dense(64)(hidden)])
+        plain, rows = keras.Model(inputs, x), []
+        policies: list[Any] = ["speed", True, "memory", zoo.Budget("1GiB", 8192)]
+        for policy in policies:
+            start = time.perf_counter()
+            zoo.checkpoint(plain, policy)
+            rows.append({"Policy": f"`{policy!r}`", "Seconds": f"{time.perf_counter() - start:.1f}"})
+        return rows
+
+    yield "all", measure
+
+
+class _WithRecomputeGrad(keras.Layer):
+    def __init__(self, block: keras.Layer) -> None:
+        super().__init__()
+        self.block = block
+
+    def call(self, x: Any, training: bool | None = None) -> Any:
+        return tf.recompute_grad(lambda x: self.block(x, training=training))(x)
+
+
+@page("verify-control")
+def control() -> Iterator[Part]:
+    """`zoo.verify` catches `tf.recompute_grad`.
+
+    A Dense layer and the one named, under each wrapper, in graph mode. The figures are relative errors against the
+    plain pass. An error of 1 in the state is a second update of the moving statistics or the seed.
+    """
+
+    def measure() -> list[Row]:
+        keras.utils.set_random_seed(0)
+        rows, x = [], np.random.default_rng(0).normal(size=(32, 16)).astype("float32")
+        for inner in (layers.Dropout(0.5), layers.BatchNormalization()):
+            block = keras.Sequential([keras.Input((16,)), layers.Dense(16), inner])
+            for name, wrapper in (("tf.recompute_grad", _WithRecomputeGrad), ("zoo.Recompute", zoo.Recompute)):
+                report = zoo.verify(keras.Sequential([keras.Input((16,)), wrapper(block)]), x)
+                errors = {"Weight gradients": report.weight_gradients.error, "State": report.state.error}
+                verdict = {"Layer": type(inner).__name__, "Wrapper": name, "verify": "passes" if report.ok else "fails"}
+                rows.append(verdict | {column: f"{error:.2g}" for column, error in errors.items()})
+        return rows
+
+    yield "all", measure

@@ -1,0 +1,60 @@
+"""A page of results/: a table, with the method, the command and the machine."""
+
+import dataclasses
+import inspect
+import json
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from zoo.memory.machine import Machine
+
+Row = dict[str, Any]
+Part = tuple[str, Callable[[], list[Row]]]  # a name, and the work for rows that are measured together
+Parts = Callable[..., Iterable[Part]]
+
+PAGES: dict[str, "Page"] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Page:
+    name: str
+    parts: Parts  # its docstring is the page's title and method
+    data: str | None  # what --data must name
+
+    def write(self, data: Path | None, resume: bool) -> str:
+        finished = Path("build", "benchmarks", self.name)
+        if not resume:
+            shutil.rmtree(finished, ignore_errors=True)
+        finished.mkdir(parents=True, exist_ok=True)
+        rows: list[Row] = []
+        for name, measure in self.parts(data) if self.data else self.parts():
+            file = finished / f"{name}.json"
+            if not file.exists():
+                file.write_text(json.dumps(measure()))
+                print(file.read_text(), flush=True)
+            rows += json.loads(file.read_text())
+        title, _, method = (inspect.getdoc(self.parts) or "").partition("\n\n")
+        command = f"`python -m benchmarks {self.name}" + (f" --data DATA`, where DATA is {self.data}" if self.data else "`")
+        text = f"# {title.rstrip('.')}\n\n{method}\n\n{_table(rows)}\n\nMade by {command}.\n\nOn: {Machine.current()}.\n"
+        Path("results", f"{self.name}.md").write_text(text, encoding="utf-8")
+        return text
+
+
+def page(name: str, data: str | None = None) -> Callable[[Parts], Parts]:
+    def register(parts: Parts) -> Parts:
+        PAGES[name] = Page(name, parts, data)
+        return parts
+
+    return register
+
+
+def mib(size: float) -> str:
+    return f"{size / 2**20:,.0f}"
+
+
+def _table(rows: list[Row]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns), *([str(row.get(column, "")) for column in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,63 @@
+"""ResNet-50's memory and time, and its pretrained weights."""
+
+import csv
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import keras
+import numpy as np
+from PIL import Image
+
+import zoo
+from benchmarks.page import Part, Row, page
+from benchmarks.race import against_stock
+
+WEIGHTS = "timm/resnet50.a1_in1k"
+
+
+@page("resnet50")
+def resnet50() -> Iterator[Part]:
+    """ResNet-50 at 224×224, batch 16.
+
+    Against `keras.applications.ResNet50`, which strides earlier in a block and so does about 6% less arithmetic. The
+    method is that of [DenseNet-BC-100](densenet-bc100.md), with three rounds in graph mode and one under XLA.
+    """
+
+    def race(policies: list[bool | str], xla: bool, rounds: int) -> list[Row]:
+        return against_stock(keras.applications.ResNet50(weights=None), zoo.resnet50(), policies, 16, xla, rounds)
+
+    yield "graph", lambda: race([False, "speed", True, "memory"], False, 3)
+    yield "xla", lambda: race(["speed", True, "memory"], True, 1)
+
+
+@page("resnet50-pretrained", data="a folder of ImageNet photos, with their file names and class indices in labels.tsv")
+def pretrained(data: Path) -> Iterator[Part]:
+    """Pretrained ResNet-50 against timm.
+
+    `timm/resnet50.a1_in1k` in each library, each with its own preprocessing of the same files. The difference is the
+    largest among the 1,000 logits. The photos are from ImageNet, by way of EliSchwartz/imagenet-sample-images: a
+    sanity check, not a measure of accuracy. timm runs in the Python that `TIMM_PYTHON` names, or else in this one.
+    """
+
+    def measure() -> list[Row]:
+        with (data / "labels.tsv").open() as file:
+            labels = {row[0]: int(row[1]) for row in csv.reader(file, delimiter="\t") if row[1].isdecimal()}
+        paths = [data / name for name in labels]
+        with tempfile.TemporaryDirectory() as folder:
+            python, out = os.environ.get("TIMM_PYTHON", sys.executable), Path(folder, "logits.npy")
+            script = Path(__file__).with_name("timm_logits.py")
+            versions = subprocess.check_output([python, "-P", str(script), WEIGHTS, str(out), *map(str, paths)], text=True)
+            theirs = np.load(out)
+        prepare, model = zoo.preprocessing("resnet50", WEIGHTS), zoo.resnet50(weights=WEIGHTS, classifier_activation=None)
+        ours = model(prepare(np.stack([prepare.crop(Image.open(path)) for path in paths]))).numpy()
+        difference = f"Difference from {versions.strip()}"
+        return [
+            {"Photo": name, "Label": label, "Predicted": int(a.argmax()), difference: f"{abs(a - b).max():.1e}"}
+            for (name, label), a, b in zip(labels.items(), ours, theirs, strict=True)
+        ]
+
+    yield "photos", measure

@@ -1,0 +1,58 @@
+"""The project as users get it: installed outside the checkout, with a manual whose examples run."""
+
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("results/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["checkpointing", "models", "streaming"])
+def test_the_manuals_examples_run(name):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8"), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
+    def run(*command):
+        return subprocess.run(list(map(str, command)), cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # by way of the source archive
+        package = next(tmp_path.glob("*.whl"))
+    elif (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this copy is not a git repository")
+    environment = tmp_path / "venv"
+    venv.create(environment)
+    python = environment / "bin" / "python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-deps", package)
+    # The dependencies are borrowed. Python reads no .pth file in a borrowed folder, so the checkout stays out of sight.
+    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    assert "densenet121" in run(environment / "bin" / "zoo", "list")
+    script = """
+import numpy, zoo
+report = zoo.verify(zoo.densenet_cifar(10, checkpoint=True), numpy.random.rand(2, 32, 32, 3), mode="eager")
+print(zoo.__file__, report.ok)
+"""
+    location, ok = run(python, "-c", script).split()
+    assert Path(location).is_relative_to(environment)
+    assert ok == "True"
