@@ -63,7 +63,8 @@ def load_model(run: Run) -> keras.Model:
     if not run.model_path.exists():
         raise UserError(f"{run.folder} has no model.keras yet. `zoo train` writes it with each snapshot.")
     try:
-        return zoo.checkpoint(keras.models.load_model(run.model_path, compile=False, safe_mode=True), False)
+        with explaining_memory(FREE_THE_DEVICE):
+            return zoo.checkpoint(keras.models.load_model(run.model_path, compile=False, safe_mode=True), False)
     except (ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
         raise UserError(f"{run.model_path} cannot be loaded. `zoo train --resume` writes it again.") from error
 

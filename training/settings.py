@@ -183,8 +183,8 @@ def settings_for(recipe: str, given: Mapping[str, Any]) -> Settings:
 
 def _stored(name: str, value: Any) -> Any:
     """The one form in which config.json holds a value, however a Python caller wrote it."""
-    if value is None:
-        return None
+    if value is None or (name, value) == ("weights", "imagenet"):  # a name, even beside a folder called so
+        return value
     if name in ("data", "model", "weights"):  # a path is made absolute, so that the run resumes from any folder
         path = Path(value).expanduser()
         is_path = path.is_file() if name == "model" else path.exists()  # a run folder may have its model's name

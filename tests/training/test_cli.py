@@ -47,7 +47,6 @@ def test_usage_errors(words, message, capsys):
         ("--depth 11", "depth"),
         ("--checkpoint no_such_layer", "no_such_layer"),
         ("--checkpoint 6G", "a number and a unit"),
-        ("--checkpoint 1KiB", "--checkpoint 1KiB: "),
         ("--checkpoint 1GiB --batch-size max", "cannot go with --batch-size max"),
         ("--resume", "is not a run"),
     ],

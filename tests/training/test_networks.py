@@ -3,7 +3,9 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
+from PIL import Image
 
 import training
 from training import Run, UserError
@@ -93,6 +95,16 @@ def test_large_images_get_small_batches_and_those_get_frozen_norm(given, batch_s
     assert ("Batch norm is frozen" in capsys.readouterr().err) == frozen
 
 
+@pytest.mark.parametrize(
+    ("size", "given", "rate"),
+    [(0.02, {}, 2e-4), (0.2, {}, 2e-3), (0.2, {"batch_size": 2, "accumulate": 2}, 2e-4), (9, {}, 3e-3)],
+)
+def test_the_fine_tuning_rate_follows_the_size_of_the_weights(size, given, rate, saved, resolve):
+    own = scores(layers.Dense(2))
+    own.set_weights([np.full(weight.shape, size) for weight in own.weights])
+    assert resolve(saved(own, **given))[1]["learning_rate"] == pytest.approx(rate)
+
+
 def test_untrained_norm_is_not_frozen(saved, resolve):
     (own := scores()).get_layer("norm").moving_mean.assign(np.zeros(4))
     assert not resolve(saved(own, batch_size=1))[1]["freeze_norm"]
@@ -115,13 +127,17 @@ def test_files_that_do_not_fit_are_explained(saved, resolve):
         resolve(saved(keras.Sequential([keras.Input((5,)), layers.Dense(2)])))
 
 
-def test_tiles_change_no_loss_and_a_runs_model_can_be_trained_further(saved, folder, resolve, tmp_path):
+def test_a_tiled_run_equals_a_whole_one_and_can_be_served_and_trained_further(saved, folder, resolve, tmp_path):
     given = {"model": saved(scores()).model, "data": folder, "image_size": "35x41", "batch_size": 2, "max_steps": 3}
     whole, tiled = Run(tmp_path / "whole"), Run(tmp_path / "tiled")
     training.train("images", out=whole.folder, mean=[9], **given)
     last = training.train("images", out=tiled.folder, mean=[9], tile=16, **given)
     assert [row["loss"] for row in tiled.steps()] == pytest.approx([row["loss"] for row in whole.steps()], rel=1e-4)
     assert training.evaluate(tiled.folder)["test_loss"] == pytest.approx(last["test_loss"], rel=1e-4)
+    exported = tf.saved_model.load(training.export(tiled.folder))
+    served = exported.serve(np.asarray(Image.open(folder / "a/0.png"))[None])
+    predicted = training.predict(tiled.folder, folder / "a/0.png")[0]
+    assert served["probabilities"].numpy().max() == pytest.approx(predicted["probability"], rel=1e-5)
 
     model, resolved = resolve(settings_for("images", {"model": tiled.model_path}))
     assert resolved["mean"] == [9]

@@ -1,4 +1,5 @@
 import json
+import re
 
 import keras
 import numpy as np
@@ -35,6 +36,15 @@ def test_the_plain_model_has_the_same_losses(finished, tiny, tmp_path):
     assert losses(Run(tmp_path)) == pytest.approx(losses(finished)[:5], rel=1e-3)
 
 
+def test_an_impossible_budget_names_one_that_gives_the_same_losses(finished, tiny, tmp_path):
+    with pytest.raises(UserError, match="--checkpoint 1KiB: No plan fits a step at batch 16") as refusal:
+        training.train("cifar10", out=tmp_path, checkpoint="1KiB", **tiny)
+    smallest = re.search(r"works is (\w+)", str(refusal.value))[1]
+    training.train("cifar10", out=tmp_path, checkpoint=smallest, max_steps=3, **tiny)
+    assert losses(Run(tmp_path)) == pytest.approx(losses(finished)[:3], rel=1e-3)
+    assert keras.models.load_model(tmp_path / "model.keras").policy.batch_size == 16
+
+
 def test_a_non_finite_loss_ends_the_run_and_leaves_the_folder_free(tiny, tmp_path):
     with pytest.raises(UserError, match=r"diverged at step \d: the loss is (nan|inf)\. .* lower --learning-rate"):
         training.train("cifar10", out=tmp_path, learning_rate=1e38, checkpoint=False, **tiny)
@@ -61,6 +71,15 @@ def test_the_largest_batch_fits_and_is_kept_on_resuming(tiny_command, start_zoo,
     assert 1 < size < 100
     training.train("cifar10", out=tmp_path, resume=True, batch_size="max", max_steps=2)
     assert Run(tmp_path).config().resolved["batch_size"] == size
+
+
+@pytest.mark.slow
+def test_the_older_command_line_trains_densenet121(tiny, tmp_path):
+    words = (
+        f"--batch_size 2 --efficient True --fp16 True --data_dir {tiny['data']} --model_dir {tmp_path} --train_epochs 1"
+    )
+    assert cli.main(["train", "cifar10", *words.split(), "--max-steps", "1"]) == 0
+    assert keras.models.load_model(tmp_path / "model.keras").name == "densenet121"
 
 
 @pytest.mark.slow

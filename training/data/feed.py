@@ -47,7 +47,7 @@ class Feed:
         coins = np.random.default_rng([seed, AUGMENTATION, epoch]).random((len(self.labels), 2)) < 0.5
 
         def load(index: int) -> np.ndarray:
-            return np.flip(self._load(self._paths[index]), [axis for axis in _AXES[flip] if coins[index, axis]])
+            return np.flip(self._load(self._paths[index]), tuple(axis for axis in _AXES[flip] if coins[index, axis]))
 
         return self._loaded([batches[position % len(batches)][0] for position in positions], load)
 

@@ -20,8 +20,7 @@ SIDE = 224
 BATCH_SIZE, BATCH_PIXELS = 16, 2**22  # the default batch has at most this many images, and pixels
 SMALL_BATCH = 16  # the statistics of fewer images are noisier than those that pretrained weights bring
 WEIGHT_DECAY = 0.01
-# Peak rates for 16 images a step. Without batch statistics to rescale it, a network tolerates less.
-SCRATCH_RATE, FINE_TUNING_RATE, FROZEN_NORM_RATE = 1e-3, 5e-4, 1e-4
+SCRATCH_RATE, MAX_FINE_TUNING_RATE = 1e-3, 3e-3  # peak rates, for 16 images a step
 MAX_RATE_SCALE = 4
 
 
@@ -79,9 +78,20 @@ def _step_settings(settings: Images, model: keras.Model, shape: list[int], image
         size = runtime.largest_batch(_within_memory(settings, model, 1, shape, xla), _step(settings, model, shape, xla))
     size = min(size, images) if settings.batch_size is None else runtime.at_most_all(size, images)
 
-    rate = SCRATCH_RATE if not pretrained else FROZEN_NORM_RATE if frozen else FINE_TUNING_RATE
+    rate = _fine_tuning_rate(model, frozen) if pretrained else SCRATCH_RATE
     scale = min(math.sqrt(min(size * settings.accumulate, images) / BATCH_SIZE), MAX_RATE_SCALE)
     return {"batch_size": size, "freeze_norm": frozen, "learning_rate": settings.learning_rate or rate * scale}
+
+
+def _fine_tuning_rate(model: keras.Model, frozen: bool) -> float:
+    """A share of the typical kernel's size.
+
+    Adam moves each weight by about the rate, whatever its size, and the sizes of pretrained weights depend on how they
+    were trained: no one rate suits them all. Without batch statistics to rescale it, a network tolerates less.
+    """
+    sizes = [np.sqrt(np.mean(np.square(weight.numpy()))) for weight in model.weights if weight.ndim > 1]
+    rescaled = not frozen and any(layer.trainable for layer in networks.norm_layers(model))
+    return min(float(np.median(sizes)) * (0.01 if rescaled else 0.002), MAX_FINE_TUNING_RATE)
 
 
 def _freeze_norm(model: keras.Model, frozen: bool) -> None:

@@ -24,11 +24,11 @@ def create(settings: Images, size: tuple[int | None, int | None], classes: int) 
     """The plain model, for images of `size` unless it comes from a file."""
     if is_file(settings):
         return _from_file(settings, classes)
-    options = {"input_shape": (*size, 3), "weights": settings.weights, **settings.model_options()}
+    options: dict[str, Any] = {"input_shape": (*size, 3), "weights": settings.weights, **settings.model_options()}
     if settings.model in models.applications():
         return _from_applications(settings, classes, options)
-    top = {"classes": classes, "classifier_activation": None, "norm_momentum": NORM_MOMENTUM}
-    return models.create_model(settings.model, settings.precision, **top, **options)
+    options |= {"classes": classes, "classifier_activation": None, "norm_momentum": NORM_MOMENTUM}
+    return models.create_model(settings.model, settings.precision, **options)
 
 
 def is_file(settings: Images) -> bool:

@@ -33,8 +33,9 @@ class Preprocessing:
 
     @classmethod
     def of(cls, resolved: Mapping[str, Any]) -> Self:
-        stored = {field.name: resolved[field.name] for field in dataclasses.fields(cls) if field.name in resolved}
-        return cls(**stored | {"contrast": Contrast(**stored.get("contrast", {}))})
+        stored = {field.name: resolved[field.name] for field in dataclasses.fields(cls)}
+        stored["contrast"] = Contrast(**resolved["contrast"])
+        return cls(**stored)
 
     def load(self, path: Path) -> np.ndarray:
         """A file as uint8 RGB of its final size."""
