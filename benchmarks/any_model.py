@@ -39,7 +39,9 @@ def stock_models() -> Iterator[Part]:
         plain = stock_model(name)
         model = zoo.checkpoint(plain)
         report = zoo.verify(model, samples.inputs_for(plain, 2), reference=plain)
-        before, after = (each.peak_bytes - each.held_bytes for each in (zoo.profile(m, 32, steps=1) for m in (plain, model)))
+        before, after = (
+            each.peak_bytes - each.held_bytes for each in (zoo.profile(m, 32, steps=1) for m in (plain, model))
+        )
         return [
             {
                 "Model": name,

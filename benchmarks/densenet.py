@@ -23,7 +23,10 @@ def bc100() -> Iterator[Part]:
     Part of the gain in time on a CPU comes from the zoo's [kernels](../docs/models.md#kernels), which every policy has.
     What recomputation itself costs is the difference from `checkpoint=False`.
     """
-    yield "graph", lambda: against_stock(stock.densenet_cifar(), zoo.densenet_cifar(), [False, "speed", True], 64, False, 5)
+    yield (
+        "graph",
+        lambda: against_stock(stock.densenet_cifar(), zoo.densenet_cifar(), [False, "speed", True], 64, False, 5),
+    )
     yield "xla", lambda: against_stock(stock.densenet_cifar(), zoo.densenet_cifar(), [False, True], 64, True, 5)
 
 
@@ -68,5 +71,8 @@ def per_image() -> Iterator[Part]:
         return [{"Model": name, "Peak at 256, MiB": mib(small), "At 768, MiB": mib(large), "For each image, MiB": each}]
 
     shape = (32, 32, 3)
-    yield "stock", lambda: measure("stock Keras", keras.applications.DenseNet121(weights=None, input_shape=shape, classes=10))
+    yield (
+        "stock",
+        lambda: measure("stock Keras", keras.applications.DenseNet121(weights=None, input_shape=shape, classes=10)),
+    )
     yield "true", lambda: measure("checkpoint=True", zoo.densenet121(input_shape=shape, classes=10, checkpoint=True))

@@ -36,8 +36,12 @@ class Page:
                 print(file.read_text(), flush=True)
             rows += json.loads(file.read_text())
         title, _, method = (inspect.getdoc(self.parts) or "").partition("\n\n")
-        command = f"`python -m benchmarks {self.name}" + (f" --data DATA`, where DATA is {self.data}" if self.data else "`")
-        text = f"# {title.rstrip('.')}\n\n{method}\n\n{_table(rows)}\n\nMade by {command}.\n\nOn: {Machine.current()}.\n"
+        command = f"`python -m benchmarks {self.name}" + (
+            f" --data DATA`, where DATA is {self.data}" if self.data else "`"
+        )
+        text = (
+            f"# {title.rstrip('.')}\n\n{method}\n\n{_table(rows)}\n\nMade by {command}.\n\nOn: {Machine.current()}.\n"
+        )
         Path("results", f"{self.name}.md").write_text(text, encoding="utf-8")
         return text
 

@@ -50,9 +50,14 @@ def pretrained(data: Path) -> Iterator[Part]:
         with tempfile.TemporaryDirectory() as folder:
             python, out = os.environ.get("TIMM_PYTHON", sys.executable), Path(folder, "logits.npy")
             script = Path(__file__).with_name("timm_logits.py")
-            versions = subprocess.check_output([python, "-P", str(script), WEIGHTS, str(out), *map(str, paths)], text=True)
+            versions = subprocess.check_output(
+                [python, "-P", str(script), WEIGHTS, str(out), *map(str, paths)], text=True
+            )
             theirs = np.load(out)
-        prepare, model = zoo.preprocessing("resnet50", WEIGHTS), zoo.resnet50(weights=WEIGHTS, classifier_activation=None)
+        prepare, model = (
+            zoo.preprocessing("resnet50", WEIGHTS),
+            zoo.resnet50(weights=WEIGHTS, classifier_activation=None),
+        )
         ours = model(prepare(np.stack([prepare.crop(Image.open(path)) for path in paths]))).numpy()
         difference = f"Difference from {versions.strip()}"
         return [

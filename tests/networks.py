@@ -44,7 +44,15 @@ def mlp(blocks=8, width=256):
     return keras.Sequential(parts, name="mlp")
 
 
-def assert_same(model, x, mode="graph", reference=None, **options):
+def chain(blocks=16, width=64):
+    """Many activations from few operations, which are quick to trace."""
+    parts = [keras.Input((width,))]
+    for _ in range(blocks):
+        parts += [layers.Dense(width, use_bias=False), layers.Activation("tanh"), layers.Activation("sigmoid")]
+    return keras.Sequential(parts)
+
+
+def assert_same(model, x, mode="eager", reference=None, **options):
     report = zoo.verify(model, x, reference=reference, mode=mode, **options)
     assert report.ok, report
 
@@ -65,7 +73,7 @@ def in_mode(fn, mode):
     return fn if mode == "eager" else tf.function(fn, jit_compile=mode == "xla", autograph=False)
 
 
-def outputs_and_gradients(model, x, mode="graph", training=True):
+def outputs_and_gradients(model, x, mode="eager", training=True):
     """The outputs, and the gradients of a fixed projection of them for the input and the weights."""
 
     def compute(x):

@@ -32,7 +32,9 @@ def test_the_manuals_examples_run(name):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
     def run(*command):
-        return subprocess.run(list(map(str, command)), cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
+        return subprocess.run(
+            list(map(str, command)), cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
 
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # by way of the source archive

@@ -13,8 +13,9 @@ from training.measure import chart, subject
 from training.measure.commands import Compare
 from training.output import console, print_json
 from zoo.backend import allocator
-from zoo.memory import machine, samples
+from zoo.memory import machine
 from zoo.memory.comparison import Comparison, Row
+from zoo.recompute import samples
 from zoo.units import format_bytes
 
 POLICIES: dict[str, bool | str] = {"false": False, "speed": "speed", "true": True, "memory": "memory"}

@@ -9,7 +9,7 @@ import keras
 from training import models
 from training.errors import UserError
 from training.measure.commands import OnModel
-from zoo.memory import samples
+from zoo.recompute import samples
 from zoo.units import parse_bytes
 
 

@@ -1,4 +1,4 @@
-"""Defining gradients, taking them, and fixing the order in which they run."""
+"""Defining gradients, and taking them."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,6 @@ from typing import Any
 from unittest import mock
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record
 from tensorflow.python.ops import custom_gradient
 
@@ -75,11 +74,19 @@ def attach(
     return attached if len(attached) == 1 else [marked(i, y) for i, y in enumerate(attached)]
 
 
+@contextlib.contextmanager
+def unrecorded(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """A context that no tape sees. It yields the tensors, to be used inside it."""
+    # A tensor of an outer graph is tied to the tape when it is first used, which must not happen unrecorded.
+    graph = tf.compat.v1.get_default_graph() if is_tracing() else None
+    own = [x if isinstance(x, tf.Tensor) and getattr(x, "graph", None) is graph else tf.identity(x) for x in tensors]
+    with record.stop_recording():
+        yield own
+
+
 def with_gradient(fn: Callable[..., Tensor], inputs: Sequence[Tensor], backward: Callable[..., Gradients]) -> Tensor:
     """`fn(*inputs)`, for which open tapes use `backward(upstream, *inputs)`: the same gradient by other operations."""
-    # A tensor of an outer graph is tied to the tape when it is first used, which must not happen unrecorded.
-    inputs = [tf.identity(x) if is_tracing() else tf.convert_to_tensor(x) for x in inputs]
-    with record.stop_recording(), tf.name_scope(OWN_GRADIENT):
+    with unrecorded(inputs) as inputs, tf.name_scope(OWN_GRADIENT):
         output = fn(*inputs)
     record.record_operation("Kernel", [output], inputs, lambda g: backward(tf.convert_to_tensor(g), *inputs))
     return output
@@ -96,38 +103,6 @@ def vjp(fn: Callable[[], Sequence[Tensor]], sources: Sequence[Tensor], upstream:
         return [None] * len(sources)
     given = [tf.convert_to_tensor(g) for g in upstream if g is not None]
     return tape.gradient(targets, list(sources), output_gradients=given)
-
-
-def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = ()) -> list[Tensor]:
-    """Distinct copies of `tensors` that exist only once all of them, and all of `after`, have been computed.
-
-    Without one, the executor starts every replay as soon as its inputs exist, and XLA merges a replay with the
-    forward pass: the gradients stay right and nothing is saved. XLA ignores control dependencies, and Grappler takes
-    `identity_n` apart; XLA's own barrier has ordinary kernels too, and holds in both.
-    """
-    held = [i for i, x in enumerate(tensors) if _can_wait(x)] if is_tracing() else []
-    copies: dict[int, Tensor] = {}
-    if held:
-        waited = [g.values if isinstance(g, tf.IndexedSlices) else g for g in after if g is not None]
-        with tf.compat.v1.get_default_graph().gradient_override_map({"XlaOptimizationBarrier": "IdentityN"}):
-            copies.update(zip(held, xla.optimization_barrier(*(tensors[i] for i in held), *waited), strict=False))
-        for i in held:
-            copies[i].set_shape(tensors[i].shape)
-        floats = [i for i in held if is_differentiable(tensors[i])]
-        if is_watched(*(tensors[i] for i in floats)):  # second order: a tape does not read the override above
-            passed = attach([copies[i] for i in floats], [tensors[i] for i in floats], list)
-            copies.update(zip(floats, passed, strict=True))
-    return [copies[i] if i in copies else tf.identity(x) for i, x in enumerate(tensors)]
-
-
-def _can_wait(x: Tensor) -> bool:
-    """Scalars and int32 tensors may be shapes, which XLA must know as it compiles and cannot see through a barrier."""
-    return isinstance(x, tf.Tensor) and x.shape.rank != 0 and (is_differentiable(x) or x.dtype == tf.int64)
-
-
-def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
-    """A context whose operations wait for `tensors` in a graph."""
-    return tf.control_dependencies(list(tensors)) if is_tracing() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -31,8 +31,10 @@ def loop(count: Size, body: Callable[[Tensor, list[Tensor]], list[Tensor]], stat
 
 def take(x: Tensor, starts: Sequence[Size], lengths: Sequence[Size]) -> Tensor:
     """The window of these lengths along the axes after the batch's."""
-    rest = len(x.shape) - 1 - len(starts)
-    window = tf.slice(x, [0, *starts, *[0] * rest], [-1, *lengths, *[-1] * rest])
+    batch, *rest = sizes(x)
+    rest = rest[len(starts) :]
+    # Given a size of -1, XLA would first pad the whole of `x` to twice its length along every axis.
+    window = tf.slice(x, [0, *starts, *[0] * len(rest)], [batch, *lengths, *rest])
     known = [length if isinstance(length, int) else None for length in lengths]
     window.set_shape([x.shape[0], *known, *x.shape[1 + len(starts) :]])
     return window

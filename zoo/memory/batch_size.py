@@ -8,10 +8,11 @@ from typing import Any
 import keras
 
 from zoo.backend import allocator
+from zoo.backend.costs import bytes_of
 from zoo.memory import child, machine
 from zoo.memory.growth import MARGIN, Growth, probe
 from zoo.memory.machine import Machine
-from zoo.memory.step import OUT_OF_MEMORY, Measurement, TrainingStep, bytes_of
+from zoo.memory.step import OUT_OF_MEMORY, Measurement, TrainingStep
 from zoo.memory.trace import trace_step
 from zoo.units import format_bytes, parse_bytes
 

@@ -9,9 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from zoo.backend.costs import bytes_of
 from zoo.memory.difference import PRECISIONS, Arrays, difference
 from zoo.memory.growth import MARGIN, probe
-from zoo.memory.step import OUT_OF_MEMORY, TrainingStep, bytes_of
+from zoo.memory.step import OUT_OF_MEMORY, TrainingStep
 from zoo.memory.trace import trace_step
 from zoo.recompute.model import checkpoint
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from zoo.backend import allocator
 from zoo.backend.autodiff import Tensor
+from zoo.backend.costs import bytes_of
 from zoo.backend.state import Snapshot
 from zoo.memory import machine
 
@@ -124,27 +125,6 @@ class TrainingStep:
         if self.batch_size not in (None, size):
             raise ValueError(f"This step was traced for batch {self.batch_size}. Trace it with batch_size=None.")
         return size
-
-
-def interleaved_seconds(
-    steps: Sequence[TrainingStep], rounds: int = 5, batch_size: int | None = None
-) -> list[list[float]]:
-    """The times of each step, taken in turns, so that a change in the machine's load falls on all of them alike."""
-    seconds: list[list[float]] = [[] for _ in steps]
-    with Snapshot(variable for step in steps for variable in step.variables):
-        batches = [step.batch(batch_size) for step in steps]
-        for _ in range(1 + rounds):
-            for step, batch, times in zip(steps, batches, seconds, strict=True):
-                start = time.perf_counter()
-                step.run(batch)
-                times.append(time.perf_counter() - start)
-    return [times[1:] for times in seconds]
-
-
-def bytes_of(tensor: Any) -> int:
-    """The size of a tensor or variable on the device; text and handles have none to speak of."""
-    dtype = tf.as_dtype(tensor.dtype)
-    return (tensor.shape.num_elements() or 0) * dtype.size if dtype.is_numeric or dtype.is_bool else 0
 
 
 def check_count(name: str, value: Any) -> int:

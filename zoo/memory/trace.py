@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from zoo.backend import autodiff, state, structure
 from zoo.backend.autodiff import Tensor
-from zoo.memory import samples
-from zoo.memory.step import TrainingStep, bytes_of, check_count
-from zoo.recompute import adapters
+from zoo.backend.costs import bytes_of
+from zoo.memory.step import TrainingStep, check_count
+from zoo.recompute import adapters, samples
 
 _EXAMPLES = 8  # distinct ones that are made up; larger batches repeat them
 

@@ -18,7 +18,7 @@ _UNREADABLE = (ValueError, KeyError, OSError, zipfile.BadZipFile)
 def load(model: keras.Model, weights: str | os.PathLike[str] | None, application: str | None = None) -> None:
     """Load a builder's `weights=`. `application` names the same network in `keras.applications`, if it is there."""
     if weights is None:
-        return
+        return None
     stock = getattr(keras.applications, application or "", None)
     if weights == "imagenet":
         if stock is None:

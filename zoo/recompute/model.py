@@ -83,6 +83,7 @@ class Checkpointed(adapters.FrozenWithOriginal):
         policy: Any = self._applied.policy
         if isinstance(policy, Budget):
             policy = {"memory": policy.memory, "batch_size": policy.batch_size, "workload": vars(policy.workload)}
+            policy = keras.saving.serialize_keras_object(policy)
         return {"model": plain, "policy": policy, "tiling": self._applied.tiling and vars(self._applied.tiling)}
 
     @classmethod

@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import autodiff, tracing
+from zoo.backend import autodiff, order, tracing
 from zoo.backend.autodiff import Tensor
 from zoo.recompute import adapters
 
@@ -92,7 +92,7 @@ class Step:
         def read(variable: keras.Variable) -> Tensor:
             # A seed must wait for the inputs, or a graph draws every dropout mask of the model at once.
             early = [] if keras.backend.is_float_dtype(adapters.stored_dtype(variable)) else list(inputs.values())
-            with watch.paused(), autodiff.not_before(early):
+            with watch.paused(), order.not_before(early):
                 value = outer.get_current_value(variable) if outer else None
                 value = autodiff.read(adapters.stored_value(variable) if value is None else value)
                 reads.append((variable, value))

@@ -42,7 +42,7 @@ class _End:
     stop: int
     reaches: Reaches
     density: float  # values in that tensor, for each pixel of the image
-    saves: bool  # whether the tensors on the way to it are clearly more than it is
+    saves: bool  # whether the tensors on the way to it are at least as large as it is
 
     @property
     def overlap(self) -> int:
@@ -157,7 +157,7 @@ def _ends(graph: Graph) -> Iterator[_End | str]:
         down, across = reaches[node.outputs[0]] = merged[0].then(own[0]), merged[1].then(own[1])
         density = tensors[-1].shape[-1] / (down.stride * across.stride)
         if graph.exports(0, stop) == list(node.outputs):
-            yield _End(stop, (down, across), density, saves=passed >= 0.5 * density)
+            yield _End(stop, (down, across), density, saves=passed >= density)
         passed += 0 if node.is_entry else density
     yield "the model's layers keep nothing that tiles would save"
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import autodiff, structure
+from zoo.backend import autodiff, order, structure
 from zoo.backend.autodiff import Gradients, Tensor
 from zoo.recompute import adapters
 from zoo.recompute.pure import Record, Step, Tensors, in_first_run
@@ -112,9 +112,7 @@ class _Stage:
         given = [*(upstream.get(key) for key in self.record.output_keys), *of_losses]
         outputs = outputs if self.rebuild else {}
         # Nothing of the replay may start before its gradient arrives, so all that it starts from waits for that.
-        held = iter(
-            autodiff.barrier([*self.kept.values(), *outputs.values(), *(x for _, x in self.record.reads)], given)
-        )
+        held = iter(order.barrier([*self.kept.values(), *outputs.values(), *(x for _, x in self.record.reads)], given))
         kept, outputs = ({key: next(held) for key in group} for group in (self.kept, outputs))
         reads = list(held)
         inputs = {key: self.rebuild[key](outputs) if key in self.rebuild else kept[key] for key in self.keys}
@@ -127,7 +125,7 @@ class _Stage:
         of_parameters = gradients[len(keys) :]
         # The next replay waits for these weight gradients, which hold this one's activations. Only the inputs'
         # gradients go through the barrier, so that they are still pruned if nobody needs them.
-        of_inputs = dict(zip(of_inputs, autodiff.barrier(list(of_inputs.values()), of_parameters), strict=True))
+        of_inputs = dict(zip(of_inputs, order.barrier(list(of_inputs.values()), of_parameters), strict=True))
         return inputs, of_inputs, of_parameters
 
 

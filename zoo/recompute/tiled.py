@@ -18,7 +18,7 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from zoo.backend import autodiff, windows
+from zoo.backend import autodiff, order, windows
 from zoo.backend.autodiff import Gradients, Tensor
 from zoo.backend.windows import Size
 from zoo.recompute import adapters, sweep
@@ -97,7 +97,7 @@ def tiled(step: Step, x: Tensor, axes: Sequence[Axis], rest: Sequence[int], dtyp
     weights = [record.reads[i][1] for i in record.trainable]
 
     def backward(upstream: Gradients) -> Gradients:
-        image, *reads = autodiff.barrier([x, *(value for _, value in record.reads)], upstream)
+        image, *reads = order.barrier([x, *(value for _, value in record.reads)], upstream)
         given = ops.convert_to_tensor(upstream[0])
 
         def turn(index: Tensor, sums: list[Tensor]) -> list[Tensor]:

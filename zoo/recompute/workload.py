@@ -8,8 +8,7 @@ from typing import Any
 import keras
 
 from zoo.backend import costs, state, tracing
-from zoo.memory import samples
-from zoo.recompute import adapters
+from zoo.recompute import adapters, samples
 from zoo.recompute.budget import Budget, BudgetError, Workload
 
 # A budget must be this much above the predicted peak. Identical runs of a graph differ by about 6%.

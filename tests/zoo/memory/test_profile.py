@@ -11,7 +11,6 @@ from keras import layers
 
 import zoo
 from zoo.memory.child import measure_in_child
-from zoo.memory.step import interleaved_seconds
 from zoo.memory.trace import trace_step
 
 MIB = 2**20
@@ -186,11 +185,3 @@ def test_python_operations_cannot_go_to_a_child():
     model = small(layers.Lambda(lambda x: tf.ensure_shape(tf.py_function(tf.abs, [x], x.dtype), x.shape), (8,)))
     with pytest.raises(ValueError, match="TF_CPU_ALLOCATOR_USE_BFC"):
         measure_in_child(trace_step(model, 2))
-
-
-def test_interleaved_steps_leave_shared_weights_alone():
-    model = small(layers.BatchNormalization())
-    before = [weight.tolist() for weight in model.get_weights()]
-    seconds = interleaved_seconds([trace_step(model, 4), trace_step(zoo.checkpoint(model), 4)], rounds=3)
-    assert list(map(len, seconds)) == [3, 3]
-    assert [weight.tolist() for weight in model.get_weights()] == before

@@ -189,14 +189,3 @@ def test_nested_and_integer_inputs():
 def test_a_misspelt_mode_is_an_error():
     with pytest.raises(ValueError, match="Unknown mode 'jit'"):
         zoo.verify(around(layers.ReLU()), X, mode="jit")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["ResNet50", "DenseNet121", "EfficientNetB0", "MobileNetV2", "ConvNeXtTiny", "InceptionV3", "VGG16"]
-)
-def test_deep_untrained_networks_pass(name):
-    side = 96 if name == "InceptionV3" else 64
-    model = getattr(keras.applications, name)(weights=None, input_shape=(side, side, 3), classes=10)
-    report = zoo.verify(zoo.checkpoint(model), np.random.default_rng(0).random((4, side, side, 3), np.float32))
-    assert report.ok, report

@@ -9,7 +9,7 @@ import pytest
 import zoo
 from tests.networks import POLICIES, assert_close, assert_same, normal, precision
 
-FAMILIES = ["densenet121", "densenet_cifar", "resnet50"]
+FAMILIES = ["densenet_cifar", "resnet50", pytest.param("densenet121", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

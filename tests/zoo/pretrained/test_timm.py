@@ -30,7 +30,9 @@ def tensors():
             shapes[f"{block}.conv{number}.weight"], norms[f"{block}.bn{number}"] = shape, shape[0]
     parts = ("weight", "bias", "running_mean", "running_var")
     shapes |= {f"{norm}.{part}": (size,) for norm, size in norms.items() for part in parts}
-    found = {name: 0.05 * normal(*shape, seed=seed) + (len(shape) == 1) for seed, (name, shape) in enumerate(shapes.items())}
+    found = {
+        name: 0.05 * normal(*shape, seed=seed) + (len(shape) == 1) for seed, (name, shape) in enumerate(shapes.items())
+    }
     return {**found, "bn1.num_batches_tracked": np.array(7)}
 
 

@@ -1,10 +1,10 @@
-"""The private names of Keras and TensorFlow that the engine leans on. A failure here means that an upgrade moved one."""
+"""The private names of Keras and TensorFlow that the engine leans on. These fail if an upgrade moves one."""
 
 import keras
 import tensorflow as tf
 from keras import layers, ops
 
-from zoo.backend import autodiff, tracing
+from zoo.backend import order, tracing
 from zoo.recompute import adapters
 
 
@@ -38,7 +38,9 @@ def test_scopes_and_the_owners_of_losses():
 def test_a_models_graph_and_its_runner():
     model = keras.Sequential([keras.Input((2,)), layers.Dense(2), layers.ReLU()])
     assert [node.operation for node in adapters.nodes_in_order(adapters.functional_of(model))] == model.layers
-    assert adapters.with_graph_runner(model, lambda inputs: inputs[0] + 6)(ops.ones((1, 2))).numpy().tolist() == [[7, 7]]
+    assert adapters.with_graph_runner(model, lambda inputs: inputs[0] + 6)(ops.ones((1, 2))).numpy().tolist() == [
+        [7, 7]
+    ]
 
 
 def test_a_twin_tracks_its_own_attributes():
@@ -57,12 +59,20 @@ def test_nested_watches_see_operations_and_their_outputs():
     assert any(map(tracing.side_effect, inner))
 
 
-def test_the_barrier_has_a_kernel_and_a_gradient_outside_xla():
+def test_the_barrier_has_a_gradient():
     @tf.function
     def slope(x):
         with tf.GradientTape() as tape:
             tape.watch(x)
-            y = autodiff.barrier([x], [x + 1])[0] ** 2
+            y = order.barrier([x], [x + 1])[0] ** 2
         return tape.gradient(y, x)
 
     assert slope(tf.constant([3.0])).numpy().tolist() == [6]
+
+
+def test_a_barrier_that_was_traced_outside_xla_still_holds_in_it():
+    x = tf.ones(3)
+    traced = tf.function(lambda x: order.barrier([x + 1], [x * 2])).get_concrete_function(x)
+    compiled = tf.function(lambda x: traced(x), jit_compile=True)
+    assert "opt-barrier" in compiled.experimental_get_compiler_ir(x)("hlo")
+    assert compiled(x)[0].numpy().tolist() == traced(x)[0].numpy().tolist() == [2, 2, 2]

@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 import zoo
-from tests.networks import assert_same, mlp, normal, residual
+from tests.networks import assert_same, chain, mlp, normal, residual
 from zoo.recompute import nesting, planner
 from zoo.recompute.estimate import Estimator
 from zoo.recompute.graph import graph_of
@@ -23,15 +23,15 @@ def smallest(model, batch_size, **options):
 
 
 def test_steps_stay_inside_their_budgets():
-    plain = residual(6, width=32, size=32)
+    plain = chain()
     plain.compile("adam", "mse")
-    least, most = smallest(plain, 32), zoo.profile(plain, 32, steps=1).peak_bytes
+    least, most = smallest(plain, 4096), zoo.profile(plain, 4096, steps=1).peak_bytes
     assert least < 0.5 * most
     for memory in np.linspace(least, most, 3):
-        model = zoo.checkpoint(plain, zoo.Budget(memory, 32))
-        peak = zoo.profile(model, 32, steps=2).peak_bytes
+        model = zoo.checkpoint(plain, zoo.Budget(memory, 4096))
+        peak = zoo.profile(model, 4096, steps=2).peak_bytes
         assert peak <= memory
-        assert model.plan.peak_bytes == pytest.approx(peak, rel=0.25)
+        assert model.plan.peak_bytes == pytest.approx(peak, rel=0.15)
 
 
 def test_the_tightest_plan_is_exact():

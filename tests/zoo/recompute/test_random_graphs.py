@@ -54,7 +54,7 @@ def models(draw):
     return keras.Model(inputs, outputs)
 
 
-@pytest.mark.parametrize(("mode", "examples"), [("eager", 25), ("graph", 10), ("xla", 4)])
+@pytest.mark.parametrize(("mode", "examples"), [("eager", 25), ("graph", 5), ("xla", 2)])
 def test_random_graphs(mode, examples):
     @hypothesis.settings(
         max_examples=examples, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

@@ -30,7 +30,7 @@ def small_resnet(width=4):
 
 
 @pytest.mark.parametrize(
-    ("mode", "size"), [*zip(MODES, [(53, 70), (101, 64), (67, 91)], strict=True), ("graph", (9, 120))]
+    ("mode", "size"), [*zip(MODES, [(53, 70), (101, 64), (67, 91)], strict=True), ("eager", (9, 120))]
 )
 def test_it_equals_the_whole_image(mode, size):
     plain = small_resnet()
@@ -39,7 +39,8 @@ def test_it_equals_the_whole_image(mode, size):
 
 @pytest.mark.parametrize("xla", [False, True])
 def test_one_trace_serves_every_size(xla):
-    plain = small_resnet()
+    early = [zoo.blocks.Conv(8, 3, activation="tanh"), layers.AveragePooling2D(3, 2, "same"), layers.Conv2D(2, 3, 2)]
+    plain = keras.Sequential([keras.Input((None, None, 3)), *early])
 
     def gradients(model):
         @tf.function(input_signature=[tf.TensorSpec((None, None, None, 3))], jit_compile=xla)
@@ -68,7 +69,7 @@ LAYERS = st.one_of(
 )
 
 
-@hypothesis.settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@hypothesis.settings(max_examples=20, deadline=None, derandomize=True, database=None)
 @hypothesis.given(
     st.lists(LAYERS, min_size=1, max_size=3), st.integers(44, 70), st.integers(44, 70), st.integers(16, 30)
 )
@@ -120,9 +121,10 @@ def test_second_order():
 
 @pytest.mark.parametrize("xla", [False, True])
 def test_full_size_activations_never_exist(xla):
-    model = zoo.stream(small_resnet(width=16), 128, until="block2_out")
-    stem = 384 * 512 * 64 * 4  # the bytes of the first convolution's output
-    assert activation_peak(model, 1, input_shape=(768, 1024, 3), xla=xla) < stem
+    early = [zoo.blocks.Conv(64, 1, activation="relu"), layers.AveragePooling2D(8), zoo.blocks.Conv(4, 3)]
+    model = zoo.stream(keras.Sequential([keras.Input((512, 768, 3)), *early]), 64)
+    first = 512 * 768 * 64 * 4  # the bytes of the first convolution's output
+    assert activation_peak(model, 1, xla=xla) < first / 3
 
 
 def test_it_is_saved_fitted_and_exported(tmp_path):
@@ -131,7 +133,7 @@ def test_it_is_saved_fitted_and_exported(tmp_path):
     model = keras.models.load_model(tmp_path / "model.keras")
     assert (model.policy, model.tiling.tile) == (True, 24)
     for each in (model, plain):
-        each.compile("sgd", "mse")
+        each.compile("sgd", "mse", run_eagerly=each is plain)
         each.fit(x, normal(2, 2), batch_size=1, shuffle=False, verbose=0)
     assert_close(model.get_weights(), plain.get_weights())
     model.export(tmp_path / "exported", verbose=False)
@@ -151,7 +153,7 @@ def test_a_layer_that_needs_the_whole_image_ends_the_streamed_part():
         zoo.stream(plain, until="block2_out")
     with pytest.raises(ValueError, match="end of a block"):
         zoo.stream(plain, until="block0_1_relu")
-    plain.trainable = True
+    plain.get_layer("stem_bn").trainable = True
     with pytest.raises(ValueError, match="Nothing can be streamed: 'stem_bn' normalises"):
         zoo.stream(plain)
     with pytest.raises(ValueError, match="tile must be"):

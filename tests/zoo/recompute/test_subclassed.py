@@ -6,7 +6,7 @@ import tensorflow as tf
 from keras import layers
 
 import zoo
-from tests.networks import MODES, POLICIES, activation_peak, assert_close, assert_same, mlp, normal
+from tests.networks import MODES, POLICIES, activation_peak, assert_close, assert_same, chain, mlp, normal
 from tests.zoo.recompute.test_saving import contents
 
 X = normal(8, 32)
@@ -70,7 +70,7 @@ def agent(depth=2):
 
 
 @pytest.mark.parametrize(
-    ("policy", "mode"), [*zip(POLICIES, MODES, strict=True), (["block1", "mlp"], "graph")], ids=str
+    ("policy", "mode"), [*zip(POLICIES, MODES[::-1], strict=True), (["block1", "mlp"], "eager")], ids=str
 )
 def test_it_equals_the_plain_model(policy, mode):
     plain = agent()
@@ -78,13 +78,13 @@ def test_it_equals_the_plain_model(policy, mode):
 
 
 def test_blocks_deep_inside_save_memory_and_the_original_is_left_alone():
-    plain = agent(8)
-    before = activation_peak(plain, 2048, input_shape=(32,))
+    plain = agent(5)
+    before, parts = activation_peak(plain, 2048, input_shape=(32,)), plain._flatten_layers()
     model = zoo.checkpoint(plain)
-    assert [row.layers for row in model.plan.rows if "block" in row.layers] == [f"block{i}" for i in range(8)]
-    assert activation_peak(model, 2048, input_shape=(32,)) < 0.4 * before
-    assert activation_peak(plain, 2048, input_shape=(32,)) > 0.9 * before
-    assert activation_peak(zoo.checkpoint(model, False), 2048, input_shape=(32,)) > 0.9 * before
+    assert [row.layers for row in model.plan.rows if "block" in row.layers] == [f"block{i}" for i in range(5)]
+    assert activation_peak(model, 2048, input_shape=(32,)) < 0.5 * before
+    assert plain._flatten_layers() == parts
+    assert zoo.checkpoint(model, False)._flatten_layers()[1:] == parts[1:]
 
 
 def test_it_keeps_its_class_attributes_and_train_step():
@@ -92,7 +92,7 @@ def test_it_keeps_its_class_attributes_and_train_step():
     assert isinstance(models[0], Agent)
     assert isinstance(models[0].policy, keras.Sequential)
     for model in models:
-        model.compile("sgd", "mse")
+        model.compile("sgd", "mse", run_eagerly=model is models[1])
         assert model.fit(X, X, epochs=3, shuffle=False, verbose=0).history["own_step"] == [1, 1, 1]
     assert_close(models[0].get_weights(), models[1].get_weights())
 
@@ -126,7 +126,7 @@ def test_a_model_that_only_has_a_train_step():
     class Pair(keras.Model):
         def __init__(self):
             super().__init__()
-            self.encoder, self.decoder = mlp(8, 32), mlp(8, 32)
+            self.encoder, self.decoder = chain(8, 32), chain(8, 32)
 
         def train_step(self, x):
             with tf.GradientTape() as tape:
@@ -141,7 +141,7 @@ def test_a_model_that_only_has_a_train_step():
 
 
 def test_budgets():
-    plain = agent(8)
+    plain = agent(5)
     options = {"input_shape": (32,), "optimizer": "adam"}
     with pytest.raises(zoo.BudgetError) as refusal:
         zoo.checkpoint(plain, zoo.Budget("1MiB", 2048, **options))

@@ -1,0 +1,83 @@
+"""Making operations wait for others, in a graph and under XLA.
+
+Without that, the executor starts every replay as soon as its inputs exist, and XLA merges a replay with the forward
+pass: the gradients stay right and nothing is saved. Each of the two needs its own remedy. XLA ignores control
+dependencies. Its own barrier also runs outside it, but there copies every tensor and compiles for every shape. And
+Grappler takes `identity_n` apart.
+"""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.ops import control_flow_util_v2
+
+from zoo.backend.autodiff import Tensor, attach, is_differentiable, is_tracing, is_watched, unrecorded
+
+_DEVICES = ["CPU", "GPU"]
+
+
+def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = ()) -> list[Tensor]:
+    """Distinct copies of `tensors` that exist only once all of them, and all of `after`, have been computed."""
+    held = [i for i, x in enumerate(tensors) if _can_wait(x)] if is_tracing() else []
+    copies: dict[int, Tensor] = {}
+    if held:
+        waited = [g.values if isinstance(g, tf.IndexedSlices) else g for g in after if g is not None]
+        with unrecorded([*(tensors[i] for i in held), *waited]) as inputs:
+            copies.update(zip(held, _together(inputs), strict=False))
+        for i in held:
+            copies[i].set_shape(tensors[i].shape)
+        floats = [i for i in held if is_differentiable(tensors[i])]
+        if is_watched(*(tensors[i] for i in floats)):  # second order
+            passed = attach([copies[i] for i in floats], [tensors[i] for i in floats], list)
+            copies.update(zip(floats, passed, strict=True))
+    return [copies[i] if i in copies else tf.identity(x) for i, x in enumerate(tensors)]
+
+
+def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """A context whose operations wait for `tensors` in a graph."""
+    return tf.control_dependencies(list(tensors)) if is_tracing() else contextlib.nullcontext()
+
+
+def _can_wait(x: Tensor) -> bool:
+    """Scalars and int32 tensors may be shapes, which XLA must know as it compiles and cannot see through a barrier."""
+    return isinstance(x, tf.Tensor) and x.shape.rank != 0 and (is_differentiable(x) or x.dtype == tf.int64)
+
+
+def _together(tensors: list[Tensor]) -> list[Tensor]:
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        return _for_xla(*tensors)
+    # What is traced outside XLA may still be compiled later, so the choice is made as the graph runs: XLA answers
+    # DeviceIndex with the position past the last device.
+    dtypes = tuple(x.dtype for x in tensors)
+    for_executor, for_xla = _branches(dtypes)
+    outputs = tf.raw_ops.StatelessCase(
+        branch_index=tf.raw_ops.DeviceIndex(device_names=_DEVICES),
+        input=tensors,
+        Tout=dtypes,
+        branches=[*[for_executor] * len(_DEVICES), for_xla],
+        output_shapes=[x.shape for x in tensors],
+    )
+    # As one operation it would hold all of its inputs to the end, and no later kernel could work in place.
+    control_flow_util_v2.maybe_set_lowering_attr(outputs[0].op)
+    return outputs
+
+
+@functools.cache
+def _branches(dtypes: tuple[tf.DType, ...]) -> list[Any]:
+    specs = [tf.TensorSpec(None, dtype) for dtype in dtypes]
+    with tf.init_scope():
+        return [tf.function(fn, autograph=False).get_concrete_function(*specs) for fn in (_for_executor, _for_xla)]
+
+
+def _for_executor(*tensors: Tensor) -> list[Tensor]:
+    with tf.control_dependencies([tf.group(*tensors)]):
+        return [tf.identity(x) for x in tensors]
+
+
+def _for_xla(*tensors: Tensor) -> list[Tensor]:
+    with tf.compat.v1.get_default_graph().gradient_override_map({"XlaOptimizationBarrier": "IdentityN"}):
+        return list(xla.optimization_barrier(*tensors))
