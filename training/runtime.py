@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import os
 import zipfile
 from collections.abc import Iterator
 from typing import Any
@@ -43,10 +45,17 @@ def streamed(model: keras.Model, tile: int | None) -> keras.Model:
         return model if tile is None else zoo.stream(model, tile=tile)
 
 
-def largest_batch(model: keras.Model, step: Step) -> int:
-    """`--batch-size max`, for a model that gives logits."""
+def largest_batch(model: keras.Model, step: Step, examples: int) -> int:
+    """`--batch-size max`, for a model that gives logits and a training set of this size."""
     console.print("Searching for the largest batch that fits.")
-    report = zoo.max_batch_size(model, loss=_loss(), log=console.print, **vars(step))
+    search = functools.partial(zoo.max_batch_size, model, _cpu_limit(), loss=_loss(), **vars(step))
+    try:
+        if search(confirm=False).batch_size >= 2 * examples:  # trials of such a batch would be slow, and of no use
+            console.print(f"The whole training set of {examples:,} is predicted to fit twice over, so it is the batch.")
+            return examples
+        report = search(log=console.print)
+    except ValueError as error:
+        raise UserError(f"--batch-size max: {error}") from error
     if not report.batch_size:
         raise UserError(str(report))
     return report.batch_size
@@ -90,6 +99,13 @@ def explaining_memory(way_out: str) -> Iterator[None]:
         yield
     except (tf.errors.ResourceExhaustedError, MemoryError) as error:
         raise UserError(f"Out of memory. {way_out}") from error
+
+
+def _cpu_limit() -> int | None:
+    """The cap on this process's CPU allocator, in bytes. The search runs in other processes, and would not see it."""
+    mebibytes = os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", "")
+    capped = os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in ("true", "1") and mebibytes.isdecimal()
+    return int(mebibytes) * 2**20 if capped and not tf.config.list_logical_devices("GPU") else None
 
 
 def _loss() -> keras.Loss:

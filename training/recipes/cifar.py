@@ -117,7 +117,9 @@ def _optimizer(settings: Settings) -> keras.Optimizer:
 def _batch_size(settings: Cifar10, plain: keras.Model, step: runtime.Step, data: cifar.Cifar) -> int:
     size = settings.batch_size
     if size == "max":
-        size = runtime.largest_batch(runtime.with_policy(plain, settings.checkpoint, 1, step), step)
+        size = runtime.largest_batch(
+            runtime.with_policy(plain, settings.checkpoint, 1, step), step, len(data.train.labels)
+        )
     return runtime.at_most_all(size, len(data.train.labels))
 
 

@@ -75,7 +75,8 @@ def _step_settings(settings: Images, model: keras.Model, shape: list[int], image
             console.print(f"Batch norm is frozen at its pretrained statistics, since {reason} (see --freeze-norm).")
     if size == "max":
         _freeze_norm(model, frozen)
-        size = runtime.largest_batch(_within_memory(settings, model, 1, shape, xla), _step(settings, model, shape, xla))
+        planned = _within_memory(settings, model, 1, shape, xla)
+        size = runtime.largest_batch(planned, _step(settings, model, shape, xla), images)
     size = min(size, images) if settings.batch_size is None else runtime.at_most_all(size, images)
 
     rate = _fine_tuning_rate(model, frozen) if pretrained else SCRATCH_RATE

@@ -18,6 +18,8 @@ def predict(
     model: keras.Model, preprocessing: Preprocessing, class_names: Sequence[str], inputs: Sequence[Path]
 ) -> list[dict[str, Any]]:
     infer, rows = classifier.inference(model, preprocessing.standardize), []
+    if not preprocessing.resize:  # an image that no shape holds keeps its size, and must not cost a trace
+        infer = tf.function(infer, input_signature=[tf.TensorSpec([1, None, None, 3], tf.uint8)], autograph=False)
     for path in images.find(inputs):
         row: dict[str, Any] = {"path": str(path), "label": None, "probability": None, "error": None}
         try:
