@@ -1,6 +1,5 @@
 """Training runs on real data, through the same path as `zoo train`. Their folders are under runs/benchmarks."""
 
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,11 @@ from typing import Any
 import training
 from benchmarks import prepare_tfds
 from benchmarks.page import Part, Row, page
+from training.recipes import cifar
+from training.settings import settings_for
 
-BC40 = {"model": "densenet_cifar", "depth": 40, "epochs": 3}
+BC40: dict[str, Any] = {"model": "densenet_cifar", "depth": 40, "epochs": 3}
+TFDS = Path("runs", "benchmarks", "tfds")
 CIFAR = "the folder that CIFAR-10's official binary archive unpacks to"
 
 
@@ -46,18 +48,36 @@ def cifar10(data: Path) -> Iterator[Part]:
 def first_losses(data: Path) -> Iterator[Part]:
     """The first 20 losses of DenseNet-BC-40 on CIFAR-10.
 
-    The settings of [the full run](cifar10.md), with and without recomputation, and with the data read through
-    tensorflow-datasets from a copy that its own builder prepared from the same files.
+    The settings of [the full run](cifar10.md), without and with recomputation. The second also reads its data through
+    tensorflow-datasets, from a copy that the library's own builder prepared from the same files.
     """
 
+    def losses(policy: bool, source: Path) -> list[float]:
+        trainer = cifar.Trainer(settings_for("cifar10", {**BC40, "checkpoint": policy, "data": source}), None)
+        return [trainer.train_step(step)["loss"] for step in range(20)]
+
     def measure() -> list[Row]:
-        losses = {}
-        with tempfile.TemporaryDirectory() as folder:
-            prepare_tfds.prepare(data, prepared := Path(folder, "tfds"))
-            variants = {"False": (False, data), "True": (True, data), "True, tensorflow-datasets": (True, prepared)}
-            for name, (policy, source) in variants.items():
-                training.train("cifar10", out=Path(folder, name), data=source, checkpoint=policy, max_steps=20, **BC40)
-                losses[f"checkpoint={name}"] = training.Run(Path(folder, name)).steps()
-        return [{"Step": i + 1, **{name: f"{rows[i]['loss']:.6f}" for name, rows in losses.items()}} for i in range(20)]
+        if not TFDS.exists():
+            prepare_tfds.prepare(data, TFDS)
+        pairs = zip(losses(False, data), losses(True, TFDS), strict=True)
+        return [
+            {"Step": step, "False, binary files": f"{plain:.6f}", "True, tensorflow-datasets": f"{recomputed:.6f}"}
+            for step, (plain, recomputed) in enumerate(pairs, 1)
+        ]
 
     yield "losses", measure
+
+
+@page(
+    "blood-cells",
+    data="the white blood cell images of Zheng, Wang, Wang and Liu (Micron, 2018), a folder for each class",
+)
+def blood_cells(data: Path) -> Iterator[Part]:
+    """Fine-tuning ResNet-50 on white blood cells.
+
+    One run of `zoo train images --model resnet50 --weights timm/resnet50.a1_in1k --image-size 96 --epochs 5`, on 299
+    images in four unbalanced classes, of which 59 are held out. So few make the accuracy a rough figure. The default
+    learning rate was revised once, after a first run on this same split had learnt too slowly.
+    """
+    settings = {"model": "resnet50", "weights": "timm/resnet50.a1_in1k", "image_size": "96", "epochs": 5}
+    yield "run", lambda: by_epoch(trained("images", "wbc", data=data, **settings))

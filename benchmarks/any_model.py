@@ -22,7 +22,7 @@ def stock_model(name: str) -> keras.Model:
     keras.utils.set_random_seed(0)
     if name in APPLICATIONS:
         return getattr(keras.applications, name)(weights=None, input_shape=(128, 128, 3))
-    return {"U-Net": stock.unet, "Transformer": stock.transformer}[name]()
+    return stock.unet() if name == "U-Net" else stock.transformer()
 
 
 @page("stock-models")
@@ -32,13 +32,13 @@ def stock_models() -> Iterator[Part]:
     Untrained models on 128×128 images or 128 tokens, in float32 and graph mode; the last two are in
     `benchmarks/stock.py`. Memory is the peak of a forward and backward pass at batch 32, less the weights. It still
     holds the weights' gradients and kernels' scratch space, so the activations alone fall further. `zoo.verify` is at
-    batch 2, and its figure is the relative error of all weight gradients.
+    batch 2 in eager mode, and its figure is the relative error of all weight gradients.
     """
 
     def measure(name: str) -> list[Row]:
         plain = stock_model(name)
         model = zoo.checkpoint(plain)
-        report = zoo.verify(model, samples.inputs_for(plain, 2), reference=plain)
+        report = zoo.verify(model, samples.inputs_for(plain, 2), reference=plain, mode="eager")
         before, after = (
             each.peak_bytes - each.held_bytes for each in (zoo.profile(m, 32, steps=1) for m in (plain, model))
         )
@@ -58,15 +58,15 @@ def stock_models() -> Iterator[Part]:
 
 @page("budgets")
 def budgets() -> Iterator[Part]:
-    """Budgets, from the least that works to the plain peak.
+    """Budgets, from the least that works to the plain model's predicted peak.
 
-    Whole training steps with Adam, in float32 and graph mode. The measured peak is the higher of two steps. The extra
+    Whole training steps with Adam, in float32 and graph mode. The measured peak is that of the second step. The extra
     work is the planner's estimate, in forward passes.
     """
     models: dict[str, tuple[Callable[[], keras.Model], int]] = {
-        "zoo.resnet50, 128×128": (lambda: zoo.resnet50(input_shape=(128, 128, 3)), 32),
+        "zoo.resnet50, 128×128": (lambda: zoo.resnet50(input_shape=(128, 128, 3)), 24),
         "zoo.densenet_cifar(40)": (lambda: zoo.densenet_cifar(40), 64),
-        "stock transformer": (stock.transformer, 32),
+        "stock transformer": (lambda: stock.transformer(width=64), 32),
     }
 
     def measure(name: str, build: Callable[[], keras.Model], batch_size: int) -> list[Row]:
@@ -77,9 +77,10 @@ def budgets() -> Iterator[Part]:
         except zoo.BudgetError as refusal:
             least = refusal.smallest
         rows = []
-        for memory in np.geomspace(least, zoo.profile(plain, batch_size, steps=1).peak_bytes, 5):
+        most = zoo.checkpoint(plain, zoo.Budget("1TiB", batch_size)).plan.peak_bytes
+        for memory in np.geomspace(least, most, 5):
             model = zoo.checkpoint(plain, zoo.Budget(memory, batch_size))
-            peak = zoo.profile(model, batch_size, steps=2).peak_bytes
+            peak = zoo.profile(model, batch_size, steps=1).peak_bytes
             rows.append(
                 {
                     "Model": f"{name}, batch {batch_size}",

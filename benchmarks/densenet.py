@@ -17,17 +17,17 @@ def bc100() -> Iterator[Part]:
     """DenseNet-BC-100 at batch 64.
 
     One forward and backward pass on 32×32 images in float32, against the same network from stock Keras layers. The peak
-    is the allocator's, with weights and gradients, and the highest of five rounds. The models take turns in each round;
-    the ratio is the median, with its range. The first step includes graph optimisation or XLA's compilation.
+    is the allocator's, with weights and gradients, and the highest of three rounds. The models take turns in each round;
+    the ratio is the median, with its range.
 
     Part of the gain in time on a CPU comes from the zoo's [kernels](../docs/models.md#kernels), which every policy has.
     What recomputation itself costs is the difference from `checkpoint=False`.
     """
-    yield (
-        "graph",
-        lambda: against_stock(stock.densenet_cifar(), zoo.densenet_cifar(), [False, "speed", True], 64, False, 5),
-    )
-    yield "xla", lambda: against_stock(stock.densenet_cifar(), zoo.densenet_cifar(), [False, True], 64, True, 5)
+
+    def race(xla: bool) -> list[Row]:
+        return against_stock(stock.densenet_cifar(), zoo.densenet_cifar(), [False, True], 64, xla)
+
+    return ((mode, functools.partial(race, mode == "xla")) for mode in ("graph", "xla"))
 
 
 @page("densenet-depth")
@@ -61,14 +61,14 @@ def depth() -> Iterator[Part]:
 def per_image() -> Iterator[Part]:
     """DenseNet-121 on 32×32: memory for each added image.
 
-    The growth of the peak of a forward and backward pass from batch 256 to batch 768, in float32 and graph mode.
+    The growth of the peak of a forward and backward pass from batch 256 to batch 512, in float32 and graph mode.
     """
 
     def measure(name: str, model: keras.Model) -> list[Row]:
         step = trace_step(model, None)
-        small, large = (step.measure(size, steps=1).peak_bytes for size in (256, 768))
-        each = f"{(large - small) / 512 / 2**20:.2f}"
-        return [{"Model": name, "Peak at 256, MiB": mib(small), "At 768, MiB": mib(large), "For each image, MiB": each}]
+        small, large = (step.measure(size, steps=1, timed=False).peak_bytes for size in (256, 512))
+        each = f"{(large - small) / 256 / 2**20:.2f}"
+        return [{"Model": name, "Peak at 256, MiB": mib(small), "At 512, MiB": mib(large), "For each image, MiB": each}]
 
     shape = (32, 32, 3)
     yield (

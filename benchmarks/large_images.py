@@ -9,6 +9,7 @@ import numpy as np
 import zoo
 from benchmarks.page import Part, Row, mib, page
 from training.data import images
+from training.data.contrast import Contrast
 from zoo.memory.child import measure_in_child
 from zoo.memory.trace import trace_step
 
@@ -18,7 +19,7 @@ TILE = 768
 
 def mosaic(folder: Path) -> np.ndarray:
     """The folder's largest images side by side at their own scale, repeated until they fill the frame."""
-    parts = sorted(map(images.read, images.find([folder])), key=np.size, reverse=True)[:3]
+    parts = sorted((images.read(path, Contrast()).pixels for path in images.find([folder])), key=lambda x: -x.size)[:3]
     columns = [np.concatenate([part] * -(-HEIGHT // len(part)))[:HEIGHT] for part in parts]
     row = np.concatenate(columns, axis=1)
     return np.concatenate([row] * -(-WIDTH // row.shape[1]), axis=1)[:, :WIDTH]

@@ -1,37 +1,48 @@
 """Several models measured in one run, in turns, so that their times can be compared."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import keras
 
 import zoo
 from benchmarks.page import Row, mib
+from zoo.memory.step import TrainingStep
 from zoo.memory.trace import trace_step
+
+ROUNDS = 3
 
 
 def against_stock(
-    stock: keras.Model, ours: keras.Model, policies: Sequence[bool | str], batch_size: int, xla: bool, rounds: int
+    stock: keras.Model,
+    ours: keras.Model,
+    policies: Sequence[bool | str],
+    batch_size: int,
+    xla: bool,
+    tracing: bool = False,
 ) -> list[Row]:
     """The highest peak of each, and the median over the rounds of its time over the stock model's."""
-    models: Mapping[str, keras.Model] = {
-        "stock Keras": stock,
-        **{f"checkpoint={policy!r}": zoo.checkpoint(ours, policy) for policy in policies},
-    }
+    models = {"stock Keras": stock, **{f"checkpoint={policy!r}": zoo.checkpoint(ours, policy) for policy in policies}}
     steps = [trace_step(model, batch_size, xla=xla) for model in models.values()]
-    measured = list(zip(*([step.measure(steps=1) for step in steps] for _ in range(rounds)), strict=True))
+    compile_all(steps)
+    measured = list(zip(*([step.measure(steps=1) for step in steps] for _ in range(ROUNDS)), strict=True))
     rows = []
     for name, step, own in zip(models, steps, measured, strict=True):
         ratios = [a.step_seconds / b.step_seconds for a, b in zip(own, measured[0], strict=True)]
-        rows.append(
-            {
-                "Mode": "XLA" if xla else "graph",
-                "Model": name,
-                "Peak, MiB": mib(max(each.peak_bytes for each in own)),
-                "Step, s": f"{statistics.median(each.step_seconds for each in own):.2f}",
-                "Against stock": f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})",
-                "Tracing, s": f"{step.trace_seconds:.1f}",
-                "First step, s": f"{own[0].first_step_seconds:.1f}",
-            }
-        )
+        row = {
+            "Mode": "XLA" if xla else "graph",
+            "Model": name,
+            "Peak, MiB": mib(max(each.peak_bytes for each in own)),
+            "Step, s": f"{statistics.median(each.step_seconds for each in own):.2f}",
+            "Against stock": f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})",
+        }
+        traced = f"{step.trace_seconds:.1f} ({step.trace_seconds / steps[0].trace_seconds:.2f}×)"
+        rows.append({**row, "Tracing, s": traced} if tracing else row)
     return rows
+
+
+def compile_all(steps: Sequence[TrainingStep]) -> None:
+    """Take each step once, which optimises or compiles it."""
+    for step in steps:
+        with step.preserved():
+            step.run(step.batch())

@@ -1,6 +1,7 @@
 """ResNet-50's memory and time, and its pretrained weights."""
 
 import csv
+import functools
 import os
 import subprocess
 import sys
@@ -13,10 +14,11 @@ import numpy as np
 from PIL import Image
 
 import zoo
-from benchmarks.page import Part, Row, page
+from benchmarks.page import Part, Row, mib, page
 from benchmarks.race import against_stock
 
 WEIGHTS = "timm/resnet50.a1_in1k"
+POLICIES: list[bool | str] = ["speed", True, "memory"]
 
 
 @page("resnet50")
@@ -24,14 +26,19 @@ def resnet50() -> Iterator[Part]:
     """ResNet-50 at 224×224, batch 16.
 
     Against `keras.applications.ResNet50`, which strides earlier in a block and so does about 6% less arithmetic. The
-    method is that of [DenseNet-BC-100](densenet-bc100.md), with three rounds in graph mode and one under XLA.
+    method is that of [DenseNet-BC-100](densenet-bc100.md). Under XLA, only the peaks are taken.
     """
 
-    def race(policies: list[bool | str], xla: bool, rounds: int) -> list[Row]:
-        return against_stock(keras.applications.ResNet50(weights=None), zoo.resnet50(), policies, 16, xla, rounds)
+    def in_graph() -> list[Row]:
+        stock = keras.applications.ResNet50(weights=None)
+        return against_stock(stock, zoo.resnet50(), POLICIES, 16, xla=False, tracing=True)
 
-    yield "graph", lambda: race([False, "speed", True, "memory"], False, 3)
-    yield "xla", lambda: race(["speed", True, "memory"], True, 1)
+    def under_xla(policy: bool | str) -> list[Row]:
+        peak = zoo.profile(zoo.resnet50(checkpoint=policy), 16, xla=True, steps=1).peak_bytes
+        return [{"Mode": "XLA", "Model": f"checkpoint={policy!r}", "Peak, MiB": mib(peak)}]
+
+    yield "graph", in_graph
+    yield from ((f"xla-{policy}", functools.partial(under_xla, policy)) for policy in POLICIES)
 
 
 @page("resnet50-pretrained", data="a folder of ImageNet photos, with their file names and class indices in labels.tsv")

@@ -7,14 +7,14 @@ import keras
 from keras import layers
 
 
-def densenet_cifar(depth: int = 100, growth_rate: int = 12, bottleneck: bool = True) -> keras.Model:
+def densenet_cifar(depth: int = 100, growth_rate: int = 12, bottleneck: bool = True, size: int = 32) -> keras.Model:
     """Its weights are in the order of `zoo.densenet_cifar`'s."""
 
-    def unit(x: Any, filters: int, size: int) -> Any:
+    def unit(x: Any, filters: int, side: int) -> Any:
         x = layers.ReLU()(layers.BatchNormalization(momentum=0.9, epsilon=1e-5)(x))
-        return layers.Conv2D(filters, size, padding="same", use_bias=False)(x)
+        return layers.Conv2D(filters, side, padding="same", use_bias=False)(x)
 
-    images = keras.Input((32, 32, 3))
+    images = keras.Input((size, size, 3))
     x = layers.Conv2D(2 * growth_rate if bottleneck else 16, 3, padding="same", use_bias=False)(images)
     for block in range(3):
         for _ in range((depth - 4) // (6 if bottleneck else 3)):

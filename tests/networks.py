@@ -66,7 +66,8 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert [x.shape for x in actual] == [x.shape for x in expected]
     size = np.sqrt(sum(np.sum(x**2) for x in expected))
     assert size > 0
-    assert np.sqrt(sum(np.sum((a - b) ** 2) for a, b in zip(actual, expected, strict=True))) <= tolerance * size
+    error = np.sqrt(sum(np.sum((a - b) ** 2) for a, b in zip(actual, expected, strict=True))) / size
+    assert error <= tolerance, f"a relative error of {error:.1e}"
 
 
 def in_mode(fn, mode):

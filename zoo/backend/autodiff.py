@@ -121,5 +121,7 @@ def recompute_grad_disabled() -> Iterator[None]:
         return call
 
     hooks = ("_eager_mode_decorator", "_graph_mode_decorator")
-    with mock.patch.multiple(custom_gradient, **{name: bypassing(getattr(custom_gradient, name)) for name in hooks}):
+    with contextlib.ExitStack() as patches:
+        for name in hooks:
+            patches.enter_context(mock.patch.object(custom_gradient, name, bypassing(getattr(custom_gradient, name))))
         yield

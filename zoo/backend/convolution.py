@@ -53,17 +53,21 @@ def _gradients(stride: int, pad: int, wants_input: bool, dy: Tensor, x: Tensor, 
 
 
 def _convolve(x: Tensor, kernel: Tensor, stride: int, pad: int) -> Tensor:
-    if kernel.shape[0] > 1:
-        return tf.nn.conv2d(x, kernel, stride, _padding(kernel.shape[0], pad))
-    product = tf.matmul(_rows(x), tf.reshape(kernel, kernel.shape[2:]))
-    return tf.reshape(product, [*sizes(x)[:3], kernel.shape[3]])
+    size, _, inputs, outputs = kernel.shape
+    if size == 1:
+        return tf.reshape(tf.matmul(_rows(x), tf.reshape(kernel, [inputs, outputs])), [*sizes(x)[:3], outputs])
+    if stride > 1 or 2 * outputs > inputs or _is_large(x, size, outputs):
+        return tf.nn.conv2d(x, kernel, stride, _padding(size, pad))
+    # A transposed convolution unfolds its result instead of its input, and here that is the narrower by far.
+    shape = [sizes(x)[0], *(side + 2 * pad - size + 1 for side in x.shape[1:3]), outputs]
+    return tf.nn.conv2d_transpose(x, _transposed(kernel), shape, 1, _padding(size, size - 1 - pad))
 
 
 def _correlate(x: Tensor, dy: Tensor, size: int, stride: int, pad: int) -> Tensor:
     """The gradient of a kernel. A large image is cut into strips of rows, which then pass for a batch."""
     shape = [size, size, x.shape[3], dy.shape[3]]
-    _, height, width, _ = dy.shape
-    if height is None or width is None or height * width * size * size * x.shape[3] * 4 > SCRATCH_BYTES:
+    if _is_large(dy, size, x.shape[3]):
+        height = dy.shape[1]
         rows = next((rows for rows in range(16, 3, -1) if height is not None and height % rows == 0), 8)
         height = sizes(dy)[1]
         missing = -height % rows
@@ -73,6 +77,12 @@ def _correlate(x: Tensor, dy: Tensor, size: int, stride: int, pad: int) -> Tenso
         x = tf.reshape(tf.gather(x, seen, axis=1), [-1, seen.shape[1], sizes(x)[2], shape[2]])
         dy, pad = tf.reshape(dy, [-1, rows, sizes(dy)[2], shape[3]]), 0
     return tf.compat.v1.nn.conv2d_backprop_filter(x, shape, dy, [1, stride, stride, 1], _padding(size, pad))
+
+
+def _is_large(x: Tensor, size: int, channels: int) -> bool:
+    """Whether unfolding so many channels at each position of one image might take too much scratch space."""
+    _, height, width, _ = x.shape
+    return height is None or width is None or height * width * size * size * channels * 4 > SCRATCH_BYTES
 
 
 def _transposed(kernel: Tensor) -> Tensor:

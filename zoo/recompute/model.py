@@ -73,6 +73,10 @@ class Checkpointed(adapters.FrozenWithOriginal):
 
     _applied: _Applied
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A new model of this class, as `clone_model` makes, has no plan, and so is of the plain class."""
+        return cls.__bases__[-1](*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         """`policy`, `tiling` and `plan`, unless the model has its own: an actor-critic may well have a `policy`."""
         return getattr(self._applied, name) if name in _Applied.__annotations__ else super().__getattribute__(name)

@@ -138,6 +138,6 @@ def coarsened(estimator: Estimator, links: list[Link], count: int) -> list[Link]
     held = [estimator.cost(link.ways[0]).held for link in links]
     while len(links) > count:
         spoils = [left.replayable != right.replayable for left, right in itertools.pairwise(links)]
-        at = int(np.lexsort([np.add(held[:-1], held[1:]), spoils])[0])
+        at = int(np.lexsort(np.array([np.add(held[:-1], held[1:]), spoils]))[0])
         links[at : at + 2], held[at : at + 2] = [merged(*links[at : at + 2])], [held[at] + held[at + 1]]
     return links

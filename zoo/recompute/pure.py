@@ -18,7 +18,7 @@ from zoo.backend import autodiff, order, tracing
 from zoo.backend.autodiff import Tensor
 from zoo.recompute import adapters
 
-Tensors = dict[Hashable, Tensor]
+Tensors = dict[Any, Tensor]  # by any hashable name
 
 
 class NotReplayableError(ValueError):

@@ -71,7 +71,7 @@ class _Streamed(Composite):
     def __init__(self, graph: Graph, end: _End, tile: int) -> None:
         output = graph.symbols[graph.outputs[0]]
         super().__init__(autocast=False, dtype=output.dtype, name="streamed")
-        vars(self).update(graph=graph, end=end, tile=tile, channels=output.shape[-1])
+        self.graph, self.end, self.tile, self.channels = graph, end, tile, output.shape[-1]
         self.action = f"stream in tiles of {tile}, which overlap by {end.overlap}"
         self.built = True
 
@@ -81,7 +81,7 @@ class _Streamed(Composite):
         return [weight for layer in own for weight in getattr(layer, "trainable_weights", ())]
 
     def call(self, x: Any, training: bool | None = None, policy: UnitPolicy = False) -> Any:
-        graph: Graph = self.graph
+        graph = self.graph
         for node in graph.nodes if training else ():
             if reason := reach.obstacle(node):  # it was unfrozen since
                 raise ValueError(f"Cannot stream {node.name!r}: it {reason}.")

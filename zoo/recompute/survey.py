@@ -4,7 +4,7 @@ The figures come from the operations that a layer really emits, so custom layers
 """
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -48,7 +48,7 @@ def survey(graph: Graph, workload: Workload | None = None) -> Survey:
     batch_size = shapes[0][0] if shapes[0] else 1
     xla = bool(workload and workload.xla)
     facts: list[Facts] = []
-    seen: dict[Hashable, tuple[Facts, list[Any]]] = {}
+    seen: dict[Any, tuple[Facts, list[Any]]] = {}
     with tracing.scratch_graph(), adapters.Ambience({"training": True}).restored():
         values = {t: tracing.placeholder(s, graph.symbols[t].dtype) for t, s in zip(graph.inputs, shapes, strict=True)}
         for node in graph.nodes:
@@ -110,7 +110,7 @@ def _beside(graph: Graph, facts: Sequence[Facts], workload: Workload) -> list[fl
     return beside[::-1]
 
 
-def _kind(node: Node, values: Values) -> Hashable:
+def _kind(node: Node, values: Values) -> tuple[Any, ...] | None:
     """Equal for calls that are sure to emit the same operations; None if that cannot be told."""
     layer, inputs = node.operation, [values[t] for t in node.inputs]
     if not isinstance(layer, keras.Layer) or isinstance(layer, Composite) or adapters.children(layer):

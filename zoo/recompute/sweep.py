@@ -20,7 +20,7 @@ from zoo.recompute import adapters
 from zoo.recompute.pure import Record, Step, Tensors, in_first_run
 
 # For one step: the inputs that need not be kept, and how to rebuild each from the step's outputs.
-Restore = Mapping[Hashable, Callable[[Tensors], Tensor]]
+Restore = Mapping[Any, Callable[[Tensors], Tensor]]
 
 _enabled = contextvars.ContextVar("recomputation", default=True)
 

@@ -70,7 +70,7 @@ def tiled(step: Step, x: Tensor, axes: Sequence[Axis], rest: Sequence[int], dtyp
 
     def locate(index: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """The window's start in the input and in the output, and the tile's start in the window's result."""
-        numbers = []
+        numbers: list[Tensor] = []
         for axis in reversed(axes):
             index, numbers = index // axis.count, [index % axis.count, *numbers]
         starts = [axis.start(number) for axis, number in zip(axes, numbers, strict=True)]

@@ -4,7 +4,6 @@ A policy must not change the layer tree, because Keras keys weights files by cla
 wrapped. A stand-in is of a subclass with its original's name, and takes its original's place in a twin of the parent.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +11,15 @@ import keras
 
 from zoo.recompute import adapters
 
+_classes: dict[tuple[type, type], type] = {}
 
-@functools.cache
+
 def with_mixin(mixin: type, base: type) -> type:
     """A subclass that keeps the name of `base`, by which a weights file knows a nested layer."""
-    return type(base.__name__, (mixin, base), {"__module__": mixin.__module__, "__doc__": base.__doc__})
+    if (mixin, base) not in _classes:
+        members = {"__module__": mixin.__module__, "__doc__": base.__doc__}
+        _classes[mixin, base] = type(base.__name__, (mixin, base), members)
+    return _classes[mixin, base]
 
 
 def with_children(layer: keras.Layer, cls: type, substitute: Callable[[keras.Layer], keras.Layer]) -> Any:

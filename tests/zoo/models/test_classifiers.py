@@ -26,7 +26,7 @@ def test_any_size_and_channels_in_mixed_precision(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("pooling", "shape"), [(None, (None, None, None, 24)), ("avg", (None, 24)), ("max", (None, 24))]
+    ("pooling", "shape"), [(None, (None, None, None, 27)), ("avg", (None, 27)), ("max", (None, 27))]
 )
 def test_features(pooling, shape):
     with precision("mixed_float16"):

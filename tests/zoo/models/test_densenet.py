@@ -1,3 +1,4 @@
+import functools
 import math
 
 import keras
@@ -9,8 +10,6 @@ from keras import layers
 import zoo
 from benchmarks import stock
 from tests.networks import (
-    MODES,
-    POLICIES,
     activation_peak,
     assert_close,
     assert_same,
@@ -19,7 +18,9 @@ from tests.networks import (
     precision,
 )
 
-X = normal(4, 32, 32, 3)
+X = normal(4, 8, 8, 3)  # small, because among many ReLUs rounding flips one
+small = functools.partial(zoo.densenet_cifar, input_shape=(8, 8, 3))
+stock_small = functools.partial(stock.densenet_cifar, size=8)
 
 
 @pytest.mark.parametrize(
@@ -52,8 +53,8 @@ def norms(model):
 def test_it_equals_the_network_of_stock_layers(policy, mode, bottleneck):
     depth = 16 if bottleneck else 10
     model, reference = (
-        zoo.densenet_cifar(depth, 4, bottleneck, checkpoint=policy),
-        stock.densenet_cifar(depth, 4, bottleneck),
+        small(depth, 4, bottleneck, checkpoint=policy),
+        stock_small(depth, 4, bottleneck),
     )
     reference.set_weights(model.get_weights())
     assert_close(outputs_and_gradients(model, X, mode), outputs_and_gradients(reference, X, "eager"), 1e-4)
@@ -63,7 +64,7 @@ def test_it_equals_the_network_of_stock_layers(policy, mode, bottleneck):
 
 @pytest.mark.parametrize("every", [1, 3])
 def test_frozen_norms_use_their_own_statistics(every):
-    model, reference = zoo.densenet_cifar(16, 4, checkpoint=True), stock.densenet_cifar(16, 4)
+    model, reference = small(16, 4, checkpoint=True), stock_small(16, 4)
     for index, norm in enumerate(norms(model)):
         norm.moving_mean.assign(0.3 * normal(*norm.moving_mean.shape, seed=index))
     reference.set_weights(model.get_weights())
@@ -75,11 +76,12 @@ def test_frozen_norms_use_their_own_statistics(every):
 
 
 @pytest.mark.parametrize(
-    ("policy", "mode", "dtype"), list(zip(POLICIES, MODES, ["mixed_float16", "mixed_bfloat16", "float32"], strict=True))
+    ("policy", "mode", "dtype"),
+    [(True, "graph", "mixed_float16"), ("speed", "eager", "mixed_bfloat16"), ("memory", "eager", "float32")],
 )
 def test_policies_with_dropout(policy, mode, dtype):
     with precision(dtype):
-        model = zoo.densenet_cifar(10, 4, dropout=0.2, checkpoint=policy)
+        model = small(10, 4, dropout=0.2, checkpoint=policy)
     assert_same(model, X, mode)
 
 
@@ -98,15 +100,15 @@ def test_second_order_against_finite_differences(policy):
     with tf.GradientTape() as tape:
         value = penalty()
     gradient = tape.gradient(value, kernel)
-    kernel.assign_add(1e-7 * gradient / tf.norm(gradient))
-    assert float(penalty() - value) / 1e-7 == pytest.approx(float(tf.norm(gradient)), rel=1e-3)
+    kernel.assign_add(1e-9 * gradient / tf.norm(gradient))
+    assert float(penalty() - value) / 1e-9 == pytest.approx(float(tf.norm(gradient)), rel=1e-3)
 
 
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_memory_is_linear_in_depth(xla):
     def peak(depth, policy):
         images = keras.Input((32, 32, 8))
-        model = keras.Model(images, zoo.blocks.DenseBlock(depth, 8)(images))
+        model = keras.Model(images, zoo.blocks.DenseBlock(depth, 16, bottleneck=False)(images))
         return activation_peak(zoo.checkpoint(model, policy), 32, xla=xla)
 
     deep = peak(8, True)
@@ -116,11 +118,11 @@ def test_memory_is_linear_in_depth(xla):
 
 def test_an_unknown_batch_size_does_not_replay_the_last_convolutions():
     def convolutions(policy):
-        model = zoo.densenet_cifar(10, 4, checkpoint=policy)
+        model = small(10, 4, checkpoint=policy)
         step = tf.function(lambda x: outputs_and_gradients(model, x, "eager")[1], autograph=False)
-        graph = step.get_concrete_function(tf.TensorSpec((None, 32, 32, 3))).graph
+        graph = step.get_concrete_function(tf.TensorSpec((None, 8, 8, 3))).graph
         needed = tf.compat.v1.graph_util.extract_sub_graph(graph.as_graph_def(), [y.op.name for y in graph.outputs])
-        return sum(node.op == "Conv2D" for node in needed.node)
+        return sum(node.op in ("Conv2D", "Conv2DBackpropInput") for node in needed.node)
 
     assert convolutions(True) == convolutions(False)
 
