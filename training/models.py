@@ -102,7 +102,7 @@ def _loaded(path: Path, precision: Precision | None, compiled: bool) -> keras.Mo
 
 
 def _cause(error: Exception) -> str:
-    from_python = "Load it in Python, and call zoo.profile or zoo.max_batch_size there."
+    from_python = "Load it in Python, where zoo.checkpoint, zoo.profile and zoo.max_batch_size take it."
     if custom := re.search(r"Could not locate (?:class|function) '([^']+)'", str(error)):
         return f"it needs your own {custom[1]!r}, whose code is not in the file. {from_python}"
     if "safe_mode" in str(error):

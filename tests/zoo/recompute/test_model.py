@@ -204,7 +204,7 @@ def test_a_traced_forward_pass_differentiated_from_outside():
 def test_a_policy_replaces_the_one_before():
     model = zoo.checkpoint(zoo.checkpoint(residual(), "memory"), "speed")
     assert model.policy == "speed"
-    assert type(zoo.checkpoint(model, False)) is type(residual())
+    assert type(zoo.checkpoint(model, False)) is type(keras.models.clone_model(model)) is type(residual())
 
 
 @pytest.mark.parametrize(
