@@ -84,11 +84,13 @@ def unrecorded(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield own
 
 
-def with_gradient(fn: Callable[..., Tensor], inputs: Sequence[Tensor], backward: Callable[..., Gradients]) -> Tensor:
-    """`fn(*inputs)`, for which open tapes use `backward(upstream, *inputs)`: the same gradient by other operations."""
+def with_gradient(
+    fn: Callable[..., Tensor], inputs: Sequence[Tensor], backward: Callable[[Tensor], Gradients]
+) -> Tensor:
+    """`fn(*inputs)`, for which open tapes use `backward(upstream)`: the same gradient by other operations."""
     with unrecorded(inputs) as inputs, tf.name_scope(OWN_GRADIENT):
         output = fn(*inputs)
-    record.record_operation("Kernel", [output], inputs, lambda g: backward(tf.convert_to_tensor(g), *inputs))
+    record.record_operation("Kernel", [output], inputs, lambda g: backward(tf.convert_to_tensor(g)))
     return output
 
 

@@ -1,23 +1,52 @@
 """Operations along the channels of (batch, height, width, channels) that keep less than Keras's own."""
 
+import math
+from collections.abc import Callable
+
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from zoo.backend import autodiff
-from zoo.backend.autodiff import Tensor
+from zoo.backend import autodiff, order, windows
+from zoo.backend.autodiff import Gradients, Tensor
 
 
 def batch_norm(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """Normalise by the batch's own moments, in one kernel whose gradient needs only `x`. Returns those moments too."""
-    y, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
-        x=x, scale=scale, offset=offset, mean=[], variance=[], epsilon=epsilon, is_training=True
-    )
+    results: list[Tensor] = []
+
+    def forward(x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+        results.extend(
+            tf.raw_ops.FusedBatchNormV3(x=x, scale=scale, offset=offset, mean=[], variance=[], epsilon=epsilon)
+        )
+        return results.pop(0)
+
+    def backward(dy: Tensor) -> Gradients:
+        late = order.barrier([x], [dy])[0]  # or XLA centres `x` in the forward pass, and keeps both
+        reserves = {f"reserve_space_{number}": space for number, space in enumerate(results[2:], 1)}
+        return list(
+            tf.raw_ops.FusedBatchNormGradV3(y_backprop=dy, x=late, scale=scale, epsilon=epsilon, **reserves)[:3]
+        )
+
+    y = autodiff.with_gradient(forward, [x, scale, offset], backward) if order.in_xla() else forward(x, scale, offset)
+    count = _positions(x, tf.float32)
     # The kernel reports the variance with Bessel's correction, and Keras stores it without.
-    if x.shape.is_fully_defined():
-        count = x.shape.num_elements() // x.shape[-1]
-        return y, mean, variance * (max(count - 1, 1) / max(count, 1))
-    count = tf.cast(tf.size(x, tf.int64) // x.shape[-1], tf.float32)
-    return y, mean, variance * (tf.maximum(count - 1, 1) / count)
+    return y, results[0], results[1] * (windows.most(count - 1, 1) / windows.most(count, 1))
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and variance. Unlike Keras's, which stop a gradient, they are right at second order too."""
+
+    def forward(x: Tensor) -> Tensor:
+        mean = tf.reduce_mean(x, [0, 1, 2])
+        return tf.stack([mean, tf.reduce_mean(tf.math.squared_difference(x, mean), [0, 1, 2])])
+
+    def backward(upstream: Tensor) -> Gradients:
+        of_mean, of_variance = tf.unstack(upstream / _positions(x, x.dtype), 2)
+        slope = 2 * of_variance
+        return [x * slope + (of_mean - mean * slope)]
+
+    mean, variance = tf.unstack(autodiff.with_gradient(forward, [x], backward))
+    return mean, variance
 
 
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -32,6 +61,18 @@ def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     )[0]
 
 
+def scale_and_shift_part(x: Tensor, scale: Tensor, shift: Tensor, whole: Callable[[], Tensor]) -> Tensor:
+    """`scale_and_shift` that does not keep `x`, because by the backward pass it is the first channels of `whole()`."""
+
+    def backward(dy: Tensor) -> Gradients:
+        part = channels(order.barrier([whole()], [dy])[0], 0, scale.shape[0])
+        wide = tf.cast(dy, scale.dtype)
+        sums = [tf.reduce_sum(term, [0, 1, 2]) for term in (wide * tf.cast(part, scale.dtype), wide)]
+        return [tf.cast(wide * scale, dy.dtype), *sums]
+
+    return autodiff.with_gradient(scale_and_shift, [x, scale, shift], backward)
+
+
 def append(features: Tensor, new: Tensor) -> Tensor:
     """Concatenate channels.
 
@@ -41,7 +82,7 @@ def append(features: Tensor, new: Tensor) -> Tensor:
     return autodiff.with_gradient(
         lambda *both: tf.concat(both, axis=-1),
         [features, new],
-        lambda upstream, *_: [channels(upstream, 0, old), channels(upstream, old, -1)],
+        lambda upstream: [channels(upstream, 0, old), channels(upstream, old, -1)],
     )
 
 
@@ -49,3 +90,9 @@ def channels(x: Tensor, start: int, count: int) -> Tensor:
     """A slice of the last axis; a count of -1 takes the rest. On a CPU this is faster than `x[..., start:stop]`."""
     before = len(x.shape) - 1
     return tf.slice(x, [0] * before + [start], [-1] * before + [count])
+
+
+def _positions(x: Tensor, dtype: tf.DType) -> Tensor:
+    """How many values each channel has."""
+    count = math.prod(windows.sizes(x)[:-1])
+    return count if isinstance(count, int) else tf.cast(count, dtype)

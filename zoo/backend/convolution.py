@@ -4,8 +4,6 @@ The CPU's convolution gradients are several times slower than its forward pass, 
 scratch memory: nine times its size for a 3×3 kernel. Its half-precision kernels also sum in half precision.
 """
 
-import functools
-
 import tensorflow as tf
 
 from zoo.backend import autodiff
@@ -30,10 +28,10 @@ def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
 
     # A graph prunes a gradient that nobody uses. Eagerly, the image's would be computed for nothing.
     wants_input = autodiff.is_tracing() or autodiff.is_watched(x)
-    return autodiff.with_gradient(forward, [x, kernel], functools.partial(_gradients, stride, pad, wants_input))
+    return autodiff.with_gradient(forward, [x, kernel], lambda dy: _gradients(dy, x, kernel, stride, pad, wants_input))
 
 
-def _gradients(stride: int, pad: int, wants_input: bool, dy: Tensor, x: Tensor, kernel: Tensor) -> Gradients:
+def _gradients(dy: Tensor, x: Tensor, kernel: Tensor, stride: int, pad: int, wants_input: bool) -> Gradients:
     size, _, inputs, outputs = kernel.shape
     dy, kernel = _wide(dy), _wide(kernel)
     if size == 1:

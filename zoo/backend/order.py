@@ -42,13 +42,18 @@ def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[A
     return tf.control_dependencies(list(tensors)) if is_tracing() else contextlib.nullcontext()
 
 
+def in_xla() -> bool:
+    """Whether what is being traced is sure to be compiled. If not, it still may be."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def _can_wait(x: Tensor) -> bool:
     """Scalars and int32 tensors may be shapes, which XLA must know as it compiles and cannot see through a barrier."""
     return isinstance(x, tf.Tensor) and x.shape.rank != 0 and (is_differentiable(x) or x.dtype == tf.int64)
 
 
 def _together(tensors: list[Tensor]) -> list[Tensor]:
-    if tf.__internal__.get_enclosing_xla_context() is not None:
+    if in_xla():
         return _for_xla(*tensors)
     # What is traced outside XLA may still be compiled later, so the choice is made as the graph runs: XLA answers
     # DeviceIndex with the position past the last device.

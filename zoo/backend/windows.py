@@ -19,6 +19,10 @@ def least(a: Size, b: Size) -> Size:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else tf.minimum(a, b)
 
 
+def most(a: Size, b: Size) -> Size:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tf.maximum(a, b)
+
+
 def loop(count: Size, body: Callable[[Tensor, list[Tensor]], list[Tensor]], state: list[Tensor]) -> list[Tensor]:
     """`state = body(index, state)` for each index, strictly one after the other."""
 

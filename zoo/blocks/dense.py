@@ -17,12 +17,13 @@ the one that made the channels: in the replay, it finds them in the slice and sp
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
-from zoo.backend.channels import append, channels
+from zoo.backend.channels import append, channels, scale_and_shift, scale_and_shift_part
 from zoo.blocks.conv import Norm, conv
 from zoo.recompute.composite import Composite, Cost, UnitPolicy, work
 from zoo.recompute.pure import Step, Tensors
@@ -54,7 +55,7 @@ class DenseLayer(keras.Layer):
             convolution.build(input_shape)
             input_shape = convolution.compute_output_shape(input_shape)
 
-    def mix(self, carry: Tensors, training: bool | None) -> Tensors:
+    def mix(self, carry: Tensors, training: bool | None, rescale: Callable[..., Any] = scale_and_shift) -> Tensors:
         """As far as the first convolution."""
         norm, convolution = self.stages[0]
         result = {"features": carry["features"]}
@@ -62,7 +63,7 @@ class DenseLayer(keras.Layer):
             for key, new in zip(_MOMENTS, norm.moments(carry["newest"]), strict=True):
                 result[key] = append(carry[key], new) if key in carry else new
         moments = (result["mean"], result["variance"]) if norm.uses_batch(training) else None
-        return {**result, "mixed": convolution(ops.relu(norm.normalize(carry["features"], moments)))}
+        return {**result, "mixed": convolution(ops.relu(rescale(carry["features"], *norm.affine(moments))))}
 
     def grow(self, carry: Tensors, training: bool | None) -> Tensors:
         """From there to the longer features."""
@@ -118,6 +119,12 @@ class DenseBlock(Composite):
     def call(self, x: Any, training: bool | None = None, policy: UnitPolicy = False) -> Any:
         shares = any(layer.stages[0][0].uses_batch(training) for layer in self.dense_layers)
         carry: Tensors = {"features": x, "newest": x} if shares else {"features": x}
+        if not policy:
+            # Each layer's input is kept once, in the output. That is no recomputation, and spares a copy for each.
+            rescale = functools.partial(scale_and_shift_part, whole=lambda: carry["features"])
+            for layer in self.dense_layers:
+                carry = layer.grow(layer.mix(carry, training, rescale), training)
+            return carry["features"]
         steps: list[Step] = []
         restore: list[Restore] = []
         for index, (layer, width) in enumerate(zip(self.dense_layers, self._widths(x.shape[-1]), strict=True)):
@@ -134,11 +141,7 @@ class DenseBlock(Composite):
                 parts = [(layer.whole, slices)]
             steps += [Step(functools.partial(part, training=training), [layer], layer.name) for part, _ in parts]
             restore += [rebuild for _, rebuild in parts]
-        if policy:
-            return sweep(steps, carry, restore)["features"]
-        for step in steps:
-            carry = step.fn(carry)
-        return carry["features"]
+        return sweep(steps, carry, restore)["features"]
 
     def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[UnitPolicy, Cost]]:
         positions = math.prod(shape[:-1])
@@ -150,12 +153,12 @@ class DenseBlock(Composite):
         cheap = work(0, channel * (3 * sum(widths) + 2 * self.depth * mixed))
         output = channel * (widths[-1] + growth)
         inner = channel * ((2 * mixed + 2 * growth) if self.bottleneck else 2 * growth) * (2 if self.dropout else 1)
-        plain = output + channel * (2 * sum(widths) - widths[0]) + self.depth * inner
+        plain = output + channel * sum(widths) + self.depth * inner
         narrow = self.depth * channel * mixed
         # The last layer's backward pass: its normalised input, and the gradients that come in, arise and go out.
         top = 4 * output + inner
         return first + second + cheap, {
-            False: Cost(plain, plain + 3 * output, 0),
+            False: Cost(plain, plain + 4 * output, 0),
             "speed": Cost(output + narrow, output + narrow + top, cheap),
             True: Cost(output, output + top, cheap + first * self.bottleneck),
         }

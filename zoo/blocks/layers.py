@@ -39,9 +39,9 @@ class BatchNorm(keras.layers.BatchNormalization):
         if not (is_image and self.scale and self.center) or self.renorm or mask is not None:
             return super().call(inputs, training=training, mask=mask)
         if not self.uses_batch(training):
-            return self.normalize(inputs)
+            return channels.scale_and_shift(inputs, *self.affine())
         if self.synchronized or self.variable_dtype != "float32":
-            return self.normalize(inputs, self.moments(inputs))
+            return channels.scale_and_shift(inputs, *self.affine(self.moments(inputs)))
         outputs, mean, variance = channels.batch_norm(inputs, self.gamma.value, self.beta.value, self.epsilon)
         self._track(mean, variance)
         return outputs
@@ -53,19 +53,15 @@ class BatchNorm(keras.layers.BatchNormalization):
     def moments(self, x: Any) -> Moments:
         """The batch's moments. Whatever reduces them over replicas belongs here."""
         x = ops.cast(x, self.variable_dtype)
-        if self.synchronized:
-            return self._moments(x, None)
-        # Not ops.moments, which stops the mean's gradient inside the variance: that is wrong at second order.
-        mean = ops.mean(x, axis=(0, 1, 2))
-        return mean, ops.mean(ops.square(x - mean), axis=(0, 1, 2))
+        return self._moments(x, None) if self.synchronized else channels.moments(x)
 
-    def normalize(self, x: Any, moments: Moments | None = None) -> Any:
-        """Normalise by the batch's moments, if the caller has them, and otherwise by the moving ones."""
+    def affine(self, moments: Moments | None = None) -> tuple[Any, Any]:
+        """The scale and shift for the batch's moments, which it then tracks, or else for the moving ones."""
         if moments is not None:
             self._track(*moments)
         mean, variance = moments or (self.moving_mean.value, self.moving_variance.value)
         scale = self.gamma * ops.rsqrt(variance + self.epsilon)
-        return channels.scale_and_shift(x, scale, self.beta - mean * scale)
+        return scale, self.beta - mean * scale
 
     def _track(self, mean: Any, variance: Any) -> None:
         for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):

@@ -22,7 +22,7 @@ class Audit:
 def audit(fn: Callable[[], Any], owners: Sequence[Any]) -> Audit:
     """Trace `fn()` into the current scratch graph. `owners` are the layers and functions that it calls.
 
-    Code that is not Keras's or ours is traced twice. A replay runs its Python again, so whatever differs between two
+    Code that is not Keras's or ours is traced again. A replay runs its Python again, so whatever differs between two
     traces (NumPy's randomness, a counter) would differ in the replay. The layers' attributes are put back afterwards.
     """
     layers = [owner for owner in owners if isinstance(owner, keras.Layer)]
@@ -30,20 +30,19 @@ def audit(fn: Callable[[], Any], owners: Sequence[Any]) -> Audit:
     foreign = [part for part in parts if is_foreign(part)]
     attributes = [(vars(part), dict(vars(part))) for part in foreign if isinstance(part, keras.Layer) and part.built]
     try:
-        again = None
-        unbuilt = any(not part.built for part in parts if isinstance(part, keras.Layer))
-        for _ in range(bool(foreign) + unbuilt):  # a call that builds layers is like no later one
-            with adapters.Ambience.current().restored():
-                again = _trace(fn, layers, [])
-        first = _trace(fn, layers, [now for now, _ in attributes])
+        # A first call may differ from all later ones: it builds layers, and captures tensors.
+        previous = None
+        for _ in range(3):
+            found = _trace(fn, layers, [now for now, _ in attributes])
+            if found.hazard or not foreign or (fingerprint := tracing.fingerprint(found.ops)) == previous:
+                return found
+            previous = fingerprint
     finally:
         for now, before in attributes:
             now.clear()
             now.update(before)
-    if foreign and again and not first.hazard and tracing.fingerprint(first.ops) != tracing.fingerprint(again.ops):
-        hazard = "computes something else each time its Python runs (NumPy's or Python's randomness, or a counter)"
-        return dataclasses.replace(first, hazard=hazard)
-    return first
+    hazard = "computes something else each time its Python runs (NumPy's or Python's randomness, or a counter)"
+    return dataclasses.replace(found, hazard=hazard)
 
 
 def hazard_of_call(fn: Callable[[Any], Any], arguments: Any, owners: Sequence[Any]) -> str | None:

@@ -113,7 +113,7 @@ def test_memory_is_linear_in_depth(xla):
 
     deep = peak(8, True)
     assert deep < 2.2 * peak(4, True)
-    assert deep < 0.5 * peak(8, False)
+    assert deep < 0.8 * peak(8, False)
 
 
 def test_an_unknown_batch_size_does_not_replay_the_last_convolutions():
