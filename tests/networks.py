@@ -81,7 +81,8 @@ def outputs_and_gradients(model, x, mode="eager", training=True):
         with tf.GradientTape() as tape:
             tape.watch(x)
             y = model(x, training=training)
-            loss = tf.reduce_sum(tf.cast(y, tf.float32) * tf.random.stateless_normal(tf.shape(y), (1, 2)))
+            direction = tf.reshape(tf.sin(tf.range(tf.size(y), dtype=tf.float32) % 97), tf.shape(y))
+            loss = tf.reduce_sum(tf.cast(y, tf.float32) * direction)
         return y, tape.gradient(loss, [x, *model.trainable_weights])
 
     return in_mode(compute, mode)(tf.convert_to_tensor(x))

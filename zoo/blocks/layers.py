@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import channels, convolution
+from zoo.backend import autodiff, channels, convolution
 from zoo.recompute.adapters import sublayers
 
 Moments = tuple[Any, Any]  # a mean and a variance for each channel
@@ -23,7 +23,7 @@ class Conv(keras.layers.Conv2D):
         square = len(set(self.kernel_size)) == len(set(self.strides)) == 1
         if not square or self.groups > 1 or max(self.dilation_rate) > 1 or self.data_format != "channels_last":
             return super().convolution_op(inputs, kernel)
-        return convolution.conv2d(inputs, ops.convert_to_tensor(kernel), self.strides[0], self.padding)
+        return convolution.conv2d(inputs, autodiff.read(kernel), self.strides[0], self.padding)
 
 
 @keras.saving.register_keras_serializable("zoo")
@@ -42,7 +42,8 @@ class BatchNorm(keras.layers.BatchNormalization):
             return channels.scale_and_shift(inputs, *self.affine())
         if self.synchronized or self.variable_dtype != "float32":
             return channels.scale_and_shift(inputs, *self.affine(self.moments(inputs)))
-        outputs, mean, variance = channels.batch_norm(inputs, self.gamma.value, self.beta.value, self.epsilon)
+        gamma, beta = autodiff.read(self.gamma), autodiff.read(self.beta)
+        outputs, mean, variance = channels.batch_norm(inputs, gamma, beta, self.epsilon)
         self._track(mean, variance)
         return outputs
 

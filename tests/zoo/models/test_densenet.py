@@ -100,8 +100,8 @@ def test_second_order_against_finite_differences(policy):
     with tf.GradientTape() as tape:
         value = penalty()
     gradient = tape.gradient(value, kernel)
-    kernel.assign_add(1e-9 * gradient / tf.norm(gradient))
-    assert float(penalty() - value) / 1e-9 == pytest.approx(float(tf.norm(gradient)), rel=1e-3)
+    kernel.assign_add(1e-6 * gradient / tf.norm(gradient))
+    assert float(penalty() - value) / 1e-6 == pytest.approx(float(tf.norm(gradient)), rel=1e-3)
 
 
 @pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.slow)])

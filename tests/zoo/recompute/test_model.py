@@ -45,10 +45,10 @@ def test_fit_ends_with_the_plain_models_weights_and_statistics(dtype, xla):
         keras.utils.set_random_seed(0)
         with precision(dtype):
             plain = residual(1)
-        options = {"jit_compile": xla} if policy else {"run_eagerly": True}  # the reference need not be traced
+        options = {"jit_compile": xla} if policy or xla else {"run_eagerly": True}  # XLA draws other masks
         plain.compile(keras.optimizers.SGD(0.01, momentum=0.9), "mse", **options)
         model = zoo.checkpoint(plain, policy)
-        assert (model.optimizer, model.jit_compile, model.dtype_policy.name) == (plain.optimizer, xla and policy, dtype)
+        assert (model.optimizer, model.jit_compile, model.dtype_policy.name) == (plain.optimizer, xla, dtype)
         assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer) == (dtype == "mixed_float16")
         history = model.fit(X, Y, batch_size=11, epochs=4, shuffle=False, verbose=0)
         results.append((history.history["loss"], model.get_weights()))
