@@ -17,8 +17,8 @@ def bc100() -> Iterator[Part]:
     """DenseNet-BC-100 at batch 64.
 
     One forward and backward pass on 32×32 images in float32, against the same network from stock Keras layers. The peak
-    is the allocator's, with weights and gradients, and the highest of three rounds. The models take turns in each;
-    the ratio is the median, with its range.
+    is the allocator's, with weights and gradients. The models take turns for three rounds, or one under XLA. The peak
+    is the highest of them, and the ratio their median, with its range.
 
     Part of the gain in time on a CPU comes from the zoo's [kernels](../docs/models.md#kernels), which every policy has.
     What recomputation itself costs is the difference from `checkpoint=False`.

@@ -10,8 +10,6 @@ from benchmarks.page import Row, mib
 from zoo.memory.step import TrainingStep
 from zoo.memory.trace import trace_step
 
-ROUNDS = 3
-
 
 def against_stock(
     stock: keras.Model,
@@ -25,16 +23,18 @@ def against_stock(
     models = {"stock Keras": stock, **{f"checkpoint={policy!r}": zoo.checkpoint(ours, policy) for policy in policies}}
     steps = [trace_step(model, batch_size, xla=xla) for model in models.values()]
     compile_all(steps)
-    measured = list(zip(*([step.measure(steps=1) for step in steps] for _ in range(ROUNDS)), strict=True))
+    rounds = 1 if xla else 3  # its peak never varies, and on a CPU its stock step is very slow
+    measured = list(zip(*([step.measure(steps=1) for step in steps] for _ in range(rounds)), strict=True))
     rows = []
     for name, step, own in zip(models, steps, measured, strict=True):
         ratios = [a.step_seconds / b.step_seconds for a, b in zip(own, measured[0], strict=True)]
+        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if min(ratios) < max(ratios) else ""
         row = {
             "Mode": "XLA" if xla else "graph",
             "Model": name,
             "Peak, MiB": mib(max(each.peak_bytes for each in own)),
             "Step, s": f"{statistics.median(each.step_seconds for each in own):.2f}",
-            "Against stock": f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})",
+            "Against stock": f"{statistics.median(ratios):.2f}×{spread}",
         }
         traced = f"{step.trace_seconds:.1f} ({step.trace_seconds / steps[0].trace_seconds:.2f}×)"
         rows.append({**row, "Tracing, s": traced} if tracing else row)

@@ -32,7 +32,8 @@ def small(*middle):
 
 
 def test_the_peak_is_the_activations_and_shows_a_saving():
-    assert 32 * MIB < zoo.profile(chain(), 1024).peak_bytes < 48 * MIB
+    # The executor may put off weight gradients, each of which then holds one more such tensor.
+    assert 32 * MIB < zoo.profile(chain(), 1024).peak_bytes < 68 * MIB
     assert zoo.profile(chain(wrap=zoo.Recompute), 1024).peak_bytes < 16 * MIB
 
 
