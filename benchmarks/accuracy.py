@@ -79,5 +79,5 @@ def blood_cells(data: Path) -> Iterator[Part]:
     images in four unbalanced classes, of which 59 are held out. So few make the accuracy a rough figure. The default
     learning rate was revised once, after a first run on this same split had learnt too slowly.
     """
-    settings = {"model": "resnet50", "weights": "timm/resnet50.a1_in1k", "image_size": "96", "epochs": 5}
+    settings = {"model": "resnet50", "weights": "timm/resnet50.a1_in1k", "image_size": [96, 96], "epochs": 5}
     yield "run", lambda: by_epoch(trained("images", "wbc", data=data, **settings))

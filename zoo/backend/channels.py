@@ -9,6 +9,8 @@ from tensorflow.python.framework.config import is_op_determinism_enabled
 from zoo.backend import autodiff, order, windows
 from zoo.backend.autodiff import Gradients, Tensor
 
+_EPSILON = 2.0**-10  # cuDNN wants one, and this one sums with the variance to exactly 1
+
 
 def batch_norm(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """Normalise by the batch's own moments, in one kernel whose gradient needs only `x`. Returns those moments too."""
@@ -51,24 +53,25 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """`x * scale + shift`, worked out in the precision of `scale` without a copy of `x` in it."""
-    # On a GPU, the fused gradient refuses to run when operations must be deterministic.
-    if scale.dtype != tf.float32 or is_op_determinism_enabled():
+    if not _can_fuse(scale):
         return tf.cast(tf.cast(x, scale.dtype) * scale + shift, x.dtype)
-    epsilon = 2.0**-10  # cuDNN wants one, and this one sums with the variance to exactly 1
-    mean, variance = tf.zeros(scale.shape), tf.fill(scale.shape, 1 - epsilon)
+    mean, variance = _neutral_moments(scale)
     return tf.raw_ops.FusedBatchNormV3(
-        x=x, scale=scale, offset=shift, mean=mean, variance=variance, epsilon=epsilon, is_training=False
+        x=x, scale=scale, offset=shift, mean=mean, variance=variance, epsilon=_EPSILON, is_training=False
     )[0]
 
 
 def scale_and_shift_part(x: Tensor, scale: Tensor, shift: Tensor, whole: Callable[[], Tensor]) -> Tensor:
     """`scale_and_shift` that does not keep `x`, because by the backward pass it is the first channels of `whole()`."""
+    if not _can_fuse(scale):
+        return scale_and_shift(x, scale, shift)
 
     def backward(dy: Tensor) -> Gradients:
         part = channels(order.barrier([whole()], [dy])[0], 0, scale.shape[0])
-        wide = tf.cast(dy, scale.dtype)
-        sums = [tf.reduce_sum(term, [0, 1, 2]) for term in (wide * tf.cast(part, scale.dtype), wide)]
-        return [tf.cast(wide * scale, dy.dtype), *sums]
+        # The kernel that `scale_and_shift` has for its gradient, so that the two agree to the last bit.
+        reserves = {f"reserve_space_{number}": space for number, space in enumerate((*_neutral_moments(scale), 0.0), 1)}
+        options = {"epsilon": _EPSILON, "is_training": False, **reserves}
+        return list(tf.raw_ops.FusedBatchNormGradV3(y_backprop=dy, x=part, scale=scale, **options)[:3])
 
     return autodiff.with_gradient(scale_and_shift, [x, scale, shift], backward)
 
@@ -96,3 +99,12 @@ def _positions(x: Tensor, dtype: tf.DType) -> Tensor:
     """How many values each channel has."""
     count = math.prod(windows.sizes(x)[:-1])
     return count if isinstance(count, int) else tf.cast(count, dtype)
+
+
+def _can_fuse(scale: Tensor) -> bool:
+    """On a GPU, the fused gradient for fixed moments refuses to run when operations must be deterministic."""
+    return scale.dtype == tf.float32 and not is_op_determinism_enabled()
+
+
+def _neutral_moments(scale: Tensor) -> tuple[Tensor, Tensor]:
+    return tf.zeros(scale.shape), tf.fill(scale.shape, 1 - _EPSILON)

@@ -62,6 +62,27 @@ def test_it_equals_the_network_of_stock_layers(policy, mode, bottleneck):
     assert_close(model(X), reference(X))
 
 
+def test_recomputation_changes_no_bit():
+    """Training magnifies a difference in the last digit to several percent of the loss within twenty steps."""
+    plain = small(16, 4)
+    assert_close(outputs_and_gradients(zoo.checkpoint(plain), X), outputs_and_gradients(plain, X), 0)
+
+
+def test_second_order_through_the_fused_kernels():
+    plain, x = small(10, 4), tf.constant(X)
+
+    def of_penalty(model):
+        with tf.GradientTape() as outer:
+            penalty = tf.reduce_sum(outputs_and_gradients(model, x)[1][0] ** 2)
+        return outer.gradient(penalty, model.trainable_weights[0])
+
+    with precision("float64"):  # which takes none of them
+        exact = small(10, 4)
+    exact.set_weights(plain.get_weights())
+    for model in (plain, zoo.checkpoint(plain)):
+        assert_close(of_penalty(model), of_penalty(exact), 1e-3)
+
+
 @pytest.mark.parametrize("every", [1, 3])
 def test_frozen_norms_use_their_own_statistics(every):
     model, reference = small(16, 4, checkpoint=True), stock_small(16, 4)
