@@ -49,7 +49,8 @@ def first_losses(data: Path) -> Iterator[Part]:
     """The first 20 losses of DenseNet-BC-40 on CIFAR-10.
 
     The settings of [the full run](cifar10.md), without and with recomputation. The second also reads its data through
-    tensorflow-datasets, from a copy that the library's own builder prepared from the same files.
+    tensorflow-datasets, from a copy that the library's own builder prepared from the same files. The two start
+    equal. Their graphs round differently, and training at this learning rate magnifies that step by step.
     """
 
     def losses(policy: bool, source: Path) -> list[float]:

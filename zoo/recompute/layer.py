@@ -61,7 +61,7 @@ class Recompute(keras.Layer):
             with contextlib.suppress(Exception), adapters.Ambience.current().restored():
                 adapters.symbolic_result(self.layer, *arguments)
         if hazard := hazard_of_call(run, arguments, [self, self.layer]):
-            raise refusal(getattr(self.layer, "name", getattr(self.layer, "__name__", self.name)), hazard)
+            raise refusal(str(getattr(self.layer, "name", getattr(self.layer, "__name__", self.name))), hazard)
         self._audited.add(training)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
