@@ -61,19 +61,31 @@ def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     )[0]
 
 
-def scale_and_shift_part(x: Tensor, scale: Tensor, shift: Tensor, whole: Callable[[], Tensor]) -> Tensor:
-    """`scale_and_shift` that does not keep `x`, because by the backward pass it is the first channels of `whole()`."""
+def rectify(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return tf.nn.relu(scale_and_shift(x, scale, shift))
+
+
+def rectify_part(x: Tensor, scale: Tensor, shift: Tensor, whole: Callable[[], Tensor]) -> Tensor:
+    """`rectify` that does not keep `x`, because by the backward pass it is the first channels of `whole()`."""
     if not _can_fuse(scale):
-        return scale_and_shift(x, scale, shift)
+        return rectify(x, scale, shift)
 
     def backward(dy: Tensor) -> Gradients:
         part = channels(order.barrier([whole()], [dy])[0], 0, scale.shape[0])
+        active = y
+        if order.in_xla():
+            # On a CPU it drops the barrier and takes every slice at once, unless each really depends on `dy`. And given
+            # `y`, it would fuse the code that made `y` into this gradient, and keep `x` for that.
+            part = tf.where(tf.math.is_nan(dy), dy, part)
+            active = scale_and_shift(part, scale, shift)
+        dy = tf.raw_ops.ReluGrad(gradients=dy, features=active)
         # The kernel that `scale_and_shift` has for its gradient, so that the two agree to the last bit.
         reserves = {f"reserve_space_{number}": space for number, space in enumerate((*_neutral_moments(scale), 0.0), 1)}
         options = {"epsilon": _EPSILON, "is_training": False, **reserves}
         return list(tf.raw_ops.FusedBatchNormGradV3(y_backprop=dy, x=part, scale=scale, **options)[:3])
 
-    return autodiff.with_gradient(scale_and_shift, [x, scale, shift], backward)
+    y = autodiff.with_gradient(rectify, [x, scale, shift], backward)
+    return y
 
 
 def append(features: Tensor, new: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend.channels import append, channels, scale_and_shift, scale_and_shift_part
+from zoo.backend.channels import append, channels, rectify, rectify_part
 from zoo.blocks.conv import Norm, conv
 from zoo.recompute.composite import Composite, Cost, UnitPolicy, work
 from zoo.recompute.pure import Step, Tensors
@@ -55,7 +55,7 @@ class DenseLayer(keras.Layer):
             convolution.build(input_shape)
             input_shape = convolution.compute_output_shape(input_shape)
 
-    def mix(self, carry: Tensors, training: bool | None, rescale: Callable[..., Any] = scale_and_shift) -> Tensors:
+    def mix(self, carry: Tensors, training: bool | None, activate: Callable[..., Any] = rectify) -> Tensors:
         """As far as the first convolution."""
         norm, convolution = self.stages[0]
         result = {"features": carry["features"]}
@@ -63,7 +63,7 @@ class DenseLayer(keras.Layer):
             for key, new in zip(_MOMENTS, norm.moments(carry["newest"]), strict=True):
                 result[key] = append(carry[key], new) if key in carry else new
         moments = (result["mean"], result["variance"]) if norm.uses_batch(training) else None
-        return {**result, "mixed": convolution(ops.relu(rescale(carry["features"], *norm.affine(moments))))}
+        return {**result, "mixed": convolution(activate(carry["features"], *norm.affine(moments)))}
 
     def grow(self, carry: Tensors, training: bool | None) -> Tensors:
         """From there to the longer features."""
@@ -121,9 +121,9 @@ class DenseBlock(Composite):
         carry: Tensors = {"features": x, "newest": x} if shares else {"features": x}
         if not policy:
             # Each layer's input is kept once, in the output. That is no recomputation, and spares a copy for each.
-            rescale = functools.partial(scale_and_shift_part, whole=lambda: carry["features"])
+            activate = functools.partial(rectify_part, whole=lambda: carry["features"])
             for layer in self.dense_layers:
-                carry = layer.grow(layer.mix(carry, training, rescale), training)
+                carry = layer.grow(layer.mix(carry, training, activate), training)
             return carry["features"]
         steps: list[Step] = []
         restore: list[Restore] = []
