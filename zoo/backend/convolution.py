@@ -6,7 +6,7 @@ scratch memory: nine times its size for a 3×3 kernel. Its half-precision kernel
 
 import tensorflow as tf
 
-from zoo.backend import autodiff
+from zoo.backend import autodiff, order
 from zoo.backend.autodiff import Gradients, Tensor
 from zoo.backend.windows import sizes
 
@@ -42,8 +42,12 @@ def _gradients(dy: Tensor, x: Tensor, kernel: Tensor, stride: int, pad: int, wan
         of_kernel = _correlate(_wide(x), dy, size, stride, pad)
     if not wants_input:
         return [None, tf.cast(of_kernel, x.dtype)]
-    if stride == 1:
-        of_input = _convolve(dy, _transposed(kernel), 1, size - 1 - pad)
+    if size == 1:
+        of_input = tf.reshape(tf.matmul(_rows(dy), _rows(kernel), transpose_b=True), [*sizes(dy)[:3], inputs])
+    elif stride == 1:
+        with order.not_before([dy]):  # or a graph transposes every kernel at the start, and keeps them all
+            backwards = _transposed(kernel)
+        of_input = _convolve(dy, backwards, 1, size - 1 - pad)
     else:
         of_input = tf.nn.conv2d_transpose(dy, kernel, tf.shape(x), stride, "VALID")
     of_input.set_shape(x.shape)
@@ -85,7 +89,7 @@ def _is_large(x: Tensor, size: int, channels: int) -> bool:
 
 def _transposed(kernel: Tensor) -> Tensor:
     """The kernel that convolves backwards: mirrored, and with its inputs and outputs exchanged."""
-    return tf.transpose(tf.reverse(kernel, [0, 1]) if kernel.shape[0] > 1 else kernel, [0, 1, 3, 2])
+    return tf.transpose(tf.reverse(kernel, [0, 1]), [0, 1, 3, 2])
 
 
 def _padding(size: int, pad: int) -> str | list[list[int]]:
