@@ -37,6 +37,7 @@ class Usage:
     early: float = 0  # bytes of what a graph's gradients compute ahead of time, since it needs no incoming gradient
     scratch: float = 0  # the most that the gradient kernels of one operation take for themselves, on a CPU
     multiplications: float = 0  # in convolutions and matrix products
+    overwritten: set[int] = dataclasses.field(default_factory=set)  # by a ReLU, and by the bias before it
     views: dict[int, int] = dataclasses.field(default_factory=dict)
 
     def buffer(self, tensor: Tensor) -> int:
@@ -67,6 +68,9 @@ def usage(ops: Sequence[Op]) -> Usage:
         found.scratch = max(found.scratch, _scratch(op))
         if op.type.startswith(_LOOPS):
             found.hidden += _LOOP_COPIES * max(found.made.values())
+        if op.type == "Relu":
+            biased = op.inputs[0].op.type in ("BiasAdd", "AddV2")
+            found.overwritten.update(map(found.buffer, [op.inputs[0], *op.inputs[0].op.inputs[:biased]]))
         if op.type == "SquaredDifference":
             found.early += bytes_of(op.outputs[0])
         found.saved.update(map(found.buffer, _needed(op, varies)))

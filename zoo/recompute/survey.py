@@ -85,11 +85,12 @@ def _examine(node: Node, values: Values, xla: bool) -> Facts:
     usage = costs.usage(traced.ops)
     ends = list(enumerate((*node.inputs, *node.outputs)))
     boundary = {usage.buffer(values[t]): i for i, t in reversed(ends) if t in values}
+    no_temporaries = boundary.keys() | usage.overwritten
     return Facts(
         work=work(usage.multiplications, sum(usage.made.values())),
         heavy=usage.multiplications > 0,
         inner=usage.kept(besides=boundary) + (0 if xla else usage.early),
-        largest=max((size for buffer, size in usage.made.items() if buffer not in boundary), default=0),
+        largest=max((size for buffer, size in usage.made.items() if buffer not in no_temporaries), default=0),
         scratch=usage.scratch,
         needs=tuple(boundary[buffer] for buffer in usage.saved if buffer in boundary),
         hazard=traced.hazard,

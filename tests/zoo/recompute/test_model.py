@@ -236,3 +236,14 @@ def test_a_plan_prints_each_segment_with_its_bytes_and_action():
     assert lines[1].startswith("stem to block0_out")
     assert lines[1].endswith("64.0 KiB  recompute")  # 32 × 8 × 8 × 8 floats
     assert len(lines) == 5
+    assert_close(exported.serve(X), model(X))
+
+
+def test_true_saves_memory_where_the_first_layers_are_the_largest():
+    """The shape of VGG16. If a built-in ReLU is taken to need temporaries, no cut seems to help."""
+    parts = [keras.Input((64, 64, 3))]
+    for count, width in [(2, 16), (2, 32), (3, 64), (3, 128)]:
+        parts += [keras.layers.Conv2D(width, 1, activation="relu") for _ in range(count)]
+        parts.append(keras.layers.MaxPooling2D())
+    plain = keras.Sequential(parts)
+    assert activation_peak(zoo.checkpoint(plain), 64) < 0.9 * activation_peak(plain, 64)
