@@ -9,7 +9,7 @@ os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # read once, as TensorFlow star
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 
-from benchmarks import accuracy, any_model, densenet, large_images, page, resnet  # noqa: F401 (they register pages)
+from benchmarks import accuracy, any_model, bert, densenet, large_images, page, resnet  # noqa: F401 (they add pages)
 
 
 def main() -> None:

@@ -38,10 +38,20 @@ def by_epoch(run: training.Run) -> list[Row]:
 def cifar10(data: Path) -> Iterator[Part]:
     """DenseNet-BC-40 on CIFAR-10, with `checkpoint=True`.
 
-    One run of `zoo train cifar10 --model densenet_cifar --depth 40 --epochs 3`, on all 50,000 training images, scored
-    on the 10,000 test images. The data is by Krizhevsky, Nair and Hinton (2009).
+    Three epochs of `zoo train cifar10 --model densenet_cifar --depth 40`, on all 50,000 training images, scored on the
+    10,000 test images. The data is by Krizhevsky, Nair and Hinton (2009).
+
+    The recipe cuts the learning rate at half of `--epochs`, which is early for so short a run. So there are two runs
+    of the same 2,346 steps: a whole schedule of three epochs, and the first three of a schedule of five. No other was
+    tried, and the second was chosen after the first had been scored.
     """
-    yield "run", lambda: by_epoch(trained("cifar10", "bc40", data=data, **BC40))
+
+    def measure(name: str, flags: str, **settings: int) -> list[Row]:
+        run = trained("cifar10", name, data=data, **{**BC40, **settings})
+        return [{"Flags": f"`{flags}`", **row} for row in by_epoch(run)]
+
+    yield "three", lambda: measure("bc40", "--epochs 3")
+    yield "five", lambda: measure("bc40-of-5", "--epochs 5 --max-steps 2346", epochs=5, max_steps=2346)
 
 
 @page("cifar10-losses", data=CIFAR)
@@ -82,3 +92,14 @@ def blood_cells(data: Path) -> Iterator[Part]:
     """
     settings = {"model": "resnet50", "weights": "timm/resnet50.a1_in1k", "image_size": [96, 96], "epochs": 5}
     yield "run", lambda: by_epoch(trained("images", "wbc", data=data, **settings))
+
+
+@page("sst-2", data="GLUE's SST-2 folder")
+def sst2(data: Path) -> Iterator[Part]:
+    """Fine-tuning `bert_tiny` on SST-2, with `checkpoint=True`.
+
+    One run of `zoo train text --model bert_tiny --epochs 1 --batch-size 64`, from `google/bert_uncased_L-2_H-128_A-2`,
+    on 67,349 phrases, scored on the 872 sentences of the dev set. The data is by Socher et al. (2013) and Pang and Lee
+    (2005).
+    """
+    yield "run", lambda: by_epoch(trained("text", "sst-2", data=data, model="bert_tiny", epochs=1, batch_size=64))

@@ -18,10 +18,10 @@ from zoo.recompute import samples
 APPLICATIONS = ("ResNet50", "DenseNet121", "EfficientNetB0", "MobileNetV2", "ConvNeXtTiny", "InceptionV3", "VGG16")
 
 
-def stock_model(name: str) -> keras.Model:
+def stock_model(name: str, side: int) -> keras.Model:
     keras.utils.set_random_seed(0)
     if name in APPLICATIONS:
-        return getattr(keras.applications, name)(weights=None, input_shape=(128, 128, 3))
+        return getattr(keras.applications, name)(weights=None, input_shape=(side, side, 3))
     return stock.unet() if name == "U-Net" else stock.transformer()
 
 
@@ -33,18 +33,21 @@ def stock_models() -> Iterator[Part]:
     `benchmarks/stock.py`. Memory is the peak of a forward and backward pass at batch 32, less the weights. It still
     holds the weights' gradients and kernels' scratch space, so the activations alone fall further. `zoo.verify` is at
     batch 2 in eager mode, and its figure is the relative error of all weight gradients.
+
+    InceptionV3 is also shown at its own size. At 128×128 its unpadded convolutions leave the later blocks almost no
+    positions, and what remains is mostly its stem and 91 MiB of gradients.
     """
 
-    def measure(name: str) -> list[Row]:
-        plain = stock_model(name)
+    def measure(name: str, side: int = 128, batch_size: int = 32) -> list[Row]:
+        plain = stock_model(name, side)
         model = zoo.checkpoint(plain)
         report = zoo.verify(model, samples.inputs_for(plain, 2), reference=plain, mode="eager")
         before, after = (
-            each.peak_bytes - each.held_bytes for each in (zoo.profile(m, 32, steps=1) for m in (plain, model))
+            each.peak_bytes - each.held_bytes for each in (zoo.profile(m, batch_size, steps=1) for m in (plain, model))
         )
         return [
             {
-                "Model": name,
+                "Model": name if side == 128 else f"{name} at {side}×{side}, batch {batch_size}",
                 "Plain, MiB": mib(before),
                 "True, MiB": mib(after),
                 "Ratio": f"{after / before:.2f}",
@@ -53,7 +56,10 @@ def stock_models() -> Iterator[Part]:
             }
         ]
 
-    return ((name, functools.partial(measure, name)) for name in (*APPLICATIONS, "U-Net", "Transformer"))
+    for name in (*APPLICATIONS, "U-Net", "Transformer"):
+        yield name, functools.partial(measure, name)
+        if name == "InceptionV3":
+            yield f"{name}-299", functools.partial(measure, name, 299, 16)
 
 
 @page("budgets")

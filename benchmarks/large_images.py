@@ -29,10 +29,10 @@ def mosaic(folder: Path) -> np.ndarray:
 def large_images(data: Path) -> Iterator[Part]:
     """ResNet-50 on one image of 3000×4000.
 
-    Real Adam steps from the weights `timm/resnet50.a1_in1k`, in float32, each row in a fresh process whose allocator
-    has a hard cap. The time is that of the second step. The process's peak is its resident memory, with TensorFlow
-    itself and the compiler. The image is a mosaic of a slide from OpenSlide's test data (Carnegie Mellon University,
-    CC0) and CellProfiler's examples (BSD-3-Clause).
+    A real Adam step from the weights `timm/resnet50.a1_in1k`, in float32, each row in a fresh process whose allocator
+    has a hard cap. The time includes optimising the graph. It is taken for the two rows that it compares. The
+    process's peak is its resident memory, with TensorFlow itself and the compiler. The image is a mosaic of a slide
+    from OpenSlide's test data (Carnegie Mellon University, CC0) and CellProfiler's examples (BSD-3-Clause).
     """
 
     def measure(frozen: bool, policy: bool | str, tile: int | None, cap: str, xla: bool) -> list[Row]:
@@ -48,11 +48,11 @@ def large_images(data: Path) -> Iterator[Part]:
             "Cap": cap,
         }
         try:
-            measured = measure_in_child(step, steps=1, cap=cap)
+            measured = measure_in_child(step, steps=1, cap=cap, cold=True)
         except MemoryError:
             return [{**row, "Peak, MiB": "out of memory"}]
         peaks = {"Peak, MiB": mib(measured.peak_bytes), "Process, MiB": mib(measured.peak_resident_bytes)}
-        return [{**row, **peaks, "Step, s": f"{measured.step_seconds:.0f}"}]
+        return [{**row, **peaks, "Step, s": f"{measured.step_seconds:.0f}" if policy is True and not xla else ""}]
 
     settings: dict[str, tuple[bool, bool | str, int | None, str, bool]] = {
         "streamed": (True, True, TILE, "2.5GiB", False),

@@ -18,10 +18,11 @@ def against_stock(
     batch_size: int,
     xla: bool,
     tracing: bool = False,
+    input_shape: tuple[int, ...] | None = None,
 ) -> list[Row]:
     """The highest peak of each, and the median over the rounds of its time over the stock model's."""
     models = {"stock Keras": stock, **{f"checkpoint={policy!r}": zoo.checkpoint(ours, policy) for policy in policies}}
-    steps = [trace_step(model, batch_size, xla=xla) for model in models.values()]
+    steps = [trace_step(model, batch_size, xla=xla, input_shape=input_shape) for model in models.values()]
     compile_all(steps)
     rounds = 1 if xla else 3  # its peak never varies, and on a CPU its stock step is very slow
     measured = list(zip(*([step.measure(steps=1) for step in steps] for _ in range(rounds)), strict=True))

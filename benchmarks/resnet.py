@@ -2,9 +2,6 @@
 
 import csv
 import functools
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 import zoo
+from benchmarks import with_torch
 from benchmarks.page import Part, Row, mib, page
 from benchmarks.race import against_stock
 
@@ -47,7 +45,7 @@ def pretrained(data: Path) -> Iterator[Part]:
 
     `timm/resnet50.a1_in1k` in each library, each with its own preprocessing of the same files. The difference is the
     largest among the 1,000 logits. The photos are from ImageNet, by way of EliSchwartz/imagenet-sample-images: a
-    sanity check, not a measure of accuracy. timm runs in the Python that `TIMM_PYTHON` names, or else in this one.
+    sanity check, not a measure of accuracy. timm runs in the Python that `TORCH_PYTHON` names, or else in this one.
     """
 
     def measure() -> list[Row]:
@@ -55,18 +53,15 @@ def pretrained(data: Path) -> Iterator[Part]:
             labels = {row[0]: int(row[1]) for row in csv.reader(file, delimiter="\t") if row[1].isdecimal()}
         paths = [data / name for name in labels]
         with tempfile.TemporaryDirectory() as folder:
-            python, out = os.environ.get("TIMM_PYTHON", sys.executable), Path(folder, "logits.npy")
-            script = Path(__file__).with_name("timm_logits.py")
-            versions = subprocess.check_output(
-                [python, "-P", str(script), WEIGHTS, str(out), *map(str, paths)], text=True
-            )
+            out = Path(folder, "logits.npy")
+            versions = with_torch.run("timm_logits.py", WEIGHTS, out, *paths)
             theirs = np.load(out)
         prepare, model = (
             zoo.preprocessing("resnet50", WEIGHTS),
             zoo.resnet50(weights=WEIGHTS, classifier_activation=None),
         )
         ours = model(prepare(np.stack([prepare.crop(Image.open(path)) for path in paths]))).numpy()
-        difference = f"Difference from {versions.strip()}"
+        difference = f"Difference from {versions}"
         return [
             {"Photo": name, "Label": label, "Predicted": int(a.argmax()), difference: f"{abs(a - b).max():.1e}"}
             for (name, label), a, b in zip(labels.items(), ours, theirs, strict=True)

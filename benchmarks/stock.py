@@ -44,6 +44,26 @@ def unet(widths: Sequence[int] = (16, 32, 64, 128), size: int | None = 128) -> k
     return keras.Model(images, layers.Conv2D(1, 1)(x), name="unet")
 
 
+def encoder_block(x: Any, mask: Any, heads: int, hidden: int, dropout: float, causal: bool = False) -> Any:
+    """Its weights are in the order of `zoo.blocks.TransformerBlock`'s. `mask` is (batch, length)."""
+    attention = layers.MultiHeadAttention(heads, x.shape[-1] // heads, dropout=dropout)
+    attended = attention(x, x, attention_mask=mask[:, None, :], use_causal_mask=causal)
+    x = layers.LayerNormalization(epsilon=1e-12)(x + layers.Dropout(dropout)(attended))
+    fed = layers.Dense(x.shape[-1])(layers.Dense(hidden, "gelu")(x))
+    return layers.LayerNormalization(epsilon=1e-12)(x + layers.Dropout(dropout)(fed))
+
+
+def bert(depth: int = 12, width: int = 768, length: int = 512) -> keras.Model:
+    """BERT with two classes."""
+    inputs = {name: keras.Input((length,), dtype="int32") for name in ("token_ids", "segment_ids", "padding_mask")}
+    x = layers.Embedding(30522, width)(inputs["token_ids"]) + layers.Embedding(2, width)(inputs["segment_ids"])
+    x += layers.Embedding(length, width)(keras.ops.cumsum(keras.ops.ones_like(inputs["token_ids"]), axis=1) - 1)
+    x = layers.Dropout(0.1)(layers.LayerNormalization(epsilon=1e-12)(x))
+    for _ in range(depth):
+        x = encoder_block(x, inputs["padding_mask"], width // 64, 4 * width, 0.1)
+    return keras.Model(inputs, layers.Dense(2)(layers.Dropout(0.1)(layers.Dense(width, "tanh")(x[:, 0]))))
+
+
 def transformer(depth: int = 6, width: int = 128, length: int = 128) -> keras.Model:
     """An encoder with dropout, through which a padding mask travels."""
     tokens = keras.Input((length,), dtype="int32")

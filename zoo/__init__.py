@@ -4,10 +4,12 @@ from zoo import blocks
 from zoo.memory.batch_size import max_batch_size
 from zoo.memory.profiling import profile
 from zoo.memory.verification import verify
+from zoo.models.bert import bert, bert_base, bert_large, bert_tiny
 from zoo.models.densenet import densenet121, densenet169, densenet201, densenet264, densenet_cifar
 from zoo.models.registry import create, list_models
 from zoo.models.resnet import resnet50, resnet101, resnet152
 from zoo.pretrained.preprocess import Preprocessing, preprocessing
+from zoo.pretrained.wordpiece import Tokenizer, tokenizer
 from zoo.recompute.budget import Budget, BudgetError
 from zoo.recompute.layer import Recompute
 from zoo.recompute.model import checkpoint, stream
@@ -21,6 +23,11 @@ __all__ = [
     "NotReplayableError",
     "Preprocessing",
     "Recompute",
+    "Tokenizer",
+    "bert",
+    "bert_base",
+    "bert_large",
+    "bert_tiny",
     "blocks",
     "checkpoint",
     "create",
@@ -37,5 +44,6 @@ __all__ = [
     "resnet101",
     "resnet152",
     "stream",
+    "tokenizer",
     "verify",
 ]

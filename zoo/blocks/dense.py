@@ -145,7 +145,7 @@ class DenseBlock(Composite):
 
     def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[UnitPolicy, Cost]]:
         positions = math.prod(shape[:-1])
-        channel = positions * (2 if self.compute_dtype.endswith("16") else 4)  # bytes
+        channel = positions * self.value_bytes
         widths, growth = self._widths(shape[-1]), self.growth_rate
         mixed, taps = (4 * growth, 1) if self.bottleneck else (growth, 9)
         first = work(positions * sum(widths) * taps * mixed, channel * self.depth * mixed)

@@ -1,11 +1,11 @@
-"""Keras's convolution and batch norm, with the same weights and results, on leaner kernels."""
+"""Keras's convolution, dense layer and batch norm, with the same weights and results, on leaner kernels."""
 
 from typing import Any
 
 import keras
 from keras import ops
 
-from zoo.backend import autodiff, channels, convolution
+from zoo.backend import autodiff, channels, convolution, windows
 from zoo.recompute.adapters import sublayers
 
 Moments = tuple[Any, Any]  # a mean and a variance for each channel
@@ -24,6 +24,30 @@ class Conv(keras.layers.Conv2D):
         if not square or self.groups > 1 or max(self.dilation_rate) > 1 or self.data_format != "channels_last":
             return super().convolution_op(inputs, kernel)
         return convolution.conv2d(inputs, autodiff.read(kernel), self.strides[0], self.padding)
+
+
+@keras.saving.register_keras_serializable("zoo")
+class Dense(keras.layers.Dense):
+    """`keras.layers.Dense` as one matrix product. On sequences, Keras's makes the kernel's gradient for each example.
+
+    >>> Dense(8)(ops.ones((2, 5, 3))).shape
+    TensorShape([2, 5, 8])
+    """
+
+    @staticmethod
+    def initializer() -> keras.Initializer:
+        """BERT's."""
+        return keras.initializers.TruncatedNormal(stddev=0.02)
+
+    @classmethod
+    def built_for(cls, inputs: int, units: int, name: str, dtype: Any) -> "Dense":
+        layer = cls(units, kernel_initializer=cls.initializer(), name=name, dtype=dtype)
+        layer.build((None, inputs))
+        return layer
+
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        *outer, width = windows.sizes(inputs)
+        return ops.reshape(super().call(ops.reshape(inputs, (-1, width))), (*outer, self.units))
 
 
 @keras.saving.register_keras_serializable("zoo")
@@ -67,6 +91,12 @@ class BatchNorm(keras.layers.BatchNormalization):
     def _track(self, mean: Any, variance: Any) -> None:
         for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
             moving.assign(moving * self.momentum + value * (1.0 - self.momentum))
+
+
+def check_rate(rate: float) -> float:
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, not {rate!r}.")
+    return rate
 
 
 def freeze_norms(model: keras.Model) -> keras.Model:

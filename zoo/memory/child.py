@@ -21,14 +21,14 @@ from zoo.memory import machine
 from zoo.memory.step import OUT_OF_MEMORY, Measurement, TrainingStep
 from zoo.units import format_bytes, parse_bytes
 
-Measure = Callable[[int | None, int, bool], Measurement]  # `TrainingStep.measure`, wherever it runs
+Measure = Callable[..., Measurement]  # `TrainingStep.measure`, wherever it runs
 
 _PYTHON_OPERATIONS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _KILLED = -getattr(signal, "SIGKILL", 9)
 
 
 def measure_in_child(
-    step: TrainingStep, batch_size: int | None = None, steps: int = 3, cap: int | str | None = None
+    step: TrainingStep, batch_size: int | None = None, steps: int = 3, cap: int | str | None = None, cold: bool = False
 ) -> Measurement:
     """`step.measure` in a fresh process. Raises MemoryError if it needs more than `cap`, or than the machine has.
 
@@ -40,7 +40,7 @@ def measure_in_child(
     """
     cap = None if cap is None else check_cap(parse_bytes(cap))
     with saved(step) as folder, started(folder, cap) as measure:
-        return measure(batch_size, steps, True)
+        return measure(batch_size, steps, True, cold)
 
 
 def check_cap(cap: int) -> int:
@@ -81,10 +81,10 @@ def started(folder: Path, cap: int | None = None) -> Iterator[Measure]:
         subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=log, bufsize=0) as process,
     ):
 
-        def measure(batch_size: int | None, steps: int, timed: bool) -> Measurement:
+        def measure(batch_size: int | None, steps: int, timed: bool, cold: bool = False) -> Measurement:
             assert process.stdin and process.stdout
             with contextlib.suppress(BrokenPipeError):  # it has ended, and its answer or its log says why
-                process.stdin.write(json.dumps([batch_size, steps, timed], default=int).encode() + b"\n")
+                process.stdin.write(json.dumps([batch_size, steps, timed, cold], default=int).encode() + b"\n")
             line = process.stdout.readline()
             if not line and process.wait() != _KILLED:
                 log.seek(0)

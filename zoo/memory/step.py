@@ -62,10 +62,13 @@ class TrainingStep:
         """A context after which weights, statistics and seeds are as they were."""
         return Snapshot(self.variables)
 
-    def measure(self, batch_size: int | None = None, steps: int = 3, timed: bool = True) -> Measurement:
+    def measure(
+        self, batch_size: int | None = None, steps: int = 3, timed: bool = True, cold: bool = False
+    ) -> Measurement:
         """Take `steps` steps in this process, after a first one that is not counted.
 
         Each new size costs time once, to compile. If not `timed`, its first step is counted where the peak allows.
+        If `cold`, it always is, which suits a step that takes far longer than its compiling.
         """
         check_count("steps", steps)
         if not allocator.is_metered():
@@ -79,7 +82,8 @@ class TrainingStep:
         with self.preserved(), allocator.one_free_block(machine.free_host_memory() // 2):
             batch = self.batch(size)
             # Optimising the graph takes memory once, and a GPU's trial of kernels takes it for each size.
-            if size not in self._first_seconds and (timed or allocator.on_gpu() or not self._first_seconds):
+            warms = not cold and (timed or allocator.on_gpu() or not self._first_seconds)
+            if warms and size not in self._first_seconds:
                 self.run(batch)
             for _ in range(steps):
                 allocator.reset_peak()

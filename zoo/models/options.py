@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict
 
 from zoo.blocks import classifier
+from zoo.blocks.layers import check_rate
 from zoo.recompute.policy import Policy, check_policy, suggestion
 
 
@@ -48,8 +49,7 @@ class Options:
                 raise ValueError(f"{defaults['name']} has no option {name!r}.{suggestion(name, known)}")
         options = cls(**{**defaults, **given})
         check_policy(options.checkpoint)
-        if not 0 <= options.dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and below 1, not {options.dropout!r}.")
+        check_rate(options.dropout)
         return options
 
     def head(self, x: Any, dropout: float = 0) -> Any:

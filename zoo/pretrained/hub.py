@@ -32,6 +32,14 @@ def file(source: str | os.PathLike[str], name: str) -> Path:
         ) from error
 
 
+def has(source: str | os.PathLike[str], name: str) -> bool:
+    """Whether a file that the model need not have can be had. Mirrors answer for a missing one in many ways."""
+    try:
+        return bool(file(source, name))
+    except ValueError:
+        return False
+
+
 def config(source: str | os.PathLike[str], name: str = "config.json") -> dict[str, Any]:
     path = file(source, name)
     try:

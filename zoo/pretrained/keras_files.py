@@ -15,6 +15,10 @@ SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json")
 _UNREADABLE = (ValueError, KeyError, OSError, zipfile.BadZipFile)
 
 
+def is_one(weights: str | os.PathLike[str]) -> bool:
+    return str(weights).endswith(SUFFIXES)
+
+
 def load(model: keras.Model, weights: str | os.PathLike[str] | None, application: str | None = None) -> None:
     """Load a builder's `weights=`. `application` names the same network in `keras.applications`, if it is there."""
     if weights is None:

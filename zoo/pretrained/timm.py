@@ -28,8 +28,7 @@ def load(model: keras.Model, weights: Weights | None, architecture: str) -> None
     return transfer(model, _converted(hub.tensors(_source(weights, architecture))), repr(str(weights)))
 
 
-def is_keras_file(weights: Weights) -> bool:
-    return str(weights).endswith(keras_files.SUFFIXES)
+is_keras_file = keras_files.is_one
 
 
 def config(weights: Weights, architecture: str) -> dict[str, Any]:

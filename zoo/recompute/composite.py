@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 # False keeps everything, "speed" keeps convolution and matmul outputs, True keeps as little as the layer can.
+# "memory" keeps as little, and also works piece by piece. A layer with no such way takes it for True.
 UnitPolicy = bool | str
 
 
@@ -33,7 +34,7 @@ def work(multiplications: float, bytes_written: float) -> float:
 
 
 class Composite(keras.Layer):
-    """A layer of one input that knows a better way to recompute itself than being replayed whole.
+    """A layer that knows a better way to recompute itself than being replayed whole. Its costs follow its first input.
 
     The policy is an argument of the call and is stored nowhere, so that models with different policies can share the
     layer.
@@ -42,7 +43,12 @@ class Composite(keras.Layer):
     radius: int | None = None  # if each output depends only on the positions of an image this near, it can be streamed
     action: str | None = None  # what it does, for a printed plan, if the policy does not say it
 
-    def call(self, x: Any, training: bool | None = None, policy: UnitPolicy = False) -> Any:
+    @property
+    def value_bytes(self) -> int:
+        return 2 if self.compute_dtype.endswith("16") else 4
+
+    def call(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """It takes `training` and `policy` by name."""
         raise NotImplementedError
 
     def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[UnitPolicy, Cost]]:

@@ -32,7 +32,7 @@ class Node:
             return {self.outputs[0]: self.operation(values[self.inputs[0]], **options)}
         given = {id(symbol): values[i] for symbol, i in zip(self.call.input_tensors, self.inputs, strict=True)}
         args, kwargs = self.call.arguments.fill_in(given)
-        results = keras.tree.flatten(self.operation(*args, **kwargs, **options))
+        results = keras.tree.flatten(self.operation(*args, **{**kwargs, **options}))
         return dict(zip(self.outputs, results, strict=False))
 
 

@@ -141,11 +141,11 @@ def _on_graph(
     if tiling is not None:
         graph, policy = streaming.streamed(graph, tiling, policy)
     segments, chosen = planner.plan(graph, policy, room)
-    outputs = adapters.functional_of(plain).output
+    outputs, has_tiles = adapters.functional_of(plain).output, tiling is not None or plan.has_tiles(segments)
 
     def run(inputs: list[Any]) -> Any:
         # Without a gradient there is nothing to recompute, but tiles still save memory.
-        if not (sweep.is_enabled() if tiling else sweep.is_wanted()):
+        if not (sweep.is_enabled() if has_tiles else sweep.is_wanted()):
             return None
         values = plan.run(graph, segments, dict(zip(graph.inputs, inputs, strict=True)))
         return keras.tree.pack_sequence_as(outputs, [values[tensor] for tensor in graph.outputs])

@@ -48,6 +48,10 @@ class Replay:
 Segment = Keep | Unit | Replay
 
 
+def has_tiles(segments: Sequence[Segment]) -> bool:
+    return any(has_tiles(s.inside) if isinstance(s, Replay) else s == Unit(s.start, "memory") for s in segments)
+
+
 def run(graph: Graph, segments: Sequence[Segment], values: Values) -> Values:
     """Run consecutive segments on `values`, which is used up. Returns the tensors that later nodes need."""
     for segment in segments:

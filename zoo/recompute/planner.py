@@ -1,5 +1,6 @@
 """Policies are ways to choose the cuts."""
 
+import collections
 import itertools
 import warnings
 from collections.abc import Sequence
@@ -20,17 +21,21 @@ class KeptLayerWarning(UserWarning):
     """Activations are kept although a policy asks for recomputation. The results are still exact."""
 
 
-def warn_kept(name: str, hazard: str) -> None:
-    warnings.warn(f"{name!r} is kept, not recomputed: it {hazard}.", KeptLayerWarning, stacklevel=2)
+def warn_kept(name: str, hazard: str, others: int = 0) -> None:
+    more = f" The same goes for {others} more, which the model's `plan` names." if others else ""
+    warnings.warn(f"{name!r} is kept, not recomputed: it {hazard}.{more}", KeptLayerWarning, stacklevel=2)
 
 
 def plan(graph: Graph, policy: Policy, room: Room | None = None) -> tuple[list[Segment], report.Plan]:
     """What happens to each node, and the same for people to read. A budget comes with its `room`."""
     named = cuts.after_names(graph, policy) if isinstance(policy, tuple) else None
     estimator = Estimator(graph, survey(graph, room.workload if room else None))
+    kept = collections.defaultdict(list)
     for node, facts in zip(graph.nodes, estimator.facts, strict=True):
         if facts.hazard and policy is not False:
-            warn_kept(node.name, facts.hazard)
+            kept[facts.hazard].append(node.name)
+    for hazard, (first, *others) in kept.items():
+        warn_kept(first, hazard, len(others))
     if room is not None:
         segments = within(estimator, room)
     else:
@@ -50,11 +55,12 @@ def by_name(estimator: Estimator, policy: Policy) -> list[Segment]:
         return [_plain(estimator, *span, False) for span in cuts.spans(estimator, ())]
     if policy == "speed":
         return _cheap_operations(estimator, 0, len(estimator.facts))
-    flat = [_replay(estimator, *span, True) for span in cuts.spans(estimator, cuts.for_lowest_peak(estimator, 1))]
+    own: UnitPolicy = True if policy is True else "memory"
+    flat = [_replay(estimator, *span, own) for span in cuts.spans(estimator, cuts.for_lowest_peak(estimator, 1))]
     if policy is True:
         return flat
     links = [
-        nesting.Link([[_plain(estimator, *span, True)]], _is_safe(estimator, *span))
+        nesting.Link([[_plain(estimator, *span, own)]], _is_safe(estimator, *span))
         for span in cuts.spans(estimator, _cuts_for_nesting(estimator))
     ]
     return nesting.lowest_peak(estimator, links, below=estimator.cost(flat).working) or flat
@@ -82,8 +88,7 @@ def budget_links(estimator: Estimator) -> list[nesting.Link]:
     links = []
     for span in cuts.spans(estimator, cuts.refined(estimator, _cuts_for_nesting(estimator), nesting.MAX_LINKS)):
         ways: list[Sequence[Segment]] = [[_plain(estimator, *span, False)], _cheap_operations(estimator, *span)]
-        if estimator.facts[span[0]].options:
-            ways.append([Unit(span[0], True)])
+        ways += [[Unit(span[0], own)] for own in (True, "memory") if own in (estimator.facts[span[0]].options or ())]
         links.append(nesting.Link(ways, _is_safe(estimator, *span)))
     return links
 
@@ -124,7 +129,8 @@ def _is_safe(estimator: Estimator, start: int, stop: int) -> bool:
 
 
 def _plain(estimator: Estimator, start: int, stop: int, policy: UnitPolicy) -> Segment:
-    return Unit(start, policy) if estimator.facts[start].options else Keep(start, stop)
+    options = estimator.facts[start].options
+    return Unit(start, policy if policy in options else True) if options else Keep(start, stop)
 
 
 def _replay(estimator: Estimator, start: int, stop: int, policy: UnitPolicy) -> Segment:

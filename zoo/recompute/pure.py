@@ -44,7 +44,7 @@ class Scope(keras.StatelessScope):
     def get_current_value(self, variable: keras.Variable) -> Tensor:
         if not tracing.in_control_flow_of(self._graph):
             # The function would keep today's values as constants, also for later calls outside any scope.
-            self._refuse(f"uses the weight {variable.path!r} inside a tf.function of its own")
+            self._refuse(f"uses the weight {variable.name!r} inside a tf.function of its own")
         if id(variable) not in self.state_mapping:
             with self._graph.as_default() if self._graph is not tracing.current_graph() else contextlib.nullcontext():
                 self.state_mapping[id(variable)] = self._read(variable)

@@ -58,6 +58,7 @@ def _action(estimator: Estimator, segment: Segment, nested: bool) -> str:
         cheap = not any(own.heavy for own in facts[:-1]) and (not facts[-1].heavy or estimator.pruned(segment.stop))
         return ACTIONS["memory" if nested else "speed" if cheap else True]
     if isinstance(segment, Unit):
-        return estimator.graph.nodes[segment.start].operation.action or ACTIONS[segment.policy]
+        own = "recompute, a few rows at a time" if segment.policy == "memory" else ACTIONS[segment.policy]
+        return estimator.graph.nodes[segment.start].operation.action or own
     hazard = next((own.hazard for own in facts if own.hazard), None)
     return f"keep: it {hazard}" if hazard else ACTIONS[False]

@@ -97,7 +97,7 @@ def _recomputing(layer: keras.Layer, source: keras.Layer, policy: Policy) -> ker
             return base.call(self, *arguments[0], **arguments[1])
 
         if isinstance(self, Composite):
-            return base.call(self, *args, **{**kwargs, "policy": "speed" if policy == "speed" else True})
+            return base.call(self, *args, **{**kwargs, "policy": policy if isinstance(policy, str) else True})
         if not sweep.is_wanted():
             return run((args, kwargs))
         training = adapters.Ambience.current().arguments.get("training") is True

@@ -9,7 +9,7 @@ import keras
 from zoo.backend import allocator, costs, structure, tracing
 from zoo.recompute import adapters, planner, subclassed, twins
 from zoo.recompute.audit import audit
-from zoo.recompute.composite import Cost, UnitPolicy, work
+from zoo.recompute.composite import Composite, Cost, UnitPolicy, work
 from zoo.recompute.estimate import Estimator
 from zoo.recompute.graph import graph_of
 from zoo.recompute.survey import survey
@@ -86,6 +86,8 @@ def _calls(model: keras.Model, room: Room) -> list[_Call]:
         calls.append(_Call(None, *_costs(ops[done:start], whole, None, room)))
         forward, ways = _costs(ops[start:stop], whole, outputs, room)
         planned = _planned(layer, inputs, room) if inputs and adapters.functional_of(layer) else None
+        if inputs and isinstance(layer, Composite):
+            forward, planned = layer.costs(costs.nominal(inputs[0].shape))
         calls.append(_Call(id(layer), forward, planned or ways))
         done = stop
     return [*calls, _Call(None, *_costs(ops[done:], whole, None, room))]

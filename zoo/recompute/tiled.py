@@ -24,7 +24,8 @@ from zoo.backend.windows import Size
 from zoo.recompute import adapters, sweep
 from zoo.recompute.pure import Step, Tensors, refusal
 
-KEY = "window"  # of a tiled step's one input and one output
+KEY = "window"  # of the input that is cut, and of the step's one output
+ORIGIN = "origin"  # of the window's start in the whole input, along each axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +62,15 @@ class Axis:
         return math.ceil(self.before / self.stride)
 
 
-def tiled(step: Step, x: Tensor, axes: Sequence[Axis], rest: Sequence[int], dtype: str) -> Tensor:
+def tiled(
+    step: Step, x: Tensor, axes: Sequence[Axis], rest: Sequence[int], dtype: str, shared: Tensors | None = None
+) -> Tensor:
     """`step` on `x`, tile by tile along the axes after the batch's. Its output ends in the sizes `rest`.
 
+    Every tile also gets the whole of the `shared` tensors, whose gradients are summed as the weights' are.
     The step may read weights. It may not change state or add losses, which it would do once for each tile.
     """
+    shared = shared or {}
     count, lengths = math.prod(axis.count for axis in axes), [axis.window for axis in axes]
 
     def locate(index: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
@@ -80,7 +85,7 @@ def tiled(step: Step, x: Tensor, axes: Sequence[Axis], rest: Sequence[int], dtyp
     def forward(inputs: Tensors) -> Tensors:
         def turn(index: Tensor, state: list[Tensor]) -> list[Tensor]:
             origin, starts, firsts = locate(index)
-            result = step.fn({KEY: windows.take(inputs[KEY], origin, lengths)})[KEY]
+            result = step.fn({**inputs, KEY: windows.take(inputs[KEY], origin, lengths), ORIGIN: origin})[KEY]
             if (scope := adapters.current_scope()).writes or scope.losses:
                 raise refusal(step.name, "changes state or adds a loss, and would for every tile")
             return [windows.add(state[0], windows.only(result, firsts, [axis.tile for axis in axes]), starts)]
@@ -88,16 +93,21 @@ def tiled(step: Step, x: Tensor, axes: Sequence[Axis], rest: Sequence[int], dtyp
         shape = [windows.sizes(inputs[KEY])[0], *(axis.outputs for axis in axes), *rest]
         return {KEY: windows.loop(count, turn, [ops.zeros(shape, dtype)])[0]}
 
-    outputs, record = dataclasses.replace(step, fn=forward).run({KEY: x})
+    outputs, record = dataclasses.replace(step, fn=forward).run({**shared, KEY: x})
     if not sweep.is_wanted() or not autodiff.is_differentiable(outputs[KEY]):
         return outputs[KEY]
     record = dataclasses.replace(record, step=step)
     # A graph prunes a gradient that nobody uses. Eagerly, the image's would be computed for nothing.
     wants_input = autodiff.is_differentiable(x) and (autodiff.is_tracing() or autodiff.is_watched(x))
-    weights = [record.reads[i][1] for i in record.trainable]
+    whole = [*(value for _, value in record.reads), *shared.values()]
+    summed = [
+        *record.trainable,
+        *(i for i in range(len(record.reads), len(whole)) if autodiff.is_differentiable(whole[i])),
+    ]
+    weights = [whole[i] for i in summed]
 
     def backward(upstream: Gradients) -> Gradients:
-        image, *reads = order.barrier([x, *(value for _, value in record.reads)], upstream)
+        image, *reads = order.barrier([x, *whole], upstream)
         given = ops.convert_to_tensor(upstream[0])
 
         def turn(index: Tensor, sums: list[Tensor]) -> list[Tensor]:
@@ -105,8 +115,9 @@ def tiled(step: Step, x: Tensor, axes: Sequence[Axis], rest: Sequence[int], dtyp
             window, values = windows.take(image, origin, lengths), [autodiff.copy(value) for value in reads]
             extents = [axis.outputs - (axis.inputs - axis.window) // axis.stride for axis in axes]
             share = windows.only(windows.take(given, starts, extents), firsts, [axis.tile for axis in axes])
-            sources = [*(values[i] for i in record.trainable), *[window] * wants_input]
-            gradients = autodiff.vjp(lambda: record.replay({KEY: window}, values), sources, [share])
+            sources = [*(values[i] for i in summed), *[window] * wants_input]
+            inputs = {**dict(zip(shared, values[len(record.reads) :], strict=True)), KEY: window, ORIGIN: origin}
+            gradients = autodiff.vjp(lambda: record.replay(inputs, values[: len(record.reads)]), sources, [share])
             new = [total if g is None else total + g for total, g in zip(sums[: len(weights)], gradients, strict=False)]
             return [*new, windows.add(sums[-1], gradients[-1], origin)] if wants_input else new
 

@@ -1,0 +1,84 @@
+"""BERT's weights and tokenizers in the layout of transformers."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import zoo
+from benchmarks.bert import PAIRS, TINY
+from tests.networks import assert_close, normal
+from tests.pretrained_bert import WORDS, tensors, write
+
+
+def test_the_config_decides_the_network(tmp_path):
+    config = {"hidden_act": "gelu_new", "layer_norm_eps": 1e-5, "attention_probs_dropout_prob": 0.3}
+    model = zoo.bert(weights=write(tmp_path, **config))
+    expected = {"heads": 2, "hidden": 12, "activation": "gelu_tanh", "epsilon": 1e-5, "attention_dropout": 0.3}
+    assert expected.items() <= model.get_layer("block1").get_config().items()
+    key = model.get_layer("block1").attention.key.kernel
+    np.testing.assert_array_equal(key, tensors()["bert.encoder.layer.0.attention.self.key.weight"].T)
+    assert zoo.bert(weights=tmp_path, dropout=0).get_layer("block1").attention.dropout == 0
+
+
+def test_a_classifier_is_loaded_if_it_fits(tmp_path):
+    write(tmp_path, tensors() | {"classifier.weight": normal(3, 8), "classifier.bias": normal(3)})
+    assert_close(zoo.bert(weights=tmp_path, classes=3).layers[-1].get_weights(), [normal(3, 8).T, normal(3)])
+    assert not zoo.bert(weights=tmp_path, classes=2).layers[-1].get_weights()[1].any()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "roberta"}, "not a plain BERT encoder: its model_type is 'roberta'"),
+        ({"position_embedding_type": "relative_key"}, "its position_embedding_type is"),
+        ({"hidden_size": None}, "has no hidden_size"),
+        ({"hidden_act": "mish"}, "the activation 'mish'"),
+        ({"num_hidden_layers": 2}, "lacks encoder.layer.1."),
+        ({"intermediate_size": 16}, r"has encoder.layer.0.output.dense.weight in the shape \(8, 12\)"),
+    ],
+)
+def test_what_does_not_fit_is_named(config, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        zoo.bert(weights=write(tmp_path, **config))
+
+
+def test_weights_of_another_size_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="has depth 1, and this model has 2"):
+        zoo.bert_tiny(weights=write(tmp_path))
+    with pytest.raises(ValueError, match=r"encoder\.layer\.1\.x, for which its config\.json leaves no place"):
+        zoo.bert(weights=write(tmp_path, tensors() | {"bert.encoder.layer.1.x": normal(1)}))
+
+
+def test_tokens_segments_and_padding(tmp_path):
+    tokenizer = zoo.tokenizer(write(tmp_path))
+    inputs = tokenizer(["Good CAFÉS", ("a film", "zebra")])
+    assert inputs["token_ids"].tolist() == [[2, 5, 11, 10, 3, 0], [2, 8, 7, 3, 1, 3]]
+    assert inputs["segment_ids"].tolist() == [[0] * 6, [0, 0, 0, 0, 1, 1]]
+    assert inputs["padding_mask"].tolist() == [[1, 1, 1, 1, 1, 0], [1] * 6]
+    assert tokenizer([("a a a a", "film")], length=6)["token_ids"].tolist() == [[2, 8, 8, 3, 7, 3]]
+    assert tokenizer(["a " * 99])["token_ids"].shape == (1, 40)
+    with pytest.raises(TypeError, match="For one sentence"):
+        tokenizer("a film")
+    with pytest.raises(ValueError, match="from 3 to 40 tokens"):
+        zoo.tokenizer(tmp_path, 41)
+
+
+def test_the_casing_is_the_models_own(tmp_path):
+    def first_token():
+        return zoo.tokenizer(tmp_path)(["Good"])["token_ids"][0, 1]
+
+    write(tmp_path, words=[*WORDS, "Good"])
+    assert first_token() == len(WORDS)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": True}))
+    assert first_token() == WORDS.index("good")
+
+
+@pytest.mark.slow
+def test_hidden_states_equal_those_of_transformers():
+    """The file holds `benchmarks.bert.from_transformers(TINY)`."""
+    inputs = zoo.tokenizer(TINY)(PAIRS)
+    with np.load(Path(__file__).with_name("bert_tiny_states.npz")) as theirs:
+        for name, value in (inputs | zoo.bert_tiny(weights=TINY)(inputs)).items():
+            np.testing.assert_allclose(value, theirs[name], atol=1e-4, rtol=0)

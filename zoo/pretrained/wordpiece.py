@@ -1,0 +1,96 @@
+"""From text to BERT's inputs, with the `tokenizers` library."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from zoo.pretrained import hub
+from zoo.pretrained.bert_weights import INPUTS
+
+Text = str | Sequence[str]  # a sentence, or a pair of them
+
+FILE = "tokenizer.json"
+_SPECIAL = ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]")
+
+
+class Tokenizer:
+    """Call it on a list of sentences or of pairs. `zoo.tokenizer` makes one."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, max_length: int) -> None:
+        backend.padding, backend.truncation = None, tokenizers.Truncation(max_length=max_length)
+        self._backend, self._compiled, self.max_length = backend, backend.compile(), max_length
+
+    @property
+    def vocabulary_size(self) -> int:
+        return max(self._compiled.get_vocab().values()) + 1
+
+    def __call__(self, texts: Iterable[Text], length: int | None = None) -> dict[str, np.ndarray]:
+        """BERT's inputs, cut or padded to `length`. Without it, they are padded to the longest."""
+        return self.padded(self.encode(texts, length), length)
+
+    def encode(self, texts: Iterable[Text], length: int | None = None) -> list[tokenizers.Encoding]:
+        """The tokens of each, up to `length` or `max_length` of them. A pair loses the end of its longer part."""
+        if isinstance(texts, str):
+            raise TypeError("Give a list of sentences, or of pairs of them. For one sentence, write [text].")
+        if length is not None and not 3 <= length <= self.max_length:
+            raise ValueError(f"length must be from 3 to this model's {self.max_length}, not {length}.")
+        inputs = [str(text) if isinstance(text, str) else tuple(text) for text in texts]
+        return self._compiled.encode_batch(inputs, truncation=tokenizers.Truncation(length or self.max_length))
+
+    def padded(self, encodings: Sequence[tokenizers.Encoding], length: int | None = None) -> dict[str, np.ndarray]:
+        arrays = np.zeros((3, len(encodings), length or max(map(len, encodings), default=0)), np.int32)
+        arrays[0] = self._compiled.token_to_id("[PAD]") or 0
+        for row, encoding in enumerate(encodings):
+            arrays[:, row, : len(encoding)] = encoding.ids, encoding.type_ids, encoding.attention_mask
+        return dict(zip(INPUTS, arrays, strict=True))
+
+    def to_json(self) -> str:
+        """The content of a tokenizer.json, from whose folder `zoo.tokenizer` makes this one again."""
+        return self._backend.to_str()
+
+
+def tokenizer(weights: str | os.PathLike[str], max_length: int | None = None) -> Tokenizer:
+    """The tokenizer of a Hugging Face name or a folder, from its tokenizer.json or else its vocab.txt.
+
+    It cuts text at `max_length` tokens, which by default is what the model has positions for.
+    """
+    settings = hub.config(weights, "tokenizer_config.json") if hub.has(weights, "tokenizer_config.json") else {}
+    path = hub.file(weights, FILE if hub.has(weights, FILE) else "vocab.txt")
+    try:
+        backend = tokenizers.Tokenizer.from_file(path) if path.name == FILE else _from_vocabulary(path)
+        backend.compile()
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be used: {error}") from error
+    if isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer) and "do_lower_case" in settings:
+        backend.normalizer = tokenizers.normalizers.BertNormalizer(
+            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+            strip_accents=settings.get("strip_accents"),
+            lowercase=bool(settings["do_lower_case"]),
+        )
+    positions = hub.config(weights).get("max_position_embeddings") if hub.has(weights, "config.json") else None
+    if positions is None:
+        positions = backend.truncation.max_length if backend.truncation else 512
+    if max_length is not None and not 3 <= max_length <= positions:
+        raise ValueError(f"{str(weights)!r} takes from 3 to {positions} tokens, not {max_length}.")
+    return Tokenizer(backend, max_length or positions)
+
+
+def _from_vocabulary(path: Path) -> tokenizers.Tokenizer:
+    words = path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")  # splitlines would split some tokens
+    numbers = {word: number for number, word in enumerate(words)}
+    if missing := [word for word in _SPECIAL[:3] if word not in numbers]:
+        raise ValueError(f"it lacks {missing[0]}, so it is not a BERT vocabulary.")
+    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(numbers))
+    # Where no file says whether the model is cased, its words show it.
+    is_cased = any(word.isascii() and word.isalpha() and not word.islower() for word in words)
+    backend.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=not is_cased)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    single: list[dict[str, Any]] = [{"ids": [numbers["[CLS]"]]}, {"seq": "A"}, {"ids": [numbers["[SEP]"]]}]
+    second = [{"seq": "B", "type_id": 1}, {"ids": [numbers["[SEP]"]], "type_id": 1}]
+    backend.post_processor = tokenizers.processors.TemplateProcessing(single, [*single, *second])
+    backend.add_special_tokens([word for word in _SPECIAL if word in numbers])
+    return backend
