@@ -45,11 +45,11 @@ def evaluate(run: PathLike, *, data: PathLike | None = None) -> dict[str, Any]:
 
 
 def predict(run: PathLike, *inputs: PathLike) -> list[dict[str, Any]]:
-    """A row for each input file, and for each file in an input folder. An unreadable one has an `error`."""
+    """A row for each image, where an unreadable one has an `error`; or for each sentence, alone or in a file."""
     if not inputs:
-        raise UserError("Name at least one file or folder after the run.")
+        raise UserError("Name at least one file, folder or sentence after the run.")
     folder = Run(run)
-    return _recipe(folder.config().settings).predict(folder, [Path(path).expanduser() for path in inputs])
+    return _recipe(folder.config().settings).predict(folder, [os.fspath(given) for given in inputs])
 
 
 def export(run: PathLike, *, out: PathLike | None = None) -> Path:

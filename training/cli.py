@@ -19,7 +19,7 @@ from training.flags import JsonFlag, Switch, flag, parse_boolean
 from training.measure.commands import Compare, List, MaxBatch
 from training.output import console, describe, print_csv, print_json, print_scores
 from training.run import Run
-from training.settings import RECIPES, Cifar10, Cifar100, Images
+from training.settings import RECIPES, Cifar10, Cifar100, Images, Text
 
 _OLDER_FLAGS = {
     "--efficient": "--checkpoint",
@@ -39,7 +39,7 @@ _STYLE = (
 class Train(JsonFlag):
     """Train a model, or resume a run."""
 
-    settings: Cifar10 | Cifar100 | Images
+    settings: Cifar10 | Cifar100 | Images | Text
     out: Path | None = None
     """The run folder. Without it, runs/RECIPE."""
     resume: Switch = False
@@ -64,7 +64,7 @@ class Evaluate(_OnRun):
     """Score a run's model on held-out data, overall and by class."""
 
     data: Path | None = None
-    """Where the data is, if it has moved; or other labelled images to score."""
+    """Where the data is, if it has moved; or other labelled data to score."""
 
     def execute(self) -> None:
         (print_json if self.json else print_scores)(api.evaluate(self.run, data=self.data))
@@ -72,10 +72,10 @@ class Evaluate(_OnRun):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Predict(_OnRun):
-    """Classify images with a run's model, and print a CSV table."""
+    """Classify images or text with a run's model, and print a CSV table."""
 
-    inputs: Positional[Annotated[list[Path], tyro.conf.arg(metavar="INPUT [INPUT ...]")]]
-    """Image files, or folders of them."""
+    inputs: Positional[Annotated[list[str], tyro.conf.arg(metavar="INPUT [INPUT ...]")]]
+    """Image files, or folders of them; or sentences, .txt files and tables."""
     out: Path | None = None
     """Write the table to this new file instead, in the encoding that Excel expects."""
 
@@ -88,13 +88,13 @@ class Predict(_OnRun):
                 print_csv(rows, file)
         if self.json or self.out is None:
             (print_json if self.json else print_csv)(rows)
-        if errors := [row["error"] for row in rows if row["error"]]:
+        if errors := [row["error"] for row in rows if row.get("error")]:
             raise UserError(f"{len(errors)} of {len(rows)} files were not classified. {errors[0]}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Export(_OnRun):
-    """Write a run's model as a SavedModel that takes raw images."""
+    """Write a run's model as a SavedModel that takes raw images, or tokens."""
 
     out: Path | None = None
     """The folder to write. Without it, RUN/saved_model."""

@@ -97,7 +97,7 @@ class JsonFlag:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     depth: int | None = None
-    """Layers in densenet_cifar."""
+    """Layers in densenet_cifar, or blocks in bert."""
     growth_rate: int | None = None
     """Channels that each layer of densenet_cifar adds."""
     bottleneck: OptionalBoolean = None

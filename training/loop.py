@@ -38,6 +38,9 @@ class Loop:
         """Train, and return the last row of metrics."""
         progress = self._progress
         self._run.write_config(Config(self._settings, self._trainer.resolved))
+        for name, content in self._trainer.files.items():
+            with replacing(self._run.folder / name) as path:
+                path.write_text(content, encoding="utf-8")
         if progress.step:
             console.print(f"Resuming after step {progress.step} of {self._total_steps}.")
         try:

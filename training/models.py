@@ -27,6 +27,8 @@ def create_model(
     With no `precision`, a file keeps its own. With `compiled`, it also keeps its optimizer and loss.
     """
     try:
+        if is_bert(name) and "input_shape" in options:
+            raise UserError(f"{name} is a model of text, not of images. It goes with `zoo train text` and --length.")
         if name in zoo.list_models():
             with _building_in(precision):
                 return zoo.create(name, **options)
@@ -42,6 +44,10 @@ def create_model(
         return model if policy is None else zoo.checkpoint(model, policy)
     except ValueError as error:
         raise UserError(str(error)) from error
+
+
+def is_bert(name: str) -> bool:
+    return name.startswith("bert") and name in zoo.list_models()
 
 
 def applications() -> dict[str, Callable[..., keras.Model]]:

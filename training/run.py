@@ -74,7 +74,7 @@ class Run:
         if self.config_path.exists():
             self.config()  # a run that failed before its first snapshot may be replaced; another's file may not
         else:
-            outputs.append(self.steps_path)
+            outputs += [self.steps_path, self.folder / "tokenizer.json"]
         for path in outputs:
             if path.exists():
                 raise UserError(f"A new run would overwrite {path}. Choose another --out.")

@@ -6,7 +6,8 @@ import functools
 import os
 import zipfile
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
@@ -15,9 +16,12 @@ import zoo
 from training.errors import UserError
 from training.flags import Precision, Xla, is_amount
 from training.output import console
-from training.run import Run
+from training.run import Config, Run
 from training.settings import Settings
 
+_Example = TypeVar("_Example")
+
+WEIGHT_DECAY = 0.01
 FREE_THE_DEVICE = "Stop other work on the device, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
 OTHER_DATA = "These are not the images that the run was started on. Give --data the original ones."
 
@@ -61,6 +65,12 @@ def largest_batch(model: keras.Model, step: Step, examples: int) -> int:
     return report.batch_size
 
 
+def batch_size(asked: int | str, plain: keras.Model, policy: Any, step: Step, examples: int) -> int:
+    """`--batch-size` as a number."""
+    size = largest_batch(with_policy(plain, policy, 1, step), step, examples) if isinstance(asked, str) else asked
+    return at_most_all(size, examples)
+
+
 def at_most_all(batch_size: int, examples: int) -> int:
     if batch_size > examples:
         console.print(f"A batch of {batch_size} exceeds the training set, so the batch is the whole set.")
@@ -76,6 +86,27 @@ def load_model(run: Run) -> keras.Model:
             return zoo.checkpoint(keras.models.load_model(run.model_path, compile=False, safe_mode=True), False)
     except (ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
         raise UserError(f"{run.model_path} cannot be loaded. `zoo train --resume` writes it again.") from error
+
+
+def held_out_again(
+    everything: list[_Example], again: Any, config: Config, data: str | None, noun: str
+) -> list[_Example]:
+    """What `evaluate` scores of data without a split, which `again` is under the run's own: that part, or else all."""
+    if again.digest() == config.resolved["data_sha256"]:
+        return again.held_out
+    if Path(data or "").resolve() == Path(config.settings.data or "").resolve():
+        raise UserError(
+            f"{data} has changed since the run began, so its held-out {noun} cannot be told from the others. "
+            f"Give --data the original {noun}, or new ones only."
+        )
+    console.print(f"These are not the run's {noun}, so all {len(everything):,} are scored.")
+    return everything
+
+
+def adamw(precision: Precision, **options: Any) -> keras.Optimizer:
+    adam = keras.optimizers.AdamW(weight_decay=WEIGHT_DECAY, **options)
+    adam.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
+    return with_loss_scaling(adam, precision)
 
 
 def with_loss_scaling(optimizer: keras.Optimizer, precision: Precision) -> keras.Optimizer:

@@ -14,7 +14,7 @@ from training.errors import UserError
 from training.flags import BatchSize, Checkpoint, ModelFlags, OptionalBatchSize, Precision, Xla, flag
 
 # These change where a run reads, when it stops, and its memory and time, but not its results.
-_MAY_CHANGE = {"data", "path_column", "label_column", "checkpoint", "tile", "xla"}
+_MAY_CHANGE = {"data", "path_column", "text_column", "pair_column", "label_column", "checkpoint", "tile", "xla"}
 _MAY_CHANGE |= {"max_steps", "snapshot_minutes", "tensorboard"}
 
 
@@ -171,7 +171,42 @@ class Images(Settings):
         }
 
 
-RECIPES: dict[str, type[Settings]] = {settings.recipe: settings for settings in (Cifar10, Cifar100, Images)}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Text(Settings):
+    """Fine-tune BERT to classify sentences, or pairs of them."""
+
+    recipe = "text"
+    module = "training.recipes.text"
+
+    data: Annotated[str | None, tyro.conf.arg(metavar="PATH|NAME")] = None
+    """A GLUE folder, a CSV, TSV or JSON Lines file, or a tensorflow-datasets name."""
+    model: str = "bert"
+    """bert_tiny, bert_base or bert_large; or bert, which has the size of its weights."""
+    batch_size: BatchSize = 32
+    """Examples in a step; max finds the most that fit."""
+    epochs: int = 3
+    """The length of the run, to which the schedule is scaled."""
+    weights: str | None = None
+    """A Hugging Face name or a folder. Without it, Google's uncased weights of the model's size."""
+    length: int | None = None
+    """Tokens at which text is cut. Without it, as many as the model has positions for."""
+    validation: float = 0.1
+    """The share of each class to hold out, if the data has no split of its own."""
+    text_column: str | None = None
+    """The heading of the text, if it is not one like text, sentence or premise."""
+    pair_column: str | None = None
+    """The heading of a second text, if it is not one like sentence2 or hypothesis."""
+    label_column: str | None = None
+    """The heading of the labels, if it is not one like label or class."""
+
+    def _rules(self) -> dict[str, tuple[bool, str]]:
+        return super()._rules() | {
+            "length": (self.length is None or (_is_count(self.length) and self.length > 4), "a whole number above 4"),
+            "validation": (0 < self.validation < 1, "a share between 0 and 1"),
+        }
+
+
+RECIPES: dict[str, type[Settings]] = {settings.recipe: settings for settings in (Cifar10, Cifar100, Images, Text)}
 
 
 def settings_for(recipe: str, given: Mapping[str, Any]) -> Settings:

@@ -45,6 +45,21 @@ def augmented_batch(examples: Examples, batch_size: int, seed: int, step: int, f
     return Examples(images, examples.labels[chosen])
 
 
+def grouped(order: np.ndarray, groups: np.ndarray, batch_size: int) -> list[tuple[np.ndarray, int]]:
+    """Batches that mix no groups: each one's indices, and how many are new. They are ordered as their first ones are.
+
+    A group's last batch is topped up from its first, so that all of its batches have one shape.
+    """
+    batches = {}
+    for group in np.unique(groups):
+        places = np.flatnonzero(groups[order] == group)
+        size = min(batch_size, len(places))
+        for start in range(0, len(places), size):
+            chosen = order[places.take(np.arange(start, start + size), mode="wrap")]
+            batches[places[start]] = chosen, min(size, len(places) - start)
+    return [batches[place] for place in sorted(batches)]
+
+
 @functools.lru_cache(maxsize=1)
 def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, ORDER, epoch]).permutation(count)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from training.data import threads
-from training.data.batches import AUGMENTATION, Examples, shuffled
+from training.data.batches import AUGMENTATION, Examples, grouped, shuffled
 from training.flags import Flip
 
 _PIXELS_AHEAD = 2**24  # a batch of small images, or one large image
@@ -36,31 +36,20 @@ class Feed:
 
     def in_order(self) -> Iterator[Examples]:
         """Every image once. Those that top a batch up come last in it, and have no label."""
-        batches = self._batches(np.arange(len(self.labels)))
+        batches = grouped(np.arange(len(self.labels)), self._groups, self._batch_size)
         loaded = self._loaded([chosen for chosen, _ in batches], lambda index: self._load(self._paths[index]))
         for (_, new), batch in zip(batches, loaded, strict=True):
             yield Examples(batch.images, batch.labels[:new])
 
     def augmented(self, seed: int, epoch: int, positions: range, flip: Flip) -> Iterator[Examples]:
         """These batches of the epoch, which wraps around. They depend on the arguments alone."""
-        batches = self._batches(shuffled(len(self.labels), seed, epoch))
+        batches = grouped(shuffled(len(self.labels), seed, epoch), self._groups, self._batch_size)
         coins = np.random.default_rng([seed, AUGMENTATION, epoch]).random((len(self.labels), 2)) < 0.5
 
         def load(index: int) -> np.ndarray:
             return np.flip(self._load(self._paths[index]), tuple(axis for axis in _AXES[flip] if coins[index, axis]))
 
         return self._loaded([batches[position % len(batches)][0] for position in positions], load)
-
-    def _batches(self, order: np.ndarray) -> list[tuple[np.ndarray, int]]:
-        """Each batch's indices, and how many of them are new. They are ordered as their first images are."""
-        batches = {}
-        for group in range(self._groups.max() + 1):
-            places = np.flatnonzero(self._groups[order] == group)
-            size = min(self._batch_size, len(places))
-            for start in range(0, len(places), size):
-                chosen = order[places.take(np.arange(start, start + size), mode="wrap")]
-                batches[places[start]] = chosen, min(size, len(places) - start)
-        return [batches[place] for place in sorted(batches)]
 
     def _loaded(self, batches: list[np.ndarray], load: Callable[[int], np.ndarray]) -> Iterator[Examples]:
         images = threads.map_ahead(load, itertools.chain.from_iterable(batches), self._ahead)

@@ -3,12 +3,11 @@
 import collections
 import dataclasses
 import os
-import re
-import unicodedata
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from training.data import images, table, tfds
+from training.data.labels import LABEL_COLUMN, SPLIT_COLUMN, SPLITS, composed, held_out_split, refuse_respelt
 from training.errors import UserError, listed
 from training.output import console
 
@@ -16,14 +15,6 @@ PATH_COLUMN = table.Column(
     ("path", "file", "image", "filename", "filepath", "image path", "image name", "image file", "image id", "img"),
     "--path-column",
 )
-LABEL_COLUMN = table.Column(("label", "class", "category", "class name", "labels", "target"), "--label-column")
-
-_SPLIT_COLUMN = table.Column(("split", "subset"), required=False)
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 class Item(NamedTuple):
@@ -54,48 +45,32 @@ def load(data: str, path_column: str | None = None, label_column: str | None = N
             f"{data} does not exist, and is not a name in tensorflow-datasets. "
             "Give --data a folder of class folders, or a CSV of paths and labels."
         )
-    _refuse_respelt({item.label for items in splits.values() for item in items}, data)
-    held_out = splits.get("validation") or splits.get("test", [])
-    if "test" in splits and "validation" in splits:
-        console.print("The validation split is the held-out one. The test split is not used.")
+    refuse_respelt({item.label for items in splits.values() for item in items}, data)
+    held_out = splits.get(held_out_split(splits), [])
     return Listing(*(sorted(items, key=_place) for items in (splits.get("train", []), held_out)))
 
 
 def _place(item: Item) -> tuple[str, list[str]]:
-    return item.label, [_composed(part) for part in item.path.parts]
-
-
-def _composed(text: str) -> str:
-    """macOS stores é as e and an accent."""
-    return unicodedata.normalize("NFC", text)
-
-
-def _refuse_respelt(labels: set[str], data: str) -> None:
-    seen: dict[str, str] = {}
-    for label in sorted(labels):
-        plain = re.sub(r"\.0*$", "", " ".join(unicodedata.normalize("NFKC", label).split()))  # 1.0 is 1
-        key = plain.casefold() if len(plain) > 1 else plain  # a data set of characters has both A and a
-        if (other := seen.setdefault(key, label)) != label:
-            raise UserError(f"{data} has the classes {other!r} and {label!r}. Spell them alike, or rename one.")
+    return item.label, [composed(part) for part in item.path.parts]
 
 
 def _from_folders(root: Path) -> dict[str, list[Item]]:
     paths = {path: path.relative_to(root).parts for path in images.images_in(root)}
     tops = {parts[0] for parts in paths.values() if len(parts) > 1}
-    is_split = any(_SPLITS.get(top.lower()) == "train" for top in tops)
-    if is_split and (others := sorted(top for top in tops if top.lower() not in _SPLITS)):
-        if not any(len(parts) > 2 and parts[0].lower() in _SPLITS for parts in paths.values()):
+    is_split = any(SPLITS.get(top.lower()) == "train" for top in tops)
+    if is_split and (others := sorted(top for top in tops if top.lower() not in SPLITS)):
+        if not any(len(parts) > 2 and parts[0].lower() in SPLITS for parts in paths.values()):
             is_split = False  # a class that is called train
         else:
             console.print(f"Skipping {', '.join(others)} in {root}: not called train, val or test.")
 
     splits, loose = collections.defaultdict(list), []
     for path, parts in paths.items():
-        split, inner = (_SPLITS.get(parts[0].lower()), parts[1:]) if is_split else ("train", parts)
+        split, inner = (SPLITS.get(parts[0].lower()), parts[1:]) if is_split else ("train", parts)
         if len(inner) < 2:
             loose.append(path)
         elif split:
-            splits[split].append(Item(_composed(os.fsencode(inner[0]).decode(errors="replace")), path))
+            splits[split].append(Item(composed(os.fsencode(inner[0]).decode(errors="replace")), path))
     if not splits:
         raise UserError(
             f"The images in {root} are not in class folders. "
@@ -110,8 +85,8 @@ def _from_table(path: Path, path_column: str | None, label_column: str | None) -
     columns = {"path": PATH_COLUMN.called(path_column), "label": LABEL_COLUMN.called(label_column)}
     finder, problems = _Finder(path.parent), []
     entries: dict[Path, tuple[str, str, int]] = {}
-    for line, cells in table.read(path, {**columns, "split": _SPLIT_COLUMN}):
-        split, label = _SPLITS.get(cells.get("split", "train").lower()), _composed(cells["label"])
+    for line, cells in table.read(path, {**columns, "split": SPLIT_COLUMN}):
+        split, label = SPLITS.get(cells.get("split", "train").lower()), composed(cells["label"])
         found = finder.find(cells["path"])
         if split is None:
             problems.append(f"line {line}: the split is {cells['split']!r}, and not train, val or test")
@@ -138,10 +113,10 @@ class _Finder:
     def find(self, cell: str) -> list[Path]:
         if os.path.isfile(exact := self._folder / os.path.expanduser(cell)):  # noqa: PTH111, PTH113 (these never raise)
             return [Path(os.path.normpath(exact))]
-        written = PureWindowsPath(_composed(cell).casefold())  # which takes either kind of slash
+        written = PureWindowsPath(composed(cell).casefold())  # which takes either kind of slash
         found = []
         for path in self._index().get(written.name, []):
-            ours = PureWindowsPath(_composed(str(path.relative_to(self._folder))).casefold()).parent.parts
+            ours = PureWindowsPath(composed(str(path.relative_to(self._folder))).casefold()).parent.parts
             # A path from another machine ends with ours. A relative one may leave out our first folders.
             longer, shorter = (written.parent.parts, ours) if written.anchor else (ours, written.parent.parts)
             if not shorter or longer[-len(shorter) :] == shorter:
@@ -153,5 +128,5 @@ class _Finder:
             self._by_name = collections.defaultdict(list)
             for path in filter(images.is_image, images.files_in(self._folder)):
                 for name in (path.name, path.stem):
-                    self._by_name[_composed(name).casefold()].append(path)
+                    self._by_name[composed(name).casefold()].append(path)
         return self._by_name

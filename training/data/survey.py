@@ -1,16 +1,13 @@
 """A pass over every listed image before training, so that no bad file turns up hours into it."""
 
-import collections
 import dataclasses
 import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import rich.progress
 
-from training.data import images, threads
-from training.data.batches import SPLIT
+from training.data import images, labels, threads
 from training.data.contrast import Contrast
 from training.data.labelled import Item, Listing
 from training.errors import UserError, listed
@@ -61,11 +58,7 @@ def prepare(listing: Listing, contrast: Contrast, share: float, seed: int) -> Da
 
 
 def require_known(items: Sequence[Item], class_names: Sequence[str]) -> None:
-    if unknown := sorted({item.label for item in items} - {*class_names}):
-        raise UserError(
-            f"The held-out images have the class {unknown[0]!r}, which is not among the training classes "
-            f"({', '.join(class_names[:20])}{', ...' if class_names[20:] else ''}). Rename it, or leave it out."
-        )
+    labels.require_known((item.label for item in items), class_names, "images")
 
 
 def inspect(items: Sequence[Item], contrast: Contrast) -> list[File]:
@@ -99,14 +92,6 @@ def inspect(items: Sequence[Item], contrast: Contrast) -> list[File]:
 
 def split(files: Sequence[File], share: float, seed: int) -> Dataset:
     """Hold out `share` of each class: at least one image, and never all. Copies of a file stay together."""
-    classes = collections.defaultdict(set)
-    for file in files:
-        classes[file.item.label].add(file.sha256)
-    random, held = np.random.default_rng([seed, SPLIT]), set()
-    for label, digests in sorted(classes.items()):
-        count = min(max(1, round(share * len(digests))), len(digests) - 1)
-        held |= {(label, digest) for digest in random.permutation(sorted(digests))[:count].tolist()}
-    return Dataset(
-        [file for file in files if (file.item.label, file.sha256) not in held],
-        [file for file in files if (file.item.label, file.sha256) in held],
-    )
+    held = labels.held_out([(file.item.label, file.sha256) for file in files], share, seed)
+    pairs = list(zip(files, held, strict=True))
+    return Dataset([file for file, out in pairs if not out], [file for file, out in pairs if out])

@@ -1,16 +1,20 @@
-"""The one reader of users' tables: CSV and TSV, as people and spreadsheets save them."""
+"""The one reader of users' tables: CSV, TSV and JSON Lines, as people and spreadsheets save them."""
 
 import codecs
+import contextlib
 import csv
 import dataclasses
 import io
 import itertools
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from training.errors import UserError
 from training.output import console
+
+MAX_BYTES = 2**30  # a table is read into memory whole
 
 _DELIMITERS = "\t,;|"
 _MAX_TITLE_ROWS = 50
@@ -48,10 +52,18 @@ class Row(NamedTuple):
     """By the caller's names for the columns, stripped. An optional column that the table lacks is left out."""
 
 
-def read(path: Path, columns: Mapping[str, Column]) -> list[Row]:
-    """The rows below the header, which is the first row that names every required column."""
-    text = _decode(path)
-    delimiter, header_line, header = _find_header(path, text, columns)
+def read(path: Path, columns: Mapping[str, Column], header: Sequence[str] | None = None) -> list[Row]:
+    """The rows below the header, which is the first row that names every required column.
+
+    `header` stands in for that of a TSV which has none.
+    """
+    text = _decode(path, tell=True)
+    if _is_json(path, text):
+        delimiter, (header_line, header, records) = "", _from_json(path, text, columns)
+    else:
+        delimiter, header_line, header = ("\t", 0, list(header)) if header else _find_header(path, text, columns)
+        with _cells_of_any_size():
+            records = _body(path, text, delimiter, header_line, len(header))
     positions = {}
     for name, column in columns.items():
         found = column.positions(header)
@@ -65,7 +77,7 @@ def read(path: Path, columns: Mapping[str, Column]) -> list[Row]:
             positions[name] = found[0]
 
     rows = []
-    for line, cells in _body(path, text, delimiter, header_line, len(header)):
+    for line, cells in records:
         if any(cells[len(header) :]):
             raise UserError(
                 f"{path}, line {line}: there are {len(cells)} cells under {len(header)} headings. "
@@ -83,7 +95,23 @@ def read(path: Path, columns: Mapping[str, Column]) -> list[Row]:
     return rows
 
 
-def _decode(path: Path) -> str:
+def has(path: Path, columns: Mapping[str, Column]) -> bool:
+    """Whether the table has a header with every required column."""
+    text = _decode(path)
+    try:
+        return bool((_from_json if _is_json(path, text) else _find_header)(path, text, columns))
+    except UserError:
+        return False
+
+
+def lines(path: Path) -> Iterator[str]:
+    """The lines of a text file, in any encoding that a table may have."""
+    return iter(io.StringIO(_decode(path), newline=None))
+
+
+def _decode(path: Path, tell: bool = False) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is larger than {MAX_BYTES // 2**30} GiB, the limit for a table. Use a part of it.")
     content = path.read_bytes()
     if content.startswith(_WORKBOOKS):
         raise UserError(f'{path} is a workbook or an archive. Save the sheet as "CSV UTF-8", or unpack the archive.')
@@ -94,7 +122,7 @@ def _decode(path: Path) -> str:
         text = content.decode(encoding)
     except UnicodeDecodeError:
         text = content.decode("cp1252", errors="replace")
-        if "\0" not in text:
+        if tell and "\0" not in text:
             console.print(
                 f'Note: {path} is not UTF-8, so it is read as Windows-1252. If wrong, save it as "CSV UTF-8".'
             )
@@ -103,8 +131,65 @@ def _decode(path: Path) -> str:
     return text.replace("\ufeff", "").rstrip("\x1a")
 
 
+def _is_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson", ".json") or text.lstrip()[:2] == '{"'
+
+
+def _from_json(path: Path, text: str, columns: Mapping[str, Column]) -> tuple[int, list[str], list[_Record]]:
+    """The first line, the keys, and the objects as rows. They are one to a line, or else in one array."""
+    is_array = text.lstrip().startswith("[")
+    objects: list[tuple[int, Any]] = []
+    for line, source in enumerate([text] if is_array else io.StringIO(text, newline=None), 1):
+        try:
+            parsed: Any = json.loads(source, parse_int=str, parse_float=str) if source.strip() else {}
+        except (json.JSONDecodeError, RecursionError) as error:
+            where, fault = getattr(error, "lineno", 1) if is_array else line, getattr(error, "msg", "")
+            raise UserError(f"{path}, line {where} is not JSON: {fault}. Write one object on each line.") from error
+        objects += enumerate(parsed, 1) if is_array else [(line, parsed)] * (parsed != {})
+    if not objects:
+        raise UserError(f"{path} is empty.")
+    if odd := [line for line, each in objects if not isinstance(each, dict)]:
+        raise UserError(f'{path}, line {odd[0]} is not an object. Write each as {{"text": ..., "label": ...}}.')
+    header = list(dict.fromkeys(key for _, each in objects for key in each))
+    _require(path, objects[0][0], header, columns)
+    wanted = {header[at] for column in columns.values() for at in column.positions(header)}
+
+    def cell(line: int, key: str, value: object) -> str:
+        if isinstance(value, list | dict) and key in wanted:
+            raise UserError(f"{path}, line {line}: {key!r} holds several values, and must hold one.")
+        return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value).strip()
+
+    return (
+        objects[0][0],
+        header,
+        [(line, [cell(line, k, each.get(k)) for k in header]) for line, each in objects],
+    )
+
+
+@contextlib.contextmanager
+def _cells_of_any_size() -> Iterator[None]:
+    before = csv.field_size_limit(MAX_BYTES)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _lacks(cells: list[str], columns: Mapping[str, Column]) -> list[str]:
+    return [name for name, column in columns.items() if column.required and not column.positions(cells)]
+
+
+def _require(path: Path, line: int, header: list[str], columns: Mapping[str, Column]) -> None:
+    if missing := _lacks(header, columns):
+        column = columns[missing[0]]
+        way_out = f"Name it with {column.flag}, or add" if column.flag else "Add"
+        raise UserError(
+            f"{path} has no {missing[0]} column: line {line} has {', '.join(repr(cell[:40]) for cell in header[:12])}. "
+            f"{way_out} a header row that calls it {' or '.join(map(repr, column.headings[:3]))}."
+        )
+
+
 def _find_header(path: Path, text: str, columns: Mapping[str, Column]) -> tuple[str, int, list[str]]:
-    required = {name: column for name, column in columns.items() if column.required}
     lines = itertools.islice(enumerate(io.StringIO(text, newline=None), 1), _MAX_TITLE_ROWS)
     candidates = [
         (delimiter, number, cells)
@@ -115,17 +200,8 @@ def _find_header(path: Path, text: str, columns: Mapping[str, Column]) -> tuple[
     if not candidates:
         raise UserError(f"{path} is empty.")
 
-    def lacks(cells: list[str]) -> list[str]:
-        return [name for name, column in required.items() if not column.positions(cells)]
-
-    best = min(candidates, key=lambda each: (len(lacks(each[2])), -len(each[2]) if lacks(each[2]) else 0))
-    if missing := lacks(best[2]):
-        column = required[missing[0]]
-        way_out = f"Name it with {column.flag}, or add" if column.flag else "Add"
-        raise UserError(
-            f"{path} has no {missing[0]} column: line {best[1]} has {', '.join(map(repr, best[2][:12]))}. "
-            f"{way_out} a header row that calls it {' or '.join(map(repr, column.headings[:3]))}."
-        )
+    best = min(candidates, key=lambda each: (count := len(_lacks(each[2], columns)), -len(each[2]) if count else 0))
+    _require(path, best[1], best[2], columns)
     return best
 
 
@@ -144,8 +220,9 @@ def _body(path: Path, text: str, delimiter: str, header_line: int, width: int) -
         if literal is None:
             raise UserError(f"{path}, {error}. Close the quote, and write a quote inside a cell twice.") from error
         return literal
-    # If each line is a whole row, a quote that runs over lines has swallowed rows.
-    return literal if literal and any("\n" in cell for _, cells in quoted for cell in cells) else quoted
+    # If each line is a whole row, a quote that runs over a line's or a cell's end has swallowed what follows.
+    swallowed = any(len(cells) != width or any("\n" in cell for cell in cells) for _, cells in quoted)
+    return literal if literal and swallowed else quoted
 
 
 def _records(text: str, delimiter: str, first_line: int = 1, strict: bool = True) -> Iterator[_Record]:

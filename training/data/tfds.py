@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +102,33 @@ def _write_files(builder: Any, image: str, label: str, folder: Path) -> None:
                     name = f"{split}-{index:08}.{'png' if content.startswith(_PNG) else 'jpg'}"
                     (folder / name).write_bytes(content)
                     rows.writerow([name, names[number], split])
+
+
+def labelled_texts(
+    name: str, keys: Sequence[str], firsts: Sequence[str], label: str | None
+) -> dict[str, list[tuple[tuple[str, ...], str]]]:
+    """The (texts, label) of data set `name`, by split. Unless `keys` says, a feature in `firsts` starts a pair."""
+    with prepared(name, None) as builder:
+        features, kinds = builder.info.features, library().features
+        of_text = [key for key in features.keys() if isinstance(features[key], kinds.Text)]  # noqa: SIM118 (no mapping)
+        of_class = [key for key in features.keys() if isinstance(features[key], kinds.ClassLabel)]  # noqa: SIM118
+        keys = keys or sorted(of_text, key=lambda key: key not in firsts)
+        label = label or ("label" if "label" in of_class or len(of_class) != 1 else of_class[0])
+        if not 0 < len(keys) < 3 or not {*keys} <= {*of_text} or label not in of_class:
+            raise UserError(
+                f"{name} has the texts {of_text} and the class labels {of_class}. Choose one or two texts and a label "
+                "with --text-column, --pair-column and --label-column."
+            )
+        names, splits = features[label].names, {}
+        for split in sorted(builder.info.splits.keys() & {"train", "validation", "validation_matched", "test"}):
+            examples = [
+                (tuple(each[key].decode(errors="replace") for key in keys), names[each[label]])
+                for each in builder.as_dataset(split=split).as_numpy_iterator()
+                if each[label] >= 0  # a test split may have its labels withheld
+            ]
+            if examples:
+                splits[split.removesuffix("_matched")] = examples
+    return splits
 
 
 def library() -> Any:

@@ -52,6 +52,8 @@ class OnModel(JsonFlag, ModelFlags):
     """A name from `zoo list`, or a .keras file."""
     image_size: ImageSize = None
     """Height and width of the input. Without it, the model's own."""
+    length: int | None = None
+    """Tokens in each example, for a model of sequences. Without it, 128 for BERT."""
     classes: int | None = None
     """Outputs of the classifier. Without it, the model's own."""
     precision: Precision | None = None

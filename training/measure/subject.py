@@ -9,8 +9,11 @@ import keras
 from training import models
 from training.errors import UserError
 from training.measure.commands import OnModel
+from zoo.models.bert import Config
 from zoo.recompute import samples
 from zoo.units import parse_bytes
+
+_LENGTH = 128
 
 
 def model_and_shape(flags: OnModel, **options: Any) -> tuple[keras.Model, tuple[int | None, ...] | None]:
@@ -20,6 +23,13 @@ def model_and_shape(flags: OnModel, **options: Any) -> tuple[keras.Model, tuple[
     if isinstance(flags.image_size, list):
         options["input_shape"] = (*flags.image_size, 3)
         shape = (*flags.image_size, None)  # a file has its own channels
+    if flags.length is not None and (flags.length < 1 or flags.image_size is not None):
+        raise UserError("--length must be a whole number above 0, and cannot go with --image-size.")
+    if models.is_bert(flags.model):
+        shape = (flags.length or _LENGTH,)
+        options |= {"max_length": max(shape[0], Config.max_length), "classes": 2}
+    elif flags.length is not None:
+        shape = (flags.length,)
     if flags.classes is not None:
         options["classes"] = flags.classes
     keras.utils.set_random_seed(0)
@@ -53,6 +63,10 @@ def _unfit(flags: OnModel, declared: Any) -> str:
     takes = f"{flags.model} takes " + " and ".join(f"{x.dtype} of shape {x.shape[1:]}" for x in inputs)
     if isinstance(flags.image_size, list):
         return f"{takes}, which --image-size {'x'.join(map(str, flags.image_size))} does not fit. {from_python}"
+    if flags.length is not None:
+        return f"{takes}, which --length {flags.length} does not fit. {from_python}"
+    if any(x.shape[1:] == (None,) for x in inputs):
+        return f"{takes}, and memory depends on the sizes that are None. Give --length."
     if any(len(x.shape) == 4 and None in x.shape[1:3] for x in inputs):
         return f"{takes}, and memory depends on the sizes that are None. Give --image-size."
     return f"{takes}, which this command cannot make up. {from_python}"

@@ -17,6 +17,8 @@ class Trainer(Protocol):
     """All that a step changes, in a fixed order. A snapshot holds their values."""
     resolved: dict[str, Any]
     """Plain data for config.json, which the trainer is given back when the run resumes."""
+    files: dict[str, str]
+    """Text files for the run folder, by name."""
     steps_per_epoch: int
 
     def train_step(self, step: int) -> dict[str, float]:
@@ -36,6 +38,6 @@ class Recipe(Protocol):
 
     def evaluate(self, run: Run, data: str | None) -> dict[str, Any]: ...
 
-    def predict(self, run: Run, inputs: Sequence[Path]) -> list[dict[str, Any]]: ...
+    def predict(self, run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]: ...
 
     def export(self, run: Run, target: Path) -> None: ...

@@ -41,7 +41,9 @@ class Trainer:
         with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
             plain, step = _model(settings, data), runtime.Step(cifar.SHAPE, _optimizer(settings), xla)
             self.resolved = resolved or {
-                "batch_size": _batch_size(settings, plain, step, data),
+                "batch_size": runtime.batch_size(
+                    settings.batch_size, plain, settings.checkpoint, step, len(data.train.labels)
+                ),
                 "class_names": data.class_names,
                 **_CHANNEL_MOMENTS[settings.recipe],
                 "data_sha256": data.digest(),
@@ -54,6 +56,7 @@ class Trainer:
             )
         self._infer = classifier.inference(self.model, standardize, xla)
         self.variables: Sequence[Any] = [*self.model.variables, *optimizer.variables]  # `weights` lacks dropout's seeds
+        self.files: dict[str, str] = {}
         self.steps_per_epoch = math.ceil(len(data.train.labels) / batch_size)
         self._schedule = StepSchedule.scaled(batch_size, settings.epochs, self.steps_per_epoch, settings.learning_rate)
         console.print(
@@ -82,7 +85,7 @@ def evaluate(run: Run, data: str | None) -> dict[str, Any]:
         return classifier.score(infer, batches).report(config.resolved["class_names"])
 
 
-def predict(run: Run, inputs: Sequence[Path]) -> list[dict[str, Any]]:
+def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
     resolved = run.config().resolved
     return serving.predict(runtime.load_model(run), _preprocessing(resolved), resolved["class_names"], inputs)
 
@@ -112,15 +115,6 @@ def _model(settings: Settings, data: cifar.Cifar) -> keras.Model:
 
 def _optimizer(settings: Settings) -> keras.Optimizer:
     return runtime.with_loss_scaling(keras.optimizers.SGD(momentum=MOMENTUM, nesterov=True), settings.precision)
-
-
-def _batch_size(settings: Cifar10, plain: keras.Model, step: runtime.Step, data: cifar.Cifar) -> int:
-    size = settings.batch_size
-    if size == "max":
-        size = runtime.largest_batch(
-            runtime.with_policy(plain, settings.checkpoint, 1, step), step, len(data.train.labels)
-        )
-    return runtime.at_most_all(size, len(data.train.labels))
 
 
 def _preprocessing(resolved: dict[str, Any]) -> Preprocessing:

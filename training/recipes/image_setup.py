@@ -19,7 +19,6 @@ from training.settings import Images
 SIDE = 224
 BATCH_SIZE, BATCH_PIXELS = 16, 2**22  # the default batch has at most this many images, and pixels
 SMALL_BATCH = 16  # the statistics of fewer images are noisier than those that pretrained weights bring
-WEIGHT_DECAY = 0.01
 SCRATCH_RATE, MAX_FINE_TUNING_RATE = 1e-3, 3e-3  # peak rates, for 16 images a step
 MAX_RATE_SCALE = 4
 
@@ -58,9 +57,7 @@ def prepare(
 
 
 def optimizer(settings: Images, **options: Any) -> keras.Optimizer:
-    adam = keras.optimizers.AdamW(weight_decay=WEIGHT_DECAY, **options)
-    adam.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
-    return runtime.with_loss_scaling(adam, settings.precision)
+    return runtime.adamw(settings.precision, **options)
 
 
 def _step_settings(settings: Images, model: keras.Model, shape: list[int], images: int, xla: bool) -> dict[str, Any]:

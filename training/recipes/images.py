@@ -55,6 +55,7 @@ class Trainer:
             )
         self._infer = classifier.inference(self.model, preprocessing.standardize, xla)
         self.variables: Sequence[Any] = [*self.model.variables, *optimizer.variables]
+        self.files: dict[str, str] = {}
         self.steps_per_epoch = math.ceil(self._train.batch_count / self._accumulate)
         self._schedule = CosineSchedule(self.resolved["learning_rate"], settings.epochs * self.steps_per_epoch)
         self._batches: Iterator[Examples] = iter(())
@@ -93,21 +94,13 @@ def evaluate(run: Run, data: str | None) -> dict[str, Any]:
     files = survey.inspect(items, preprocessing.contrast)
     if not listing.held_out:
         again = survey.split(files, settings.validation, settings.seed)
-        if again.digest() == resolved["data_sha256"]:
-            files = again.held_out
-        elif Path(data or "").resolve() == Path(settings.data or "").resolve():
-            raise UserError(
-                f"{data} has changed since the run began, so its held-out images cannot be told from the others. "
-                "Give --data the original images, or new ones only."
-            )
-        else:
-            console.print(f"These are not the run's images, so all {len(files):,} are scored.")
+        files = runtime.held_out_again(files, again, config, data, "images")
     with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
         infer = classifier.inference(runtime.load_model(run), preprocessing.standardize)
         return classifier.score(infer, _feed(files, resolved).in_order()).report(resolved["class_names"])
 
 
-def predict(run: Run, inputs: Sequence[Path]) -> list[dict[str, Any]]:
+def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
     resolved = run.config().resolved
     return serving.predict(runtime.load_model(run), Preprocessing.of(resolved), resolved["class_names"], inputs)
 

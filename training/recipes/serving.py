@@ -15,12 +15,12 @@ from training.recipes.preprocessing import Preprocessing
 
 
 def predict(
-    model: keras.Model, preprocessing: Preprocessing, class_names: Sequence[str], inputs: Sequence[Path]
+    model: keras.Model, preprocessing: Preprocessing, class_names: Sequence[str], inputs: Sequence[str]
 ) -> list[dict[str, Any]]:
     infer, rows = classifier.inference(model, preprocessing.standardize), []
     if not preprocessing.resize:  # an image that no shape holds keeps its size, and must not cost a trace
         infer = tf.function(infer, input_signature=[tf.TensorSpec([1, None, None, 3], tf.uint8)], autograph=False)
-    for path in images.find(inputs):
+    for path in images.find([Path(given).expanduser() for given in inputs]):
         row: dict[str, Any] = {"path": str(path), "label": None, "probability": None, "error": None}
         try:
             with runtime.explaining_memory(f"{path} is too large for this device. Crop it, or leave it out."):

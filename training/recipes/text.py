@@ -1,0 +1,209 @@
+"""Fine-tuning BERT to classify sentences, or pairs of them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import zoo
+from training import models, runtime
+from training.data import buckets, labels, sentences
+from training.errors import UserError
+from training.output import console
+from training.recipes import classifier
+from training.recipes.schedule import CosineSchedule
+from training.run import Run
+from training.settings import Settings, Text
+from zoo.pretrained import wordpiece
+
+WEIGHTS = {
+    "bert": "google-bert/bert-base-uncased",
+    "bert_tiny": "google/bert_uncased_L-2_H-128_A-2",
+    "bert_base": "google-bert/bert-base-uncased",
+    "bert_large": "google-bert/bert-large-uncased",
+}
+BASE_RATE, BASE_WIDTH, BASE_BATCH_SIZE = 3e-5, 768, 32  # a narrower model needs a higher rate
+MAX_RATE_SCALE = 4
+
+_SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --batch-size or --length."
+
+
+class Trainer:
+    def __init__(self, settings: Settings, resolved: dict[str, Any] | None) -> None:
+        assert isinstance(settings, Text)
+        if settings.model not in WEIGHTS:
+            raise UserError(f"--model must be one of {', '.join(WEIGHTS)} for text, not {settings.model!r}.")
+        self._seed, weights = settings.seed, settings.weights or WEIGHTS[settings.model]
+        data = sentences.for_training(_corpus(settings, settings.data), settings.validation, settings.seed)
+        if resolved is not None and resolved["data_sha256"] != data.digest():
+            raise UserError("These are not the examples that the run was started on. Give --data the original ones.")
+        xla, names = runtime.uses_xla(settings.xla), data.class_names
+
+        keras.utils.set_random_seed(settings.seed)
+        with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
+            options = {"weights": weights, "classes": len(names), **settings.model_options()}
+            plain = models.create_model(settings.model, settings.precision, **options)
+            tokenizer = _tokenizer(weights, settings.length, plain, is_paired=len(data.train[0].texts) == 2)
+            encodings = [_encoded(tokenizer, [each.texts for each in part]) for part in (data.train, data.held_out)]
+            lengths = buckets.lengths_for(max(len(each) for part in encodings for each in part), tokenizer.max_length)
+            step = runtime.Step((lengths[-1],), _optimizer(settings), xla)
+            self.resolved = resolved or {
+                **_step_settings(settings, plain, step, len(data.train)),
+                "class_names": names,
+                "is_paired": len(data.train[0].texts) == 2,
+                "lengths": lengths,
+                "data_sha256": data.digest(),
+            }
+            batch_size, optimizer = self.resolved["batch_size"], _optimizer(settings)
+            self.model = runtime.with_policy(plain, settings.checkpoint, batch_size, step)
+            self._update = classifier.training_step(self.model, dict, optimizer, xla=xla)
+        self._infer = classifier.inference(self.model, dict, xla)
+        self._train, self._held_out = (
+            buckets.Buckets(tokenizer, own, _numbers(part, names), lengths, batch_size)
+            for own, part in zip(encodings, (data.train, data.held_out), strict=True)
+        )
+        self.variables: Sequence[Any] = [*self.model.variables, *optimizer.variables]
+        self.files = {wordpiece.FILE: tokenizer.to_json()}
+        self.steps_per_epoch = self._train.batch_count
+        self._schedule = CosineSchedule(self.resolved["learning_rate"], settings.epochs * self.steps_per_epoch)
+        console.print(
+            f"Fine-tuning {weights} on {len(data.train):,} {'pairs' if self.resolved['is_paired'] else 'sentences'} of "
+            f"{len(names)} classes, with {len(data.held_out):,} held out: batch {batch_size}, "
+            f"{' or '.join(map(str, lengths))} tokens, {self.steps_per_epoch} steps an epoch, "
+            f"{runtime.summary(settings, xla)}.\n{self._schedule}"
+        )
+
+    def train_step(self, step: int) -> dict[str, float]:
+        with runtime.explaining_memory(_SMALLER_STEP):
+            return self._update([self._train.at(self._seed, step)], self._schedule(step))
+
+    def evaluate(self) -> dict[str, float]:
+        with runtime.explaining_memory(_SMALLER_STEP):
+            return classifier.score(self._infer, self._held_out.in_order()).metrics()
+
+
+def evaluate(run: Run, data: str | None) -> dict[str, Any]:
+    """Score the held-out part of the run's data wherever it lies, and all of other data that has no split."""
+    config = run.config()
+    settings, resolved = config.settings, config.resolved
+    assert isinstance(settings, Text)
+    corpus = _corpus(settings, data)
+    examples = corpus.held_out or runtime.held_out_again(
+        corpus.train, corpus.split(settings.validation, settings.seed), config, data, "examples"
+    )
+    labels.require_known((example.label for example in examples), resolved["class_names"], "examples")
+    tokenizer, texts = _own_tokenizer(run), [example.texts for example in examples]
+    _require_like_training(texts, resolved, str(data))
+    numbers, lengths = _numbers(examples, resolved["class_names"]), [*resolved["lengths"], tokenizer.max_length]
+    batches = buckets.Buckets(tokenizer, _encoded(tokenizer, texts), numbers, lengths, resolved["batch_size"])
+    with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
+        scores = classifier.score(classifier.inference(runtime.load_model(run), dict), batches.in_order())
+    return scores.report(resolved["class_names"], "examples")
+
+
+def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
+    config = run.config()
+    settings, resolved = config.settings, config.resolved
+    assert isinstance(settings, Text)
+    texts: list[tuple[str, ...]] = []
+    for given in inputs:
+        texts += (new := sentences.unlabelled(given, _headings(settings)))
+        _require_like_training(new, resolved, given)
+    tokenizer = _own_tokenizer(run)
+    lengths, places = [*resolved["lengths"], tokenizer.max_length], range(len(texts))
+    batches = buckets.Buckets(tokenizer, _encoded(tokenizer, texts), places, lengths, resolved["batch_size"])
+    probabilities = np.zeros((len(texts), len(resolved["class_names"])))
+    with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
+        infer = classifier.inference(runtime.load_model(run), dict)
+        for batch, chosen in batches.in_order():
+            probabilities[chosen] = tf.nn.softmax(infer(batch))[: len(chosen)]
+    return [
+        {
+            **dict(zip(("text", "pair"), text, strict=False)),
+            "label": resolved["class_names"][row.argmax()],
+            "probability": float(row.max()),
+        }
+        for text, row in zip(texts, probabilities, strict=True)
+    ]
+
+
+def export(run: Run, target: Path) -> None:
+    """It takes tokens, since TensorFlow itself has no WordPiece. The tokenizer goes beside it."""
+    model, tokenizer, names = runtime.load_model(run), _own_tokenizer(run), run.config().resolved["class_names"]
+
+    def serve(*inputs: Any) -> dict[str, Any]:
+        logits = model(dict(zip(wordpiece.INPUTS, inputs, strict=True)), training=False)
+        return {"label": tf.gather(list(names), tf.argmax(logits, -1)), "probabilities": tf.nn.softmax(logits)}
+
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("serve", serve, [tf.TensorSpec([None, None], tf.int32, name) for name in wordpiece.INPUTS])
+    archive.write_out(str(target), verbose=False)
+    (target / "assets.extra").mkdir(exist_ok=True)
+    (target / "assets.extra" / wordpiece.FILE).write_text(tokenizer.to_json(), encoding="utf-8")
+
+
+def _headings(settings: Text) -> sentences.Headings:
+    return sentences.Headings(settings.text_column, settings.pair_column, settings.label_column)
+
+
+def _corpus(settings: Text, data: str | None) -> sentences.Corpus:
+    if data is None:
+        raise UserError("Give --data a GLUE folder, a CSV, TSV or JSON Lines file, or a tensorflow-datasets name.")
+    return sentences.load(data, _headings(settings))
+
+
+def _tokenizer(weights: str, length: int | None, model: keras.Model, is_paired: bool) -> zoo.Tokenizer:
+    try:
+        tokenizer = zoo.tokenizer(weights, length)
+    except ValueError as error:
+        raise UserError(str(error)) from error
+    if tokenizer.vocabulary_size > (known := model.get_layer("token_embedding").input_dim):
+        raise UserError(f"The tokenizer of {weights} has {tokenizer.vocabulary_size:,} tokens, its model {known:,}.")
+    if is_paired and model.get_layer("segment_embedding").input_dim < 2:
+        raise UserError(f"{weights} has no embedding for a second sentence, so it cannot classify pairs.")
+    return tokenizer
+
+
+def _own_tokenizer(run: Run) -> zoo.Tokenizer:
+    if not (path := run.folder / wordpiece.FILE).is_file():
+        raise UserError(f"{path} is missing. `zoo train --resume` writes it again.")
+    try:
+        return zoo.tokenizer(run.folder)
+    except ValueError as error:
+        raise UserError(f"{error} `zoo train --resume` writes it again.") from error
+
+
+def _encoded(tokenizer: zoo.Tokenizer, texts: Sequence[tuple[str, ...]]) -> list[Any]:
+    # A command line, or JSON, can hold halves of characters, which the tokenizer refuses.
+    whole = [[part.encode(errors="replace").decode() for part in text] for text in texts]
+    encodings = tokenizer.encode(text[0] if len(text) == 1 else text for text in whole)
+    if full := sum(len(each) == tokenizer.max_length for each in encodings):
+        console.print(f"Note: {full:,} of {len(texts):,} texts reach {tokenizer.max_length} tokens, and are cut there.")
+    return encodings
+
+
+def _require_like_training(texts: Sequence[tuple[str, ...]], resolved: dict[str, Any], source: str) -> None:
+    if not texts:
+        raise UserError(f"{source} holds no text.")
+    if any(len(text) != 1 + resolved["is_paired"] for text in texts):
+        kind = "pairs, in two columns or with a tab between" if resolved["is_paired"] else "single sentences"
+        raise UserError(f"This run classifies {kind}, and {source!r} holds something else.")
+
+
+def _numbers(examples: Sequence[sentences.Example], class_names: Sequence[str]) -> list[int]:
+    numbers = {name: number for number, name in enumerate(class_names)}
+    return [numbers[example.label] for example in examples]
+
+
+def _optimizer(settings: Settings) -> keras.Optimizer:
+    return runtime.adamw(settings.precision, global_clipnorm=1.0, epsilon=1e-6)  # as BERT was trained
+
+
+def _step_settings(settings: Text, plain: keras.Model, step: runtime.Step, examples: int) -> dict[str, Any]:
+    size = runtime.batch_size(settings.batch_size, plain, settings.checkpoint, step, examples)
+    scale = BASE_WIDTH / plain.get_layer("pooler").units * min((size / BASE_BATCH_SIZE) ** 0.5, MAX_RATE_SCALE)
+    return {"batch_size": size, "learning_rate": settings.learning_rate or BASE_RATE * scale}
