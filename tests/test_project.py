@@ -20,7 +20,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["checkpointing", "models", "streaming"])
+@pytest.mark.parametrize("name", ["bert", "checkpointing", "models", "streaming"])
 def test_the_manuals_examples_run(name):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8"), re.DOTALL)
     assert examples

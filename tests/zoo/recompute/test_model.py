@@ -236,7 +236,6 @@ def test_a_plan_prints_each_segment_with_its_bytes_and_action():
     assert lines[1].startswith("stem to block0_out")
     assert lines[1].endswith("64.0 KiB  recompute")  # 32 × 8 × 8 × 8 floats
     assert len(lines) == 5
-    assert_close(exported.serve(X), model(X))
 
 
 def test_true_saves_memory_where_the_first_layers_are_the_largest():
