@@ -76,6 +76,7 @@ def test_a_folder_holds_out_its_dev_set_or_else_a_share(load, tmp_path):
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "lab', "line 2 is not JSON"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "line 2: 'label' is empty"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: 'label' holds several values"),
+        ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: 'label' is empty"),
         ("a.jsonl", "7\n", "line 1 is not an object"),
     ],
 )

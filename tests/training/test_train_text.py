@@ -105,3 +105,12 @@ def test_max_batch_takes_a_length(capsys):
         return json.loads(capsys.readouterr().out)["batch_size"]
 
     assert largest(64) > 4 * largest(600) > 0
+
+
+@pytest.mark.slow
+def test_pairs_train_in_tiles_under_xla_in_bfloat16(given, tmp_path):
+    rows = [f"a\t{word}{' film' * count}\t{word}" for word in ("good", "bad") for count in range(10)]
+    (tmp_path / "pairs.tsv").write_text("\n".join(["sentence1\tsentence2\tlabel", *rows]))
+    changes = {"data": tmp_path / "pairs.tsv", "checkpoint": "memory", "xla": "on", "precision": "bfloat16"}
+    training.train("text", out=tmp_path / "run", **given | changes | {"learning_rate": 0.02, "epochs": 30})
+    assert [row["label"] for row in training.predict(tmp_path / "run", "a\tgood film", "a\tbad")] == ["good", "bad"]

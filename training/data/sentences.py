@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -110,15 +111,11 @@ def unlabelled(given: str, headings: Headings) -> list[tuple[str, ...]]:
 
     In the last two, a tab separates a pair.
     """
-    path = Path(given).expanduser() if re.fullmatch(r"~?[^~\0]{1,1000}", given) else None
-    is_named_so = given.lower().endswith((*_SUFFIXES, ".txt")) and " " not in given
-    try:
-        is_file, is_folder = bool(path and path.is_file()), bool(path and path.is_dir() and "/" in given)
-    except OSError:  # too long for a name
-        is_file = is_folder = False
-    if is_folder or (is_named_so and not is_file):
-        raise UserError(f"{given} is not a file. Give sentences, .txt files or tables.")
-    if path is None or not is_file:
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (unlike pathlib's, these three never raise on a sentence)
+    if not os.path.isfile(path):  # noqa: PTH113
+        is_named_so = given.lower().endswith((*_SUFFIXES, ".txt")) and " " not in path.name
+        if is_named_so or ("/" in given and os.path.isdir(path)):  # noqa: PTH112
+            raise UserError(f"{given} is not a file. Give sentences, .txt files or tables.")
         return [tuple(given.split("\t", 1))]
     if path.suffix.lower() == ".txt":
         return [tuple(line.strip().split("\t", 1)) for line in table.lines(path) if line.strip()]

@@ -26,6 +26,9 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 
+# Numbers stay as they were written. NaN is how pandas writes a missing value.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+
 _Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
 
 
@@ -141,7 +144,7 @@ def _from_json(path: Path, text: str, columns: Mapping[str, Column]) -> tuple[in
     objects: list[tuple[int, Any]] = []
     for line, source in enumerate([text] if is_array else io.StringIO(text, newline=None), 1):
         try:
-            parsed: Any = json.loads(source, parse_int=str, parse_float=str) if source.strip() else {}
+            parsed = _JSON.decode(source) if source.strip() else {}
         except (json.JSONDecodeError, RecursionError) as error:
             where, fault = getattr(error, "lineno", 1) if is_array else line, getattr(error, "msg", "")
             raise UserError(f"{path}, line {where} is not JSON: {fault}. Write one object on each line.") from error

@@ -1,6 +1,6 @@
 """Fine-tuning BERT to classify sentences, or pairs of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ WEIGHTS = {
 BASE_RATE, BASE_WIDTH, BASE_BATCH_SIZE = 3e-5, 768, 32  # a narrower model needs a higher rate
 MAX_RATE_SCALE = 4
 
+_MAX_TEST_BATCH = 32  # the loaded model has no tiles, so a training batch might not fit
 _SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --batch-size or --length."
 
 
@@ -95,12 +96,11 @@ def evaluate(run: Run, data: str | None) -> dict[str, Any]:
         corpus.train, corpus.split(settings.validation, settings.seed), config, data, "examples"
     )
     labels.require_known((example.label for example in examples), resolved["class_names"], "examples")
-    tokenizer, texts = _own_tokenizer(run), [example.texts for example in examples]
+    texts = [example.texts for example in examples]
     _require_like_training(texts, resolved, str(data))
-    numbers, lengths = _numbers(examples, resolved["class_names"]), [*resolved["lengths"], tokenizer.max_length]
-    batches = buckets.Buckets(tokenizer, _encoded(tokenizer, texts), numbers, lengths, resolved["batch_size"])
+    batches = _batches(run, texts, _numbers(examples, resolved["class_names"]))
     with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-        scores = classifier.score(classifier.inference(runtime.load_model(run), dict), batches.in_order())
+        scores = classifier.score(classifier.inference(runtime.load_model(run), dict), batches)
     return scores.report(resolved["class_names"], "examples")
 
 
@@ -112,13 +112,11 @@ def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
     for given in inputs:
         texts += (new := sentences.unlabelled(given, _headings(settings)))
         _require_like_training(new, resolved, given)
-    tokenizer = _own_tokenizer(run)
-    lengths, places = [*resolved["lengths"], tokenizer.max_length], range(len(texts))
-    batches = buckets.Buckets(tokenizer, _encoded(tokenizer, texts), places, lengths, resolved["batch_size"])
+    batches = _batches(run, texts, range(len(texts)))  # each is labelled with its place
     probabilities = np.zeros((len(texts), len(resolved["class_names"])))
     with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
         infer = classifier.inference(runtime.load_model(run), dict)
-        for batch, chosen in batches.in_order():
+        for batch, chosen in batches:
             probabilities[chosen] = tf.nn.softmax(infer(batch))[: len(chosen)]
     return [
         {
@@ -175,6 +173,12 @@ def _own_tokenizer(run: Run) -> zoo.Tokenizer:
         return zoo.tokenizer(run.folder)
     except ValueError as error:
         raise UserError(f"{error} `zoo train --resume` writes it again.") from error
+
+
+def _batches(run: Run, texts: Sequence[tuple[str, ...]], numbers: Sequence[int]) -> Iterator[buckets.Batch]:
+    tokenizer, resolved = _own_tokenizer(run), run.config().resolved
+    lengths, size = [*resolved["lengths"], tokenizer.max_length], min(resolved["batch_size"], _MAX_TEST_BATCH)
+    return buckets.Buckets(tokenizer, _encoded(tokenizer, texts), numbers, lengths, size).in_order()
 
 
 def _encoded(tokenizer: zoo.Tokenizer, texts: Sequence[tuple[str, ...]]) -> list[Any]:

@@ -109,14 +109,15 @@ def bert(**options: Unpack[BertOptions]) -> keras.Model:
         x = block(x, mask=inputs["padding_mask"])
 
     wide = "float64" if x.dtype == "float64" else "float32"  # outputs stay so under mixed precision
-    pooled = layers.Dense(config.width, "tanh", kernel_initializer=Dense.initializer(), dtype=wide, name="pooler")(
-        x[:, 0]
-    )
+
+    def dense(units: int, name: str, activation: str | None = None) -> keras.Layer:
+        return layers.Dense(units, activation, kernel_initializer=Dense.initializer(), dtype=wide, name=name)
+
+    pooled = dense(config.width, "pooler", "tanh")(x[:, 0])
     if config.classes is None:
         outputs = {"sequence_output": layers.Identity(dtype=wide, name="sequence")(x), "pooled_output": pooled}
     else:
-        head = layers.Dense(config.classes, kernel_initializer=Dense.initializer(), dtype=wide, name=HEAD)
-        outputs = head(dropout(pooled, config.head_dropout, "top_dropout"))
+        outputs = dense(config.classes, HEAD)(dropout(pooled, config.head_dropout, "top_dropout"))
     model = keras.Model(inputs, outputs, name=config.name)
     bert_weights.load(model, config.weights)
     return checkpoint(model, config.checkpoint)

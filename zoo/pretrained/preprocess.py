@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 from PIL import Image
 
-from zoo.pretrained import timm
+from zoo.pretrained import keras_files, timm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ def preprocessing(model: str, weights: timm.Weights | None = "imagenet") -> Prep
     """
     if not model.startswith(("densenet", "resnet")):
         raise ValueError(f"{model!r} is not one of the zoo's image classifiers.")
-    if model.startswith("densenet") or weights is None or timm.is_keras_file(weights):
+    if model.startswith("densenet") or weights is None or keras_files.is_one(weights):
         return Preprocessing()
     found, default = timm.config(weights, model).get("pretrained_cfg", {}), Preprocessing()
     return Preprocessing(

@@ -22,13 +22,10 @@ _PARTS = {"downsample.0": "0_conv", "downsample.1": "0_bn"} | {
 
 def load(model: keras.Model, weights: Weights | None, architecture: str) -> None:
     """Load a builder's `weights=`."""
-    if weights is None or is_keras_file(weights):
+    if weights is None or keras_files.is_one(weights):
         return keras_files.load(model, weights)
     config(weights, architecture)
     return transfer(model, _converted(hub.tensors(_source(weights, architecture))), repr(str(weights)))
-
-
-is_keras_file = keras_files.is_one
 
 
 def config(weights: Weights, architecture: str) -> dict[str, Any]:
