@@ -7,6 +7,7 @@ import keras
 from keras import layers
 
 from zoo.blocks.conv import Norm, conv_norm
+from zoo.blocks.layers import MaxPooling2D
 
 STEM, HEAD = "conv1_conv", "predictions"  # the layers that depend on the channels and on the classes
 
@@ -26,7 +27,7 @@ def imagenet_stem(x: Any, norm: Norm, pool_name: str) -> Any:
     """A 7×7 convolution and max pooling, which quarter each side."""
     x = conv_norm(x, 64, 7, "conv1", norm, stride=2)
     x = layers.ZeroPadding2D(1, "channels_last", name="pool1_pad")(x)  # after a ReLU, zeros never win the maximum
-    return layers.MaxPooling2D(3, 2, data_format="channels_last", name=pool_name)(x)
+    return MaxPooling2D(3, 2, data_format="channels_last", name=pool_name)(x)
 
 
 def head(x: Any, include_top: bool, pooling: str | None, classes: int, activation: Any, rate: float = 0) -> Any:

@@ -1,11 +1,11 @@
-"""Keras's convolution, dense layer and batch norm, with the same weights and results, on leaner kernels."""
+"""Keras's layers, with the same weights and results, on leaner kernels."""
 
 from typing import Any
 
 import keras
 from keras import ops
 
-from zoo.backend import autodiff, channels, convolution, windows
+from zoo.backend import autodiff, channels, convolution, pooling, windows
 from zoo.recompute.adapters import sublayers
 
 Moments = tuple[Any, Any]  # a mean and a variance for each channel
@@ -24,6 +24,17 @@ class Conv(keras.layers.Conv2D):
         if not square or self.groups > 1 or max(self.dilation_rate) > 1 or self.data_format != "channels_last":
             return super().convolution_op(inputs, kernel)
         return convolution.conv2d(inputs, autodiff.read(kernel), self.strides[0], self.padding)
+
+
+@keras.saving.register_keras_serializable("zoo")
+class MaxPooling2D(keras.layers.MaxPooling2D):
+    """Keras's, with a smaller gradient under XLA on a CPU. It keeps the name, by which weights files are laid out."""
+
+    def call(self, inputs: Any) -> Any:
+        square = len(set(self.pool_size)) == len(set(self.strides)) == 1
+        if square and (self.padding, self.data_format) == ("valid", "channels_last") and pooling.needs_remedy():
+            return pooling.max_pool(inputs, self.pool_size[0], self.strides[0])
+        return super().call(inputs)
 
 
 @keras.saving.register_keras_serializable("zoo")

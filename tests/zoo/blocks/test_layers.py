@@ -7,6 +7,7 @@ from keras import layers
 
 from tests.networks import activation_peak, assert_close, normal, outputs_and_gradients, precision
 from zoo.blocks import BatchNorm, Conv
+from zoo.blocks.layers import MaxPooling2D
 
 
 def copies(ours, theirs, shape):
@@ -69,3 +70,10 @@ def test_second_order_against_finite_differences():
     above = penalty()
     kernel.assign_sub(2 * step)
     assert float(above - penalty()) / 4e-3 == pytest.approx(float(tf.norm(gradient)), rel=0.01)
+
+
+@pytest.mark.parametrize("side", [7, 10])
+def test_max_pooling_under_xla_gives_ties_to_the_same_place(side):
+    x = normal(2, side, 9, 3).round()
+    ours, stock = (cls(3, 2) for cls in (MaxPooling2D, keras.layers.MaxPooling2D))
+    assert_close(outputs_and_gradients(ours, x, "xla"), outputs_and_gradients(stock, x))
