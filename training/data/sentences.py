@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from training.data import labels, table, tfds
+from training.data import labels, table, text_file, tfds
 from training.errors import UserError
 from training.output import console
 
@@ -118,7 +118,7 @@ def unlabelled(given: str, headings: Headings) -> list[tuple[str, ...]]:
             raise UserError(f"{given} is not a file. Give sentences, .txt files or tables.")
         return [tuple(given.split("\t", 1))]
     if path.suffix.lower() == ".txt":
-        return [tuple(line.strip().split("\t", 1)) for line in table.lines(path) if line.strip()]
+        return [tuple(line.strip().split("\t", 1)) for line in text_file.lines(path) if line.strip()]
     return [_texts(row.cells) for row in _rows(path, headings, {})]
 
 
@@ -163,7 +163,7 @@ def _rows(path: Path, headings: Headings, others: Mapping[str, table.Column]) ->
         columns = _QUESTION_AND_ANSWER
     elif headings.text is not None and headings.pair is None:  # the user has named all that is wanted
         del columns["pair"]
-    is_cola = _COLA_ROW.match(next(table.lines(path), ""))  # the one task of GLUE whose files have no header
+    is_cola = _COLA_ROW.match(next(text_file.lines(path), ""))  # the one task of GLUE whose files have no header
     return table.read(path, {**columns, **others}, header=_COLA_HEADER if is_cola else None)
 
 

@@ -1,6 +1,5 @@
 """The one reader of users' tables: CSV, TSV and JSON Lines, as people and spreadsheets save them."""
 
-import codecs
 import contextlib
 import csv
 import dataclasses
@@ -9,26 +8,13 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from training.data import text_file
 from training.errors import UserError
-from training.output import console
-
-MAX_BYTES = 2**30  # a table is read into memory whole
 
 _DELIMITERS = "\t,;|"
 _MAX_TITLE_ROWS = 50
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods, .xls
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-# Numbers stay as they were written. NaN is how pandas writes a missing value.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
-
 _Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
 
 
@@ -60,7 +46,7 @@ def read(path: Path, columns: Mapping[str, Column], header: Sequence[str] | None
 
     `header` stands in for that of a TSV which has none.
     """
-    text = _decode(path, tell=True)
+    text = text_file.read(path, tell=True)
     if _is_json(path, text):
         delimiter, (header_line, header, records) = "", _from_json(path, text, columns)
     else:
@@ -100,38 +86,11 @@ def read(path: Path, columns: Mapping[str, Column], header: Sequence[str] | None
 
 def has(path: Path, columns: Mapping[str, Column]) -> bool:
     """Whether the table has a header with every required column."""
-    text = _decode(path)
+    text = text_file.read(path)
     try:
         return bool((_from_json if _is_json(path, text) else _find_header)(path, text, columns))
     except UserError:
         return False
-
-
-def lines(path: Path) -> Iterator[str]:
-    """The lines of a text file, in any encoding that a table may have."""
-    return iter(io.StringIO(_decode(path), newline=None))
-
-
-def _decode(path: Path, tell: bool = False) -> str:
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path} is larger than {MAX_BYTES // 2**30} GiB, the limit for a table. Use a part of it.")
-    content = path.read_bytes()
-    if content.startswith(_WORKBOOKS):
-        raise UserError(f'{path} is a workbook or an archive. Save the sheet as "CSV UTF-8", or unpack the archive.')
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in content[:2]:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-        if tell and "\0" not in text:
-            console.print(
-                f'Note: {path} is not UTF-8, so it is read as Windows-1252. If wrong, save it as "CSV UTF-8".'
-            )
-    if "\0" in text:
-        raise UserError(f'{path} is not a text table. Save it as "CSV UTF-8".')
-    return text.replace("\ufeff", "").rstrip("\x1a")
 
 
 def _is_json(path: Path, text: str) -> bool:
@@ -139,20 +98,8 @@ def _is_json(path: Path, text: str) -> bool:
 
 
 def _from_json(path: Path, text: str, columns: Mapping[str, Column]) -> tuple[int, list[str], list[_Record]]:
-    """The first line, the keys, and the objects as rows. They are one to a line, or else in one array."""
-    is_array = text.lstrip().startswith("[")
-    objects: list[tuple[int, Any]] = []
-    for line, source in enumerate([text] if is_array else io.StringIO(text, newline=None), 1):
-        try:
-            parsed = _JSON.decode(source) if source.strip() else {}
-        except (json.JSONDecodeError, RecursionError) as error:
-            where, fault = getattr(error, "lineno", 1) if is_array else line, getattr(error, "msg", "")
-            raise UserError(f"{path}, line {where} is not JSON: {fault}. Write one object on each line.") from error
-        objects += enumerate(parsed, 1) if is_array else [(line, parsed)] * (parsed != {})
-    if not objects:
-        raise UserError(f"{path} is empty.")
-    if odd := [line for line, each in objects if not isinstance(each, dict)]:
-        raise UserError(f'{path}, line {odd[0]} is not an object. Write each as {{"text": ..., "label": ...}}.')
+    """The first line, the keys, and the objects as rows."""
+    objects = text_file.json_objects(path, text)
     header = list(dict.fromkeys(key for _, each in objects for key in each))
     _require(path, objects[0][0], header, columns)
     wanted = {header[at] for column in columns.values() for at in column.positions(header)}
@@ -162,16 +109,13 @@ def _from_json(path: Path, text: str, columns: Mapping[str, Column]) -> tuple[in
             raise UserError(f"{path}, line {line}: {key!r} holds several values, and must hold one.")
         return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value).strip()
 
-    return (
-        objects[0][0],
-        header,
-        [(line, [cell(line, k, each.get(k)) for k in header]) for line, each in objects],
-    )
+    records = [(line, [cell(line, key, each.get(key)) for key in header]) for line, each in objects]
+    return objects[0][0], header, records
 
 
 @contextlib.contextmanager
 def _cells_of_any_size() -> Iterator[None]:
-    before = csv.field_size_limit(MAX_BYTES)
+    before = csv.field_size_limit(text_file.MAX_BYTES)
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 The CPU's convolution gradients are several times slower than its forward pass, and unfold a whole image into
 scratch memory: nine times its size for a 3×3 kernel. Its half-precision kernels also sum in half precision.
+Inside a loop, XLA has a fast kernel only for a convolution in the forward layout, so there the gradients are put in it.
 """
 
 import tensorflow as tf
@@ -44,10 +45,10 @@ def _gradients(dy: Tensor, x: Tensor, kernel: Tensor, stride: int, pad: int, wan
         return [None, tf.cast(of_kernel, x.dtype)]
     if size == 1:
         of_input = tf.reshape(tf.matmul(_rows(dy), _rows(kernel), transpose_b=True), [*sizes(dy)[:3], inputs])
-    elif stride == 1:
+    elif stride == 1 or order.in_xla_loop():
         with order.not_before([dy]):  # or a graph transposes every kernel at the start, and keeps them all
             backwards = _transposed(kernel)
-        of_input = _convolve(dy, backwards, 1, size - 1 - pad)
+        of_input = _convolve(dy if stride == 1 else _spread(dy, x, size, stride), backwards, 1, size - 1 - pad)
     else:
         of_input = tf.nn.conv2d_transpose(dy, kernel, tf.shape(x), stride, "VALID")
     of_input.set_shape(x.shape)
@@ -58,7 +59,7 @@ def _convolve(x: Tensor, kernel: Tensor, stride: int, pad: int) -> Tensor:
     size, _, inputs, outputs = kernel.shape
     if size == 1:
         return tf.reshape(tf.matmul(_rows(x), tf.reshape(kernel, [inputs, outputs])), [*sizes(x)[:3], outputs])
-    if stride > 1 or 2 * outputs > inputs or _is_large(x, size, outputs):
+    if stride > 1 or 2 * outputs > inputs or _is_large(x, size, outputs) or order.in_xla_loop():
         return tf.nn.conv2d(x, kernel, stride, _padding(size, pad))
     # A transposed convolution unfolds its result instead of its input, and here that is the narrower by far.
     shape = [sizes(x)[0], *(side + 2 * pad - size + 1 for side in x.shape[1:3]), outputs]
@@ -68,6 +69,16 @@ def _convolve(x: Tensor, kernel: Tensor, stride: int, pad: int) -> Tensor:
 def _correlate(x: Tensor, dy: Tensor, size: int, stride: int, pad: int) -> Tensor:
     """The gradient of a kernel. A large image is cut into strips of rows, which then pass for a batch."""
     shape = [size, size, x.shape[3], dy.shape[3]]
+    if order.in_xla_loop():  # the channels pass for a batch, and `dy` for a kernel
+        swapped = tf.transpose(tf.pad(x, [[0, 0], [pad, pad], [pad, pad], [0, 0]]), [3, 1, 2, 0])
+        sums = tf.raw_ops.Conv2D(
+            input=swapped,
+            filter=tf.transpose(dy, [1, 2, 0, 3]),
+            strides=[1] * 4,
+            padding="VALID",
+            dilations=[1, stride, stride, 1],
+        )
+        return tf.ensure_shape(tf.transpose(sums[:, :size, :size], [1, 2, 0, 3]), shape)
     if _is_large(dy, size, x.shape[3]):
         height = dy.shape[1]
         rows = next((rows for rows in range(16, 3, -1) if height is not None and height % rows == 0), 8)
@@ -79,6 +90,13 @@ def _correlate(x: Tensor, dy: Tensor, size: int, stride: int, pad: int) -> Tenso
         x = tf.reshape(tf.gather(x, seen, axis=1), [-1, seen.shape[1], sizes(x)[2], shape[2]])
         dy, pad = tf.reshape(dy, [-1, rows, sizes(dy)[2], shape[3]]), 0
     return tf.compat.v1.nn.conv2d_backprop_filter(x, shape, dy, [1, stride, stride, 1], _padding(size, pad))
+
+
+def _spread(dy: Tensor, x: Tensor, size: int, stride: int) -> Tensor:
+    """The gradient that an unpadded convolution of `x` would get at stride 1: `dy`, with zeros between."""
+    batch, height, width, _ = sizes(x)
+    shape = [batch, height - size + 1, width - size + 1, dy.shape[3]]
+    return tf.raw_ops.StridedSliceGrad(shape=shape, begin=[0] * 4, end=shape, strides=[1, stride, stride, 1], dy=dy)
 
 
 def _is_large(x: Tensor, size: int, channels: int) -> bool:

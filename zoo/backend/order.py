@@ -47,6 +47,10 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def in_xla_loop() -> bool:
+    return in_xla() and getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+
+
 def _can_wait(x: Tensor) -> bool:
     """Scalars and int32 tensors may be shapes, which XLA must know as it compiles and cannot see through a barrier."""
     return isinstance(x, tf.Tensor) and x.shape.rank != 0 and (is_differentiable(x) or x.dtype == tf.int64)

@@ -1,0 +1,69 @@
+"""Users' text files: their encodings, their lines, and the JSON objects in them."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from training.errors import UserError
+from training.output import console
+
+MAX_BYTES = 2**30  # a table is read into memory whole
+
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods, .xls
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+# Numbers stay as they were written. NaN is how pandas writes a missing value.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+
+
+def lines(path: Path) -> Iterator[str]:
+    return iter(io.StringIO(read(path), newline=None))
+
+
+def read(path: Path, tell: bool = False) -> str:
+    """With `tell`, a guessed encoding gets a note."""
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is larger than {MAX_BYTES // 2**30} GiB, the limit for a table. Use a part of it.")
+    content = path.read_bytes()
+    if content.startswith(_WORKBOOKS):
+        raise UserError(f'{path} is a workbook or an archive. Save the sheet as "CSV UTF-8", or unpack the archive.')
+    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in content[:2]:
+        encoding = "utf-16-le" if content[0] else "utf-16-be"
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+        if tell and "\0" not in text:
+            console.print(
+                f'Note: {path} is not UTF-8, so it is read as Windows-1252. If wrong, save it as "CSV UTF-8".'
+            )
+    if "\0" in text:
+        raise UserError(f'{path} is not a text table. Save it as "CSV UTF-8".')
+    return text.replace("\ufeff", "").rstrip("\x1a")
+
+
+def json_objects(path: Path, text: str) -> list[tuple[int, dict[str, Any]]]:
+    """Each object with its line, or with its place if they are in one array."""
+    is_array = text.lstrip().startswith("[")
+    objects: list[tuple[int, Any]] = []
+    for line, source in enumerate([text] if is_array else io.StringIO(text, newline=None), 1):
+        try:
+            parsed = _JSON.decode(source) if source.strip() else {}
+        except (json.JSONDecodeError, RecursionError) as error:
+            where, fault = getattr(error, "lineno", 1) if is_array else line, getattr(error, "msg", "")
+            raise UserError(f"{path}, line {where} is not JSON: {fault}. Write one object on each line.") from error
+        objects += enumerate(parsed, 1) if is_array else [(line, parsed)] * (parsed != {})
+    if not objects:
+        raise UserError(f"{path} is empty.")
+    if odd := [line for line, each in objects if not isinstance(each, dict)]:
+        raise UserError(f'{path}, line {odd[0]} is not an object. Write each as {{"text": ..., "label": ...}}.')
+    return objects
