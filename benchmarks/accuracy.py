@@ -38,12 +38,12 @@ def by_epoch(run: training.Run) -> list[Row]:
 def cifar10(data: Path) -> Iterator[Part]:
     """DenseNet-BC-40 on CIFAR-10, with `checkpoint=True`.
 
-    Three epochs of `zoo train cifar10 --model densenet_cifar --depth 40`, on all 50,000 training images, scored on the
-    10,000 test images. The data is by Krizhevsky, Nair and Hinton (2009).
+    Up to three epochs of `zoo train cifar10 --model densenet_cifar --depth 40`, on all 50,000 training images, scored
+    on the 10,000 test images. The data is by Krizhevsky, Nair and Hinton (2009).
 
-    The recipe cuts the learning rate at half of `--epochs`, which is early for so short a run. So there are two runs
-    of the same 2,346 steps: a whole schedule of three epochs, and the first three of a schedule of five. No other was
-    tried, and the second was chosen after the first had been scored.
+    The recipe cuts the learning rate at half of `--epochs`, which is early for so short a run. So there are two runs:
+    a whole schedule of three epochs, and the first 2.75 epochs of a schedule of five. No other was tried, and the
+    second was chosen after the first had been scored.
     """
 
     def measure(name: str, flags: str, **settings: int) -> list[Row]:
@@ -51,7 +51,7 @@ def cifar10(data: Path) -> Iterator[Part]:
         return [{"Flags": f"`{flags}`", **row} for row in by_epoch(run)]
 
     yield "three", lambda: measure("bc40", "--epochs 3")
-    yield "five", lambda: measure("bc40-of-5", "--epochs 5 --max-steps 2346", epochs=5, max_steps=2346)
+    yield "five", lambda: measure("bc40-of-5", "--epochs 5 --max-steps 2150", epochs=5, max_steps=2150)
 
 
 @page("cifar10-losses", data=CIFAR)

@@ -30,7 +30,7 @@ def large_images(data: Path) -> Iterator[Part]:
     """ResNet-50 on one image of 3000×4000.
 
     A real Adam step from the weights `timm/resnet50.a1_in1k`, in float32, each row in a fresh process whose allocator
-    has a hard cap. The time includes optimising the graph. It is taken for the two rows that it compares. The
+    has a hard cap. Times are taken for the first two rows only, and include optimising the graph. The
     process's peak is its resident memory, with TensorFlow itself and the compiler. The image is a mosaic of a slide
     from OpenSlide's test data (Carnegie Mellon University, CC0) and CellProfiler's examples (BSD-3-Clause).
     """

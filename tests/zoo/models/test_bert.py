@@ -18,8 +18,7 @@ def tokens(length=70):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "count"), [("bert_base", 109_482_240), ("bert_large", 335_141_888)])
 def test_the_published_parameter_counts(name, count):
-    with keras.StatelessScope(initialize_variables=False):
-        assert zoo.create(name).count_params() == count
+    assert zoo.create(name).count_params() == count
 
 
 @pytest.mark.parametrize("policy", [*POLICIES, ["block2"]])
