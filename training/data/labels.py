@@ -4,6 +4,7 @@ import collections
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from training.data import table
 from training.data.batches import SPLIT
 from training.errors import UserError
 from training.output import console
+
+_Item = TypeVar("_Item")
 
 LABEL_COLUMN = table.Column(("label", "class", "category", "class name", "labels", "target"), "--label-column")
 SPLIT_COLUMN = table.Column(("split", "subset"), required=False)
@@ -51,16 +54,19 @@ def require_known(labels: Iterable[str], class_names: Sequence[str], noun: str) 
         )
 
 
-def held_out(examples: Sequence[tuple[str, str]], share: float, seed: int) -> list[bool]:
-    """For each (label, digest), whether it is in the `share` of its class that is held out.
+def split(
+    items: Sequence[_Item], keys: Sequence[tuple[str, str]], share: float, seed: int
+) -> tuple[list[_Item], list[_Item]]:
+    """The items to train on, and the `share` of each class that is held out. Each one's key is (label, digest).
 
     That is at least one example, and never all. Copies stay together.
     """
     classes = collections.defaultdict(set)
-    for label, digest in examples:
+    for label, digest in keys:
         classes[label].add(digest)
     random, held = np.random.default_rng([seed, SPLIT]), set()
     for label, digests in sorted(classes.items()):
         count = min(max(1, round(share * len(digests))), len(digests) - 1)
         held |= {(label, digest) for digest in random.permutation(sorted(digests))[:count].tolist()}
-    return [example in held for example in examples]
+    pairs = list(zip(items, keys, strict=True))
+    return [item for item, key in pairs if key not in held], [item for item, key in pairs if key in held]

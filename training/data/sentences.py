@@ -58,9 +58,8 @@ class Corpus:
         """With `share` of each class held out, unless it has a held-out part of its own."""
         if self.held_out:
             return self
-        held = labels.held_out([(example.label, _digest(example.texts)) for example in self.train], share, seed)
-        pairs = list(zip(self.train, held, strict=True))
-        return Corpus([each for each, out in pairs if not out], [each for each, out in pairs if out])
+        keys = [(example.label, _digest(example.texts)) for example in self.train]
+        return Corpus(*labels.split(self.train, keys, share, seed))
 
 
 def load(data: str, headings: Headings) -> Corpus:

@@ -92,6 +92,4 @@ def inspect(items: Sequence[Item], contrast: Contrast) -> list[File]:
 
 def split(files: Sequence[File], share: float, seed: int) -> Dataset:
     """Hold out `share` of each class: at least one image, and never all. Copies of a file stay together."""
-    held = labels.held_out([(file.item.label, file.sha256) for file in files], share, seed)
-    pairs = list(zip(files, held, strict=True))
-    return Dataset([file for file, out in pairs if not out], [file for file, out in pairs if out])
+    return Dataset(*labels.split(files, [(file.item.label, file.sha256) for file in files], share, seed))
