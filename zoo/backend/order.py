@@ -20,14 +20,21 @@ from zoo.backend.autodiff import Tensor, attach, is_differentiable, is_tracing, 
 _DEVICES = ["CPU", "GPU"]
 
 
-def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = ()) -> list[Tensor]:
-    """Distinct copies of `tensors` that exist only once all of them, and all of `after`, have been computed."""
+def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm: bool = False) -> list[Tensor]:
+    """Distinct copies of `tensors` that exist only once all of them, and all of `after`, have been computed.
+
+    On a CPU, XLA drops its barriers before it orders the work. It then mostly finds a good order, but it starts on
+    every loop's inputs, and every random mask, at once. A `firm` barrier holds there too, at the price of real copies.
+    """
     held = [i for i, x in enumerate(tensors) if _can_wait(x)] if is_tracing() else []
     copies: dict[int, Tensor] = {}
     if held:
         waited = [g.values if isinstance(g, tf.IndexedSlices) else g for g in after if g is not None]
         with unrecorded([*(tensors[i] for i in held), *waited]) as inputs:
-            copies.update(zip(held, _together(inputs), strict=False))
+            passed = _together(inputs)
+            if firm and in_xla() and not tf.config.list_logical_devices("GPU"):
+                passed = _depending(passed[: len(held)], passed[len(held) :])
+            copies.update(zip(held, passed, strict=False))
         for i in held:
             copies[i].set_shape(tensors[i].shape)
         floats = [i for i in held if is_differentiable(tensors[i])]
@@ -54,6 +61,12 @@ def in_xla_loop() -> bool:
 def _can_wait(x: Tensor) -> bool:
     """Scalars and int32 tensors may be shapes, which XLA must know as it compiles and cannot see through a barrier."""
     return isinstance(x, tf.Tensor) and x.shape.rank != 0 and (is_differentiable(x) or x.dtype == tf.int64)
+
+
+def _depending(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+    """The same values, chosen by a test on `others` that never holds, though the compiler cannot know it."""
+    never = tf.square(sum(tf.reduce_sum(tf.cast(tf.reshape(x, [-1])[:1], tf.float32)) for x in others)) < -1
+    return [tf.where(never, tf.zeros((), x.dtype), x) for x in tensors] if others else tensors
 
 
 def _together(tensors: list[Tensor]) -> list[Tensor]:

@@ -82,6 +82,7 @@ class Step:
     fn: Callable[[Tensors], Tensors]
     layers: Sequence[keras.Layer]
     name: str
+    firm: bool = False  # whether its replay needs a firm barrier: see `order.barrier`
 
     def run(self, inputs: Tensors) -> tuple[Tensors, "Record"]:
         """Run it out of every tape's sight, and commit its writes."""

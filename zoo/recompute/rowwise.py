@@ -96,7 +96,7 @@ class RowWise(Composite):
         if not policy:
             return whole(inputs)[KEY]
         parts = [prepare, *self.stages()] if policy == "speed" else [in_tiles if policy == "memory" else whole]
-        return sweep([Step(part, [self], self.name) for part in parts], inputs)[KEY]
+        return sweep([Step(part, [self], self.name, firm=True) for part in parts], inputs)[KEY]
 
     def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[UnitPolicy, Cost]]:
         batch, length, width = shape

@@ -112,11 +112,12 @@ class _Stage:
         given = [*(upstream.get(key) for key in self.record.output_keys), *of_losses]
         outputs = outputs if self.rebuild else {}
         # Nothing of the replay may start before its gradient arrives, so all that it starts from waits for that.
-        held = iter(order.barrier([*self.kept.values(), *outputs.values(), *(x for _, x in self.record.reads)], given))
+        firm, sources = self.record.step.firm, [*self.kept.values(), *outputs.values()]
+        held = iter(order.barrier([*sources, *(x for _, x in self.record.reads)], given, firm))
         kept, outputs = ({key: next(held) for key in group} for group in (self.kept, outputs))
         reads = list(held)
         inputs = {key: self.rebuild[key](outputs) if key in self.rebuild else kept[key] for key in self.keys}
-        del kept, outputs, held
+        del kept, outputs, held, sources
 
         keys = _differentiable(inputs)
         sources = [*(inputs[key] for key in keys), *(reads[i] for i in self.record.trainable), *self.record.captured]
@@ -125,7 +126,7 @@ class _Stage:
         of_parameters = gradients[len(keys) :]
         # The next replay waits for these weight gradients, which hold this one's activations. Only the inputs'
         # gradients go through the barrier, so that they are still pruned if nobody needs them.
-        of_inputs = dict(zip(of_inputs, order.barrier(list(of_inputs.values()), of_parameters), strict=True))
+        of_inputs = dict(zip(of_inputs, order.barrier(list(of_inputs.values()), of_parameters, firm), strict=True))
         return inputs, of_inputs, of_parameters
 
 
