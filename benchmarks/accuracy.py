@@ -1,5 +1,7 @@
 """Training runs on real data, through the same path as `zoo train`. Their folders are under runs/benchmarks."""
 
+import shutil
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -92,6 +94,33 @@ def blood_cells(data: Path) -> Iterator[Part]:
     """
     settings = {"model": "resnet50", "weights": "timm/resnet50.a1_in1k", "image_size": [96, 96], "epochs": 5}
     yield "run", lambda: by_epoch(trained("images", "wbc", data=data, **settings))
+
+
+@page("horse2zebra", data="a folder with horse2zebra's trainA, trainB, testA and testB")
+def horse2zebra(data: Path) -> Iterator[Part]:
+    """A small CycleGAN on horse2zebra, with `checkpoint=True`.
+
+    One run of `zoo train cyclegan --crop-size 64 --filters 16 --depth 4 --epochs 16`, on 120 training and 10 test
+    photos of each animal (Zhu, Park, Isola and Efros, 2017). Losses are weighted, and summed over both directions. The
+    photos may not be redistributed, so the samples are not here.
+
+    ![The losses of each epoch](horse2zebra.png)
+    """
+
+    def measure() -> list[Row]:
+        run = trained("cyclegan", "horse2zebra", data=data, crop_size=64, filters=16, depth=4, epochs=16)
+        shutil.copy(run.curves_path, Path("results", "horse2zebra.png"))
+        first, epochs = run.steps()[:10], run.metrics()
+        rows = {"first 10 steps": {name: statistics.mean(step[name] for step in first) for name in first[0]}}
+        rows |= {f"epoch {number}": epochs[number - 1] for number in (1, 2, 4, 8, 12, 16)}
+        names = {"cycle_loss": "Cycle", "test_cycle_loss": "Held-out cycle", "identity_loss": "Identity"}
+        names |= {"adversarial_loss": "Adversarial", "discriminator_loss": "Discriminators"}
+        return [
+            {"Mean of": label, **{names[name]: f"{row[name]:.2f}" if name in row else "" for name in names}}
+            for label, row in rows.items()
+        ]
+
+    yield "run", measure
 
 
 @page("sst-2", data="GLUE's SST-2 folder")

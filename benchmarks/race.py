@@ -1,7 +1,7 @@
 """Several models measured in one run, in turns, so that their times can be compared."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import keras
 
@@ -20,8 +20,19 @@ def against_stock(
     tracing: bool = False,
     input_shape: tuple[int, ...] | None = None,
 ) -> list[Row]:
-    """The highest peak of each, and the median over the rounds of its time over the stock model's."""
     models = {"stock Keras": stock, **{f"checkpoint={policy!r}": zoo.checkpoint(ours, policy) for policy in policies}}
+    return run(models, batch_size, "stock", xla, tracing, input_shape)
+
+
+def run(
+    models: Mapping[str, keras.Model],
+    batch_size: int,
+    first: str,
+    xla: bool = False,
+    tracing: bool = False,
+    input_shape: tuple[int, ...] | None = None,
+) -> list[Row]:
+    """The highest peak of each, and the median over the rounds of its time over that of the `first`."""
     steps = [trace_step(model, batch_size, xla=xla, input_shape=input_shape) for model in models.values()]
     compile_all(steps)
     rounds = 1 if xla else 3  # its peak never varies, and on a CPU its stock step is very slow
@@ -35,7 +46,7 @@ def against_stock(
             "Model": name,
             "Peak, MiB": mib(max(each.peak_bytes for each in own)),
             "Step, s": f"{statistics.median(each.step_seconds for each in own):.2f}",
-            "Against stock": f"{statistics.median(ratios):.2f}×{spread}",
+            f"Against {first}": f"{statistics.median(ratios):.2f}×{spread}",
         }
         traced = f"{step.trace_seconds:.1f} ({step.trace_seconds / steps[0].trace_seconds:.2f}×)"
         rows.append({**row, "Tracing, s": traced} if tracing else row)

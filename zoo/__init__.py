@@ -1,13 +1,16 @@
 """Exact gradient checkpointing for Keras 3 on TensorFlow, and architectures that are built for it."""
 
-from zoo import blocks
+from zoo import blocks, distribute
 from zoo.memory.batch_size import max_batch_size
 from zoo.memory.profiling import profile
 from zoo.memory.verification import verify
 from zoo.models.bert import bert, bert_base, bert_large, bert_tiny
+from zoo.models.cyclegan import cyclegan, cyclegan_discriminator, cyclegan_generator
+from zoo.models.cyclegan_training import CycleGAN
 from zoo.models.densenet import densenet121, densenet169, densenet201, densenet264, densenet_cifar
 from zoo.models.registry import create, list_models
 from zoo.models.resnet import resnet50, resnet101, resnet152
+from zoo.models.translation import translate
 from zoo.pretrained.preprocess import Preprocessing, preprocessing
 from zoo.pretrained.wordpiece import Tokenizer, tokenizer
 from zoo.recompute.budget import Budget, BudgetError
@@ -19,6 +22,7 @@ from zoo.recompute.pure import NotReplayableError
 __all__ = [
     "Budget",
     "BudgetError",
+    "CycleGAN",
     "KeptLayerWarning",
     "NotReplayableError",
     "Preprocessing",
@@ -31,11 +35,15 @@ __all__ = [
     "blocks",
     "checkpoint",
     "create",
+    "cyclegan",
+    "cyclegan_discriminator",
+    "cyclegan_generator",
     "densenet121",
     "densenet169",
     "densenet201",
     "densenet264",
     "densenet_cifar",
+    "distribute",
     "list_models",
     "max_batch_size",
     "preprocessing",
@@ -45,5 +53,6 @@ __all__ = [
     "resnet152",
     "stream",
     "tokenizer",
+    "translate",
     "verify",
 ]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -58,8 +59,15 @@ def gpu_capacity() -> int:
 
 
 def gpu_name() -> str:
-    details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
-    return details.get("device_name", "unknown model")
+    return _gpu_details().get("device_name", "unknown model")
+
+
+def gpu_capability() -> tuple[int, int] | None:
+    return _gpu_details().get("compute_capability")
+
+
+def _gpu_details() -> dict[str, Any]:
+    return tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
 
 
 def set_cap(cap: int) -> None:

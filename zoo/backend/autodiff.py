@@ -107,6 +107,14 @@ def vjp(fn: Callable[[], Sequence[Tensor]], sources: Sequence[Tensor], upstream:
     return tape.gradient(targets, list(sources), output_gradients=given)
 
 
+def gradients_of(fn: Callable[[], tuple[Tensor, Any]], variables: Sequence[Any]) -> tuple[Gradients, Any]:
+    """`fn` returns a loss and something else. This returns the loss's gradients, and that."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(list(variables))
+        loss, other = fn()
+    return tape.gradient(loss, list(variables)), other
+
+
 @contextlib.contextmanager
 def recompute_grad_disabled() -> Iterator[None]:
     """Make `tf.recompute_grad`, and so `keras.remat`, call its function plainly.

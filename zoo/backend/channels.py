@@ -35,20 +35,43 @@ def batch_norm(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> tupl
     return y, results[0], results[1] * (windows.most(count - 1, 1) / windows.most(count, 1))
 
 
-def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+def moments(x: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
     """Each channel's mean and variance. Unlike Keras's, which stop a gradient, they are right at second order too."""
 
     def forward(x: Tensor) -> Tensor:
+        x = tf.cast(x, dtype)
         mean = tf.reduce_mean(x, [0, 1, 2])
         return tf.stack([mean, tf.reduce_mean(tf.math.squared_difference(x, mean), [0, 1, 2])])
 
     def backward(upstream: Tensor) -> Gradients:
-        of_mean, of_variance = tf.unstack(upstream / _positions(x, x.dtype), 2)
+        of_mean, of_variance = tf.unstack(upstream / _positions(x, dtype), 2)
         slope = 2 * of_variance
-        return [x * slope + (of_mean - mean * slope)]
+        late = x if x.dtype == dtype else order.barrier([x], [upstream])[0]  # or the wide copy is made early, and kept
+        return [tf.cast(tf.cast(late, dtype) * slope + (of_mean - mean * slope), x.dtype)]
 
     mean, variance = tf.unstack(autodiff.with_gradient(forward, [x], backward))
     return mean, variance
+
+
+def instance_norm(x: Tensor, epsilon: float) -> Tensor:
+    """Normalise each channel of each image, in at least float32. Its gradient needs only `x`."""
+    dtype = tf.float32 if x.dtype.size < 4 else x.dtype
+
+    def mean(values: Tensor) -> Tensor:
+        return tf.reduce_mean(values, [1, 2], keepdims=True)
+
+    def normalised(x: Tensor) -> tuple[Tensor, Tensor]:
+        wide = tf.cast(x, dtype)
+        centred = wide - mean(wide)
+        scale = tf.math.rsqrt(mean(tf.square(centred)) + epsilon)
+        return centred * scale, scale
+
+    def backward(dy: Tensor) -> Gradients:
+        y, scale = normalised(order.barrier([x], [dy])[0])  # or this is merged with the forward pass, and kept
+        dy = tf.cast(dy, dtype)
+        return [tf.cast((dy - mean(dy) - y * mean(dy * y)) * scale, x.dtype)]
+
+    return autodiff.with_gradient(lambda x: tf.cast(normalised(x)[0], x.dtype), [x], backward)
 
 
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:

@@ -32,6 +32,27 @@ def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
     return autodiff.with_gradient(forward, [x, kernel], lambda dy: _gradients(dy, x, kernel, stride, pad, wants_input))
 
 
+def upsample(x: Tensor, kernel: Tensor) -> Tensor:
+    """The transpose of a 3×3 convolution with stride 2 and a pixel of padding. The kernel is (3, 3, out, in)."""
+    padding = [[0, 0], [1, 0], [1, 0], [0, 0]]
+
+    def transposed(x: Tensor, kernel: Tensor) -> Tensor:
+        batch, height, width, _ = sizes(x)
+        return tf.nn.conv2d_transpose(x, kernel, [batch, 2 * height, 2 * width, kernel.shape[2]], 2, padding)
+
+    def backward(dy: Tensor) -> Gradients:
+        dy = _wide(dy)
+        of_input, of_kernel = tf.nn.conv2d(dy, _wide(kernel), 2, padding), _correlate(dy, _wide(x), 3, 2, 1)
+        return [tf.cast(of_input, x.dtype), tf.cast(of_kernel, x.dtype)]
+
+    if tf.config.list_logical_devices("GPU"):
+        y = transposed(x, kernel)
+    else:
+        y = autodiff.with_gradient(lambda *both: tf.cast(transposed(*map(_wide, both)), x.dtype), [x, kernel], backward)
+    y.set_shape([x.shape[0], *(side and 2 * side for side in x.shape[1:3]), kernel.shape[2]])
+    return y
+
+
 def _gradients(dy: Tensor, x: Tensor, kernel: Tensor, stride: int, pad: int, wants_input: bool) -> Gradients:
     size, _, inputs, outputs = kernel.shape
     dy, kernel = _wide(dy), _wide(kernel)
@@ -89,7 +110,7 @@ def _correlate(x: Tensor, dy: Tensor, size: int, stride: int, pad: int) -> Tenso
         seen = tf.range(0, height, rows)[:, None] * stride + tf.range((rows - 1) * stride + size)
         x = tf.reshape(tf.gather(x, seen, axis=1), [-1, seen.shape[1], sizes(x)[2], shape[2]])
         dy, pad = tf.reshape(dy, [-1, rows, sizes(dy)[2], shape[3]]), 0
-    return tf.compat.v1.nn.conv2d_backprop_filter(x, shape, dy, [1, stride, stride, 1], _padding(size, pad))
+    return tf.compat.v1.nn.conv2d_backprop_filter(x, shape, dy, [1, stride, stride, 1], _padding(size, pad, stride))
 
 
 def _spread(dy: Tensor, x: Tensor, size: int, stride: int) -> Tensor:
@@ -110,8 +131,9 @@ def _transposed(kernel: Tensor) -> Tensor:
     return tf.transpose(tf.reverse(kernel, [0, 1]), [0, 1, 3, 2])
 
 
-def _padding(size: int, pad: int) -> str | list[list[int]]:
-    return "VALID" if not pad else "SAME" if 2 * pad + 1 == size else [[0, 0], [pad, pad], [pad, pad], [0, 0]]
+def _padding(size: int, pad: int, stride: int = 1) -> str | list[list[int]]:
+    is_same = stride == 1 and 2 * pad + 1 == size
+    return "VALID" if not pad else "SAME" if is_same else [[0, 0], [pad, pad], [pad, pad], [0, 0]]
 
 
 def _rows(x: Tensor) -> Tensor:

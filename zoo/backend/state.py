@@ -83,13 +83,14 @@ def global_seed() -> keras.Variable:
 
 def similar_optimizer(optimizer: keras.Optimizer) -> keras.Optimizer:
     """A new optimizer that takes the same memory and time, and hardly moves the weights."""
+    kind = getattr(optimizer, "plain_class", type(optimizer))  # one that is distributed is measured alone
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         # At the usual scale the first steps overflow, and their updates would be skipped.
-        return type(optimizer)(similar_optimizer(optimizer.inner_optimizer), initial_scale=1.0)
-    unscheduled = object.__new__(type(optimizer))  # a user's schedule need not have a config
+        return kind(similar_optimizer(optimizer.inner_optimizer), initial_scale=1.0)
+    unscheduled = object.__new__(kind)  # a user's schedule need not have a config
     vars(unscheduled).update(vars(optimizer), _learning_rate=None)
     config = unscheduled.get_config()
-    return type(optimizer).from_config({**config, "learning_rate": 1e-6} if "learning_rate" in config else config)
+    return kind.from_config({**config, "learning_rate": 1e-6} if "learning_rate" in config else config)
 
 
 def compiled_loss(model: keras.Model, loss: Any = None) -> Any:

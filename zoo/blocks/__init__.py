@@ -3,8 +3,9 @@
 from zoo.blocks.attention import Attention
 from zoo.blocks.conv import conv_norm, norm_relu_conv
 from zoo.blocks.dense import DenseBlock
-from zoo.blocks.layers import BatchNorm, Conv, freeze_norms
-from zoo.blocks.residual import bottleneck
+from zoo.blocks.instance import InstanceNorm, ReflectionPadding, instance_relu, padded_conv
+from zoo.blocks.layers import BatchNorm, Conv, UpConv, freeze_norms
+from zoo.blocks.residual import bottleneck, reflected
 from zoo.blocks.transformer import FeedForward, PositionEmbedding, TransformerBlock
 
 __all__ = [
@@ -13,10 +14,16 @@ __all__ = [
     "Conv",
     "DenseBlock",
     "FeedForward",
+    "InstanceNorm",
     "PositionEmbedding",
+    "ReflectionPadding",
     "TransformerBlock",
+    "UpConv",
     "bottleneck",
     "conv_norm",
     "freeze_norms",
+    "instance_relu",
     "norm_relu_conv",
+    "padded_conv",
+    "reflected",
 ]

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import autodiff, channels, convolution, pooling, windows
+from zoo.backend import autodiff, channels, convolution, pooling, replicas, windows
 from zoo.recompute.adapters import sublayers
 
 Moments = tuple[Any, Any]  # a mean and a variance for each channel
@@ -24,6 +24,22 @@ class Conv(keras.layers.Conv2D):
         if not square or self.groups > 1 or max(self.dilation_rate) > 1 or self.data_format != "channels_last":
             return super().convolution_op(inputs, kernel)
         return convolution.conv2d(inputs, autodiff.read(kernel), self.strides[0], self.padding)
+
+
+@keras.saving.register_keras_serializable("zoo")
+class UpConv(keras.layers.Conv2DTranspose):
+    """A transposed 3×3 convolution that doubles an image. It is centred as PyTorch's is, one pixel from Keras's.
+
+    >>> UpConv(8)(ops.ones((1, 5, 4, 3))).shape
+    TensorShape([1, 10, 8, 8])
+    """
+
+    def __init__(self, filters: int, **kwargs: Any) -> None:
+        super().__init__(filters, **{**kwargs, "kernel_size": 3, "strides": 2, "padding": "same"})
+
+    def call(self, inputs: Any) -> Any:
+        outputs = convolution.upsample(inputs, autodiff.read(self.kernel))
+        return self.activation(outputs + self.bias if self.use_bias else outputs)
 
 
 @keras.saving.register_keras_serializable("zoo")
@@ -87,9 +103,9 @@ class BatchNorm(keras.layers.BatchNormalization):
         return bool(training and self.trainable)
 
     def moments(self, x: Any) -> Moments:
-        """The batch's moments. Whatever reduces them over replicas belongs here."""
-        x = ops.cast(x, self.variable_dtype)
-        return self._moments(x, None) if self.synchronized else channels.moments(x)
+        """The batch's moments; if it is `synchronized`, over all replicas, also under Horovod."""
+        own = channels.moments(x, self.variable_dtype)
+        return replicas.joined_moments(x, *own) if self.synchronized else own
 
     def affine(self, moments: Moments | None = None) -> tuple[Any, Any]:
         """The scale and shift for the batch's moments, which it then tracks, or else for the moving ones."""

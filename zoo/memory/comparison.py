@@ -29,7 +29,7 @@ class Row:
 
 
 class Comparison:
-    """Measures an uncompiled model in this process, with one trace for each policy. Measure False first.
+    """Measures a model in this process, with one trace for each policy. Measure False first.
 
     >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(64, "relu"), keras.layers.Dense(1)])
     >>> comparison = Comparison(model, batch_size=16)
@@ -38,15 +38,14 @@ class Comparison:
     """
 
     def __init__(self, model: keras.Model, batch_size: int, *, input_shape: Any = None, xla: bool = False) -> None:
-        if getattr(model, "optimizer", None) is not None:
-            raise ValueError(f"{model.name!r} is compiled, so its step would update weights and return no gradients.")
         self._model, self._batch_size, self._input_shape, self._xla = model, batch_size, input_shape, xla
         self._plain: Arrays | None = None
 
     def measure(self, policy: Any, memory: int | None = None, steps: int = 2) -> Row:
         """With `memory`, other batch sizes are probed too, to predict the largest that fits in it."""
         gc.collect()  # the last policy's graph
-        step = trace_step(checkpoint(self._model, policy), None, input_shape=self._input_shape, xla=self._xla)
+        model = checkpoint(self._model, policy)
+        step = trace_step(model, None, input_shape=self._input_shape, xla=self._xla, update=False)
         try:
             gradients = self._gradients(step)
             measured = step.measure(self._batch_size, steps)

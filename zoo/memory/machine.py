@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from zoo.backend import allocator
 
+_CAPABILITIES = {"float16": 7, "bfloat16": 8}  # from which NVIDIA's tensor cores take the type
 _PROCESS_BYTES = 2**30  # about what a process needs outside the allocator: TensorFlow itself, and the graph
 
 
@@ -49,6 +50,18 @@ class Machine:
     def __str__(self) -> str:
         details = f", {self.cores} cores, oneDNN {'on' if self.onednn else 'off'}" if self.device == "CPU" else ""
         return f"{self.device} ({self.device_name}{details}), TensorFlow {self.tensorflow}, Keras {self.keras}"
+
+
+def slowness(precision: str) -> str | None:
+    """Why computing in this type will be slower here than in float32, if it will."""
+    if precision not in _CAPABILITIES:
+        return None
+    if not allocator.on_gpu():
+        return "on a CPU it is converted to float32 and back"
+    capability, needed = allocator.gpu_capability(), _CAPABILITIES[precision]
+    if capability is not None and capability[0] < needed:
+        return f"the {allocator.gpu_name()} has compute capability {capability[0]}.{capability[1]}, below {needed}.0"
+    return None
 
 
 def free_memory() -> int:

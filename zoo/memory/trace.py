@@ -7,11 +7,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from zoo.backend import autodiff, state, structure
+from zoo import distribute
+from zoo.backend import autodiff, functions, state, structure
 from zoo.backend.autodiff import Tensor
 from zoo.backend.costs import bytes_of
 from zoo.memory.step import TrainingStep, check_count
 from zoo.recompute import adapters, samples
+from zoo.recompute.turns import InTurns
 
 _EXAMPLES = 8  # distinct ones that are made up; larger batches repeat them
 
@@ -26,10 +28,14 @@ def trace_step(
     optimizer: Any = None,
     loss: Any = None,
     xla: bool | None = None,
+    update: bool = True,
+    together: bool = False,
 ) -> TrainingStep:
     """One forward and backward pass as a `tf.function`, with an update if an optimizer is compiled or given.
 
-    The arguments are those of `profile`. With `batch_size=None`, the one trace serves every size.
+    The arguments are those of `profile`. With `batch_size=None`, the one trace serves every size. Without `update`,
+    the step returns its gradients whatever the model is compiled with. A step that is taken `together` averages its
+    gradients over Horovod's ranks, so all of them must take it.
 
     >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])
     >>> step = trace_step(model, None)
@@ -39,9 +45,10 @@ def trace_step(
     _check(model, batch_size)
     rows = min(batch_size or _EXAMPLES, _EXAMPLES)
     x = samples.inputs_for(model, rows, input_shape, sample)
-    own_step = optimizer is None and loss is None and _has_own_step(model)
+    in_turns = isinstance(model, InTurns)
+    own_step = update and not in_turns and optimizer is None and loss is None and _has_own_step(model)
     xla = bool(model.jit_compile if xla is None else xla)
-    loss = state.compiled_loss(model, loss)
+    loss = None if in_turns else state.compiled_loss(model, loss)
     state.global_seed()
 
     with state.keeping_losses(model):
@@ -54,8 +61,9 @@ def trace_step(
         if own_step:
             optimizer, train = model.optimizer, model.train_step
         else:
-            optimizer = _optimizer_for(model, optimizer)
-            train = _standard_step(model, optimizer, loss)
+            optimizer = _optimizer_for(model, optimizer) if update else None
+            optimizer = distribute.DistributedOptimizer(optimizer) if together else optimizer
+            train = _standard_step(model, optimizer, loss, xla)
 
         data = (x, y) if y is not None or not own_step else x
         examples = [rows for rows in keras.tree.flatten(data) if rows is not None]
@@ -66,7 +74,7 @@ def trace_step(
 
         start = time.perf_counter()
         specs = [tf.TensorSpec((batch_size, *rows.shape[1:]), _dtype(rows)) for rows in examples]
-        function = tf.function(flat_step, jit_compile=xla).get_concrete_function(*specs)
+        function = tf.function(flat_step, jit_compile=xla and not (in_turns or together)).get_concrete_function(*specs)
         seconds = time.perf_counter() - start
 
     # Weights that the step does not use take memory too. What `assign` returns shares its variable's handle.
@@ -100,15 +108,16 @@ def arbitrary_loss(outputs: Any, added_losses: list[Tensor]) -> Tensor:
     return total
 
 
-def _standard_step(model: keras.Model, optimizer: keras.Optimizer | None, loss: Any) -> Callable[[Any], Any]:
+def _standard_step(model: keras.Model, optimizer: keras.Optimizer | None, loss: Any, xla: bool) -> Callable[[Any], Any]:
     weights = model.trainable_weights
     if not weights:
         raise ValueError(f"{model.name!r} has no trainable weights, so it has no training step to measure.")
     if optimizer is not None:
         optimizer.build(weights)
 
-    def train(data: Any) -> Any:
-        x, y = data
+    scale = tf.identity if optimizer is None else optimizer.scale_loss
+
+    def in_one_pass(x: Any, y: Any) -> tuple[list[Tensor], Tensor]:
         with tf.GradientTape() as tape:
             outputs = model(x, training=True)
             if loss is None:
@@ -116,8 +125,14 @@ def _standard_step(model: keras.Model, optimizer: keras.Optimizer | None, loss: 
             else:
                 terms = [loss(y, outputs), *model.losses]
                 total = tf.add_n([tf.reduce_sum(tf.cast(term, tf.float32)) for term in terms])
-            total = total if optimizer is None else optimizer.scale_loss(total)
-        gradients = tape.gradient(total, weights)
+            total = scale(total)
+        return tape.gradient(total, weights), total
+
+    def train(data: Any) -> Any:
+        if isinstance(model, InTurns):  # what it does on the host takes none of the device's memory
+            gradients, total = model.gradients(data[0], scale, xla, use_host=False)[0], None
+        else:
+            gradients, total = functions.compiled(in_one_pass, xla and distribute.is_distributed(optimizer))(*data)
         if optimizer is None:
             return gradients
         optimizer.apply(gradients, weights)

@@ -186,6 +186,22 @@ def copy_frozen(source: keras.Layer, target: keras.Layer) -> None:
     vars(target)["_trainable"] = source._trainable
 
 
+def skip_own_allreduce(optimizer: keras.Optimizer) -> None:
+    """Under tf.distribute Keras sums the gradients itself, but only after it has clipped and checked them."""
+    vars(optimizer)["_all_reduce_sum_gradients"] = list
+
+
+def synchronize(norm: keras.layers.BatchNormalization, joined: Callable[[Any, Any, Any], Any]) -> None:
+    """Have a batch norm use `joined(inputs, mean, variance)` in place of its own batch's moments."""
+
+    def moments(inputs: Any, mask: Any) -> Any:
+        if mask is not None:
+            raise ValueError(f"{norm.name!r} gets a mask, and cannot be synchronised.")
+        return joined(inputs, *keras.ops.moments(inputs, norm._reduction_axes))
+
+    vars(norm).update(synchronized=True, _moments=moments)
+
+
 def saved_as(registered: type, cls: type) -> type:
     """Have Keras save instances of `cls` under the name of `registered`, which stays the class that loads them."""
     object_registration.GLOBAL_CUSTOM_NAMES[cls] = keras.saving.get_registered_name(registered)

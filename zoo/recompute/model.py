@@ -90,6 +90,14 @@ class Checkpointed(adapters.FrozenWithOriginal):
             policy = keras.saving.serialize_keras_object(policy)
         return {"model": plain, "policy": policy, "tiling": self._applied.tiling and vars(self._applied.tiling)}
 
+    def get_compile_config(self) -> dict[str, Any]:
+        """With the loss scaling that `compile` added, which Keras would add again only under the same global policy."""
+        config = super().get_compile_config()  # type: ignore[misc]
+        optimizer = getattr(self, "optimizer", None)
+        if "optimizer" in config and isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            config = {**config, "optimizer": keras.saving.serialize_keras_object(optimizer)}
+        return config
+
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
         model = keras.saving.deserialize_keras_object(config["model"], custom_objects)

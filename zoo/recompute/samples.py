@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from zoo.backend import state
 from zoo.recompute import adapters
+from zoo.recompute.turns import InTurns
 
 
 def inputs_for(model: keras.Model, rows: int, input_shape: Any = None, sample: Any = None) -> Any:
@@ -34,6 +35,8 @@ def inputs_for(model: keras.Model, rows: int, input_shape: Any = None, sample: A
 
 def declared_inputs(model: keras.Model) -> Any:
     """The model's `keras.Input`s, nested as it takes them; None for a subclassed model."""
+    if isinstance(model, InTurns):
+        return model.declared_inputs()
     functional = adapters.functional_of(model)
     return None if functional is None else functional.input
 

@@ -1,7 +1,8 @@
 """A budget for a subclassed model: its calls of its parts form a chain, in which each is kept or recomputed."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -13,6 +14,7 @@ from zoo.recompute.composite import Composite, Cost, UnitPolicy, work
 from zoo.recompute.estimate import Estimator
 from zoo.recompute.graph import graph_of
 from zoo.recompute.survey import survey
+from zoo.recompute.turns import InTurns
 from zoo.recompute.workload import Room
 
 
@@ -29,19 +31,19 @@ def choose(model: keras.Model, room: Room) -> tuple[subclassed.Choices, int, flo
     From the plain model, it takes whichever change frees the most for its work until the step fits. The order of the
     changes does not depend on the budget, so more memory never buys more work.
     """
-    calls = _calls(model, room)
+    passes = _passes(model, room)
+    calls = [call for chain in passes for call in chain]
     choices: dict[Any, UnitPolicy] = dict.fromkeys((call.part for call in calls), False)
-    gradients = sum(map(costs.bytes_of, model.trainable_weights))
     least = float("inf")
     while True:
-        now = _total(calls, choices)
-        working = now.working + gradients + room.workload.loss_bytes
+        now = _total(passes, choices)
+        working = _working(model, room, passes, choices)
         if room.fits(working):
             return choices, room.peak(working), now.extra / (sum(call.forward for call in calls) or 1)
         least = min(least, working)
         gains = {}
         for change in {(call.part, way): None for call in calls for way in call.ways}:
-            then = _total(calls, {**choices, change[0]: change[1]})
+            then = _total(passes, {**choices, change[0]: change[1]})
             if (freed := now.held + now.working - then.held - then.working) > 0:
                 gains[change] = freed / max(then.extra - now.extra, 1)
         if not gains:
@@ -49,12 +51,42 @@ def choose(model: keras.Model, room: Room) -> tuple[subclassed.Choices, int, flo
         choices.update([max(gains, key=gains.__getitem__)])
 
 
-def _total(calls: Sequence[_Call], choices: dict[Any, UnitPolicy]) -> Cost:
-    return Cost.in_turn(call.ways.get(choices[call.part], call.ways[False]) for call in calls)
+def peak(model: keras.Model, room: Room, policy: UnitPolicy) -> int:
+    """Of a step in which every part has this policy."""
+    passes = _passes(model, room)
+    choices = {call.part: policy if policy in call.ways else bool(policy) for chain in passes for call in chain}
+    return room.peak(_working(model, room, passes, choices))
 
 
-def _calls(model: keras.Model, room: Room) -> list[_Call]:
-    """Trace a training call, and note which operations each call of a part emits."""
+def _working(
+    model: keras.Model, room: Room, passes: Sequence[Sequence[_Call]], choices: dict[Any, UnitPolicy]
+) -> float:
+    gradients = sum(map(costs.bytes_of, model.trainable_weights))
+    return max(_total([chain], choices).working for chain in passes) + gradients + room.workload.loss_bytes
+
+
+def _total(passes: Sequence[Sequence[_Call]], choices: dict[Any, UnitPolicy]) -> Cost:
+    """Summed over the passes, so that a change counts even while another pass is as high."""
+    own = [Cost.in_turn(call.ways.get(choices[call.part], call.ways[False]) for call in chain) for chain in passes]
+    return Cost(*(sum(values) for values in zip(*map(dataclasses.astuple, own), strict=True)))
+
+
+def _passes(model: keras.Model, room: Room) -> list[list[_Call]]:
+    """The calls between one backward pass and the next. Most models have one such chain."""
+    with tracing.scratch_graph(), adapters.Ambience({"training": True}).restored():
+        inputs = keras.tree.map_structure(lambda x: tracing.placeholder(x.shape, x.dtype), room.workload.inputs)
+        if not isinstance(model, InTurns):
+            return [_calls(model, lambda traced: traced(inputs), room)]
+        values = model.named(inputs)
+
+        def take(index: int, traced: InTurns) -> None:
+            values.update(traced.turns()[index].fn(values))
+
+        return [_calls(model, functools.partial(take, index), room) for index in range(len(model.turns()))]
+
+
+def _calls(model: keras.Model, use: Callable[[Any], Any], room: Room) -> list[_Call]:
+    """Trace `use(model)`, and note which operations each call of a part emits."""
     parts = {id(part) for part in subclassed.parts_of(model)}
     ops: list[tracing.Op] = []
     marks: list[tuple[keras.Layer, int, int, Any, Any]] = []
@@ -76,11 +108,10 @@ def _calls(model: keras.Model, room: Room) -> list[_Call]:
         ops.clear()
         marks.clear()
         with tracing.Watch(ops.append):
-            traced(keras.tree.map_structure(lambda x: tracing.placeholder(x.shape, x.dtype), room.workload.inputs))
+            use(traced)
 
     traced = twins.with_children(model, type(model), noting)
-    with tracing.scratch_graph(), adapters.Ambience({"training": True}).restored():
-        audit(run, [model])
+    audit(run, [model])
     whole, calls, done = costs.usage(ops), [], 0
     for layer, start, stop, inputs, outputs in marks:
         calls.append(_Call(None, *_costs(ops[done:start], whole, None, room)))

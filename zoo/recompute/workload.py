@@ -10,10 +10,11 @@ import keras
 from zoo.backend import costs, state, tracing
 from zoo.recompute import adapters, samples
 from zoo.recompute.budget import Budget, BudgetError, Workload
+from zoo.recompute.turns import InTurns
 
 # A budget must be this much above the predicted peak. Identical runs of a graph differ by about 6%.
 MARGIN = 1.1
-_UPDATE_COPIES = 3  # of a weight, while an optimizer updates it
+_UPDATE_COPIES = 3  # of a weight, while an optimizer with state updates it; one without makes a single copy
 
 
 def resolved(budget: Budget, model: keras.Model) -> Budget:
@@ -26,7 +27,7 @@ def resolved(budget: Budget, model: keras.Model) -> Budget:
         ),
         samples.inputs_for(model, 1, budget.input_shape, budget.sample),
     )
-    loss = state.compiled_loss(model, budget.loss)
+    loss = None if isinstance(model, InTurns) else state.compiled_loss(model, budget.loss)
     with state.keeping_losses(model):
         outputs = adapters.symbolic_result(model, (inputs,), {})
     optimizer = keras.optimizers.get(budget.optimizer or getattr(model, "optimizer", None) or "adam")
@@ -51,7 +52,8 @@ class Room:
         trainable = [_bytes([weight]) for weight in model.trainable_weights]
         batch = _bytes(keras.tree.flatten(workload.inputs)) + workload.target_bytes
         fixed = _bytes(model.variables) + workload.optimizer_copies * sum(trainable) + batch
-        return cls(budget, workload, fixed, sum(trainable) + _UPDATE_COPIES * max(trainable, default=0))
+        copies = _UPDATE_COPIES if workload.optimizer_copies else 1
+        return cls(budget, workload, fixed, sum(trainable) + copies * max(trainable, default=0))
 
     def peak(self, working: float) -> int:
         return math.ceil(self.fixed + max(working, self.update))

@@ -76,3 +76,11 @@ def test_a_barrier_that_was_traced_outside_xla_still_holds_in_it():
     compiled = tf.function(lambda x: traced(x), jit_compile=True)
     assert "opt-barrier" in compiled.experimental_get_compiler_ir(x)("hlo")
     assert compiled(x)[0].numpy().tolist() == traced(x)[0].numpy().tolist() == [2, 2, 2]
+
+
+def test_the_hooks_for_distribution():
+    assert callable(keras.optimizers.SGD._all_reduce_sum_gradients)
+    norm = layers.BatchNormalization(momentum=0)
+    adapters.synchronize(norm, lambda _, mean, variance: (mean + 1, variance))
+    norm(ops.ones((2, 3)), training=True)
+    assert norm.moving_mean.numpy().tolist() == [2, 2, 2]

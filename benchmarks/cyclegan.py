@@ -1,0 +1,77 @@
+"""CycleGAN's memory and time."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import keras
+
+import zoo
+from benchmarks import race
+from benchmarks.page import Part, Row, mib, page
+from zoo.memory.child import measure_in_child
+from zoo.memory.trace import trace_step
+from zoo.recompute.pure import Tensors
+from zoo.recompute.turns import LOSS, Turn
+
+
+class OneTape(zoo.CycleGAN):
+    """The usual arrangement: all of the generators' losses in one backward pass."""
+
+    def turns(self, training: bool = True) -> Sequence[Turn]:
+        *generators, judge_a, judge_b = super().turns(training)
+
+        def together(values: Tensors) -> Tensors:
+            each = [turn.fn(values) for turn in generators]
+            return {**{name: x for own in each for name, x in own.items()}, LOSS: sum(own[LOSS] for own in each)}
+
+        return [Turn(together, generators[0].trains), judge_a, judge_b]
+
+
+@page("cyclegan")
+def step() -> Iterator[Part]:
+    """A full CycleGAN step at 256×256, batch 1.
+
+    Six passes through the generators and six through the discriminators, then Adam's update, in float32. The peak
+    counts the weights and Adam's state, which take 324 MiB. The pools are in host memory, and are left out. Times are
+    by the method of [DenseNet-BC-100](densenet-bc100.md). "One tape" takes all of the generators' gradients in one
+    backward pass, as other implementations do.
+    """
+    shape = (256, 256, 3)
+
+    def timed() -> list[Row]:
+        gan = zoo.cyclegan(input_shape=shape)
+        return race.run({f"checkpoint={policy}": zoo.checkpoint(gan, policy) for policy in (False, True)}, 1, "plain")
+
+    def peak(policy: bool | str, xla: bool, one_tape: bool = False) -> list[Row]:
+        gan = zoo.cyclegan(input_shape=shape)
+        if one_tape:
+            gan = OneTape(*(layer for layer in gan.layers if isinstance(layer, keras.Model)))
+            gan.compile()
+        measured = trace_step(zoo.checkpoint(gan, policy), 1, xla=xla).measure(steps=1, cold=True)
+        name = f"checkpoint={policy!r}" + (", one tape" if one_tape else "")
+        return [{"Mode": "XLA" if xla else "graph", "Model": name, "Peak, MiB": mib(measured.peak_bytes)}]
+
+    yield "race", timed
+    yield "memory", functools.partial(peak, "memory", False)
+    yield "one-tape", functools.partial(peak, True, False, one_tape=True)
+    yield "xla", functools.partial(peak, True, True)
+
+
+@page("cyclegan-1024")
+def large() -> Iterator[Part]:
+    """A full CycleGAN step at 1024×1024, batch 1, under `checkpoint=True`.
+
+    The step of [the smaller size](cyclegan.md), once, in a fresh process whose allocator has a hard cap of 6.5 GiB,
+    which is what an 8 GB card leaves. The process's peak is its resident memory, with TensorFlow and the compiler.
+    """
+
+    def measure(xla: bool) -> list[Row]:
+        step = trace_step(zoo.cyclegan(input_shape=(1024, 1024, 3), checkpoint=True), 1, xla=xla)
+        row = {"Mode": "XLA" if xla else "graph", "Cap": "6.5GiB"}
+        try:
+            measured = measure_in_child(step, steps=1, cap=row["Cap"], cold=True)
+        except MemoryError:
+            return [{**row, "Peak, MiB": "out of memory"}]
+        return [{**row, "Peak, MiB": mib(measured.peak_bytes), "Process, MiB": mib(measured.peak_resident_bytes)}]
+
+    return ((name, functools.partial(measure, xla)) for name, xla in (("graph", False), ("xla", True)))

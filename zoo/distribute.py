@@ -1,0 +1,138 @@
+"""Data-parallel training with Horovod on Keras 3, where Horovod's own optimizer wrapper averages nothing.
+
+    zoo.distribute.init()
+    model.compile(zoo.distribute.DistributedOptimizer(keras.optimizers.Adam()), loss, jit_compile=False)
+    model.fit(own_shard, callbacks=[zoo.distribute.Broadcast()])
+
+Horovod is imported by `init` alone. The optimizer and `synchronize_norms` also work under tf.distribute.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from zoo.backend import functions, order, replicas
+from zoo.recompute import adapters
+
+COMPRESSIONS = (None, "float16")
+
+
+def init() -> Any:
+    """Start Horovod, give this rank its own GPU, and return `horovod.tensorflow`. Call it before using TensorFlow."""
+    return replicas.start_horovod()
+
+
+class _Distributed:
+    """What an optimizer's class gains."""
+
+    _compression: str | None
+
+    @functions.unconverted
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        if replicas.horovod() and order.in_xla():
+            raise ValueError("Horovod's allreduce cannot be compiled by XLA. Compile the model with jit_compile=False.")
+        if _is_inside_loss_scaling(self):
+            raise ValueError(
+                "A DistributedOptimizer must be outside the LossScaleOptimizer, or an overflow on one rank hangs the "
+                "others. Use DistributedOptimizer(keras.optimizers.LossScaleOptimizer(optimizer))."
+            )
+        super().apply(replicas.combined(list(grads), self._compression), trainable_variables)  # type: ignore[misc]
+
+
+def DistributedOptimizer(optimizer: Any, compression: str | None = None) -> keras.Optimizer:
+    """Make an optimizer average its gradients over the ranks before it does anything else with them, and return it.
+
+    So clipping sees the mean gradient, and an overflow on one rank skips the step on all. It keeps its state, and is
+    saved as the plain optimizer: after `load_model`, call this on `model.optimizer`. Under a global "mixed_float16"
+    policy, it gets the loss scaling that `compile` would add.
+
+    Args:
+        compression: "float16" halves what is sent, and rounds the gradients to that type on the way.
+
+    >>> isinstance(DistributedOptimizer("adam"), keras.optimizers.Adam)
+    True
+    """
+    if compression not in COMPRESSIONS:
+        raise ValueError(f"compression must be None or 'float16', not {compression!r}.")
+    replicas.require_horovod_if_launched()
+    optimizer = keras.optimizers.get(optimizer)
+    if not isinstance(optimizer, _Distributed):
+        is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        if keras.config.dtype_policy().name == "mixed_float16" and not (is_scaled or optimizer.built):
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        adapters.skip_own_allreduce(getattr(optimizer, "inner_optimizer", optimizer))
+        optimizer.__class__ = _distributed(type(optimizer))
+    vars(optimizer)["_compression"] = compression
+    return optimizer
+
+
+def is_distributed(optimizer: Any) -> bool:
+    return isinstance(optimizer, _Distributed)
+
+
+@functools.cache
+def _distributed(base: type) -> type:
+    cls = type(base.__name__, (_Distributed, base), {"__module__": base.__module__, "plain_class": base})
+    return adapters.saved_as(base, cls)
+
+
+def _is_inside_loss_scaling(optimizer: Any) -> bool:
+    """An optimizer is not told that it has been wrapped, as `compile` may do unasked, so this looks at its callers."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, keras.optimizers.LossScaleOptimizer) and caller.inner_optimizer is optimizer:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def broadcast(state: keras.Model | Iterable[Any]) -> None:
+    """Give every rank the values that rank 0 has of these variables, or of a model's weights and optimizer."""
+    replicas.require_horovod_if_launched()
+    if isinstance(state, keras.Model):
+        if not state.built:
+            raise ValueError(f"{state.name!r} has no weights to broadcast yet. Call it on a batch first.")
+        optimizer = getattr(state, "optimizer", None)
+        if optimizer is not None and not optimizer.built:  # rank 0 may have loaded one that is
+            optimizer.build(state.trainable_weights)
+        state = [*state.weights, *(optimizer.variables if optimizer is not None else ())]
+    for variable in state if replicas.horovod() else ():
+        variable.assign(replicas.from_first_rank(np.asarray(variable.numpy())))
+
+
+class Broadcast(keras.callbacks.Callback):
+    """Starts `fit` from rank 0's weights and optimizer, and averages each epoch's metrics over the ranks.
+
+    Put it before the callbacks that read those metrics, so that all ranks decide alike.
+    """
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if replicas.horovod() and not is_distributed(self.model.optimizer):
+            raise ValueError("The ranks would drift apart: wrap the optimizer in zoo.distribute.DistributedOptimizer.")
+        broadcast(self.model)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if logs and replicas.horovod():
+            names = sorted(name for name in logs if not np.ndim(logs[name]))
+            means = replicas.combined([keras.ops.convert_to_tensor([logs[name] for name in names], "float32")])[0]
+            logs.update(zip(names, means.numpy().tolist(), strict=True))
+
+
+def synchronize_norms(model: keras.Model) -> keras.Model:
+    """Make every batch norm take its moments over all replicas, and return the model. It rules out XLA.
+
+    Keras's own `synchronized=True` does nothing under Horovod.
+
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.BatchNormalization()])
+    >>> synchronize_norms(model).layers[0].synchronized
+    True
+    """
+    for layer in adapters.sublayers(model):
+        if isinstance(layer, keras.layers.BatchNormalization):
+            adapters.synchronize(layer, replicas.joined_moments)
+    return model
