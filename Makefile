@@ -1,21 +1,28 @@
 # Needs only Python 3.11 or later and make. Everything is installed into .venv, on first use.
 PYTHON ?= python3
 VENV ?= .venv
+# constraints-tf2.18.txt has the oldest TensorFlow that is supported.
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
 # Each worker holds a TensorFlow, and most tests keep just one core busy.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow lint
+.PHONY: demo horovod test test-slow test-distributed lint
 
 demo: $(VENV)/.runtime
 	$(BIN)/zoo compare densenet121 --image-size 32
+
+horovod: $(VENV)/.horovod
 
 test: $(VENV)/.dev
 	$(PYTEST)
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
+
+test-distributed: $(VENV)/.dev $(VENV)/.horovod
+	$(BIN)/python -m pytest -m distributed tests/distributed
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -26,10 +33,14 @@ lint: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.runtime: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(PIP) --editable '.[dev]'
 	touch $@ $(VENV)/.runtime
+
+$(VENV)/.horovod: scripts/install-horovod $(VENV)/.runtime
+	scripts/install-horovod $(BIN)/python
+	touch $@

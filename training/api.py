@@ -1,15 +1,18 @@
 """The commands as Python functions. Each finds the recipe's module and hands over to it."""
 
+import contextlib
 import importlib
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from training import teams
 from training.errors import UserError
+from training.output import silenced
 from training.recipes import Recipe
-from training.run import Run
-from training.settings import Settings, settings_for
+from training.run import Config, Run
+from training.settings import CycleGan, Settings, settings_for
 
 PathLike = str | os.PathLike[str]
 
@@ -20,21 +23,33 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
     The other keywords are the flags of `zoo train`. With `resume`, those left out come from the run.
     """
     run = Run(Path("runs", recipe) if out is None else out)
-    settings = settings_for(recipe, given)
-    resolved = None
-    if resume:
-        config = run.config()
-        if config.settings.recipe != recipe:
-            raise UserError(f"{run.folder} is a {config.settings.recipe} run. Name that recipe to resume it.")
-        settings, resolved = config.settings.resumed(given), config.resolved
-    with run.locked():
-        if not resume:
-            run.require_vacant()
-        elif run.model_path.exists() and not run.snapshot_path.exists():
-            raise UserError(f"{run.snapshot_path} is missing, so the run cannot go on. Start one in another --out.")
-        from training.loop import Loop  # only now: the checks above need not wait for TensorFlow
+    mode = settings_for(recipe, given).distribute
+    if resume and "distribute" not in given and run.config_path.is_file():
+        mode = run.config().settings.distribute
+    team = teams.join(mode)
+    with team.explaining_loss(), silenced(not team.is_chief), contextlib.ExitStack() as held:
 
-        return Loop(_recipe(settings).Trainer(settings, resolved), settings, run).train()
+        def claim() -> dict[str, Any]:
+            config = _config(run, recipe, given) if resume else Config(settings_for(recipe, given), {})
+            held.enter_context(run.locked())
+            if not resume:
+                run.require_vacant()
+            elif run.model_path.exists() and not run.snapshot_path.exists():
+                raise UserError(f"{run.snapshot_path} is missing, so the run cannot go on. Start one in another --out.")
+            return config.stored()
+
+        config = Config.of(team.from_chief(claim))  # the other ranks need not see the folder
+        from training import assembly, loop  # only now: the checks above need not wait for TensorFlow
+
+        trainer = assembly.trainer_for(_recipe(config.settings), config, team)
+        return loop.Loop(trainer, config.settings, run, team).train()
+
+
+def _config(run: Run, recipe: str, given: dict[str, Any]) -> Config:
+    config = run.config()
+    if config.settings.recipe != recipe:
+        raise UserError(f"{run.folder} is a {config.settings.recipe} run. Name that recipe to resume it.")
+    return Config(config.settings.resumed(given), config.resolved)
 
 
 def evaluate(run: PathLike, *, data: PathLike | None = None) -> dict[str, Any]:
@@ -44,12 +59,22 @@ def evaluate(run: PathLike, *, data: PathLike | None = None) -> dict[str, Any]:
     return _recipe(settings).evaluate(folder, settings.data if data is None else os.fspath(data))
 
 
-def predict(run: PathLike, *inputs: PathLike) -> list[dict[str, Any]]:
-    """A row for each image, where an unreadable one has an `error`; or for each sentence, alone or in a file."""
+def predict(
+    run: PathLike, *inputs: PathLike, direction: str | None = None, out: PathLike | None = None
+) -> list[dict[str, Any]]:
+    """A row for each image, where an unreadable one has an `error`; or for each sentence, alone or in a file.
+
+    A CycleGAN run translates in `direction`, and writes the pictures into the folder `out`.
+    """
     if not inputs:
         raise UserError("Name at least one file, folder or sentence after the run.")
-    folder = Run(run)
-    return _recipe(folder.config().settings).predict(folder, [os.fspath(given) for given in inputs])
+    folder, names = Run(run), [os.fspath(given) for given in inputs]
+    settings = folder.config().settings
+    if isinstance(settings, CycleGan):
+        return _recipe(settings).predict(folder, names, direction, None if out is None else Path(out).expanduser())
+    if direction is not None or out is not None:
+        raise UserError(f"Only a CycleGAN has a direction and writes pictures, and this is a {settings.recipe} run.")
+    return _recipe(settings).predict(folder, names)
 
 
 def export(run: PathLike, *, out: PathLike | None = None) -> Path:

@@ -13,13 +13,14 @@ from typing import Annotated, Any
 import tyro
 from tyro.conf import Positional, Suppress
 
-from training import api
+from training import api, teams
 from training.errors import Interrupted, UserError
-from training.flags import JsonFlag, Switch, flag, parse_boolean
+from training.flags import Direction, JsonFlag, Switch, flag, parse_boolean
 from training.measure.commands import Compare, List, MaxBatch
 from training.output import console, describe, print_csv, print_json, print_scores
 from training.run import Run
-from training.settings import RECIPES, Cifar10, Cifar100, Images, Text
+from training.settings import RECIPES, Cifar10, Cifar100, CycleGan, Images, Text
+from training.tables.command import Tables
 
 _OLDER_FLAGS = {
     "--efficient": "--checkpoint",
@@ -39,7 +40,7 @@ _STYLE = (
 class Train(JsonFlag):
     """Train a model, or resume a run."""
 
-    settings: Cifar10 | Cifar100 | Images | Text
+    settings: Cifar10 | Cifar100 | Images | Text | Annotated[CycleGan, tyro.conf.subcommand("cyclegan")]
     out: Path | None = None
     """The run folder. Without it, runs/RECIPE."""
     resume: Switch = False
@@ -50,7 +51,11 @@ class Train(JsonFlag):
     def execute(self) -> None:
         typed = {word.replace("--no-", "--") for word in self.typed}
         given = {name: value for name, value in dataclasses.asdict(self.settings).items() if flag(name) in typed}
-        _report(api.train(self.settings.recipe, out=self.out, resume=self.resume, **given), self.json)
+        if self.settings.batch_size == "max" and self.settings.distribute != "none":
+            os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # so that a CPU reports the trial steps' peaks
+        metrics = api.train(self.settings.recipe, out=self.out, resume=self.resume, **given)
+        if teams.is_chief():
+            _report(metrics, self.json)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,24 +77,30 @@ class Evaluate(_OnRun):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Predict(_OnRun):
-    """Classify images or text with a run's model, and print a CSV table."""
+    """Classify images or text with a run's model, or translate images, and print a CSV table."""
 
     inputs: Positional[Annotated[list[str], tyro.conf.arg(metavar="INPUT [INPUT ...]")]]
     """Image files, or folders of them; or sentences, .txt files and tables."""
     out: Path | None = None
-    """Write the table to this new file instead, in the encoding that Excel expects."""
+    """Write the table to this new file instead, in the encoding that Excel expects. For a CycleGAN, the folder for the
+    translations, which is otherwise RUN/translations/DIRECTION."""
+    direction: Direction | None = None
+    """For a CycleGAN, which way to translate. Without it, the run's own."""
 
     def execute(self) -> None:
-        if self.out is not None and (self.out.exists() or not self.out.parent.is_dir()):
-            raise UserError(f"--out must be a new file in a folder that exists, and {self.out} is not.")
-        rows = api.predict(self.run, *self.inputs)
-        if self.out is not None:
-            with self.out.open("x", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        translates = isinstance(Run(self.run).config().settings, CycleGan)
+        folder, table = (self.out, None) if translates else (None, self.out)
+        if table is not None and (table.exists() or not table.parent.is_dir()):
+            raise UserError(f"--out must be a new file in a folder that exists, and {table} is not.")
+        rows = api.predict(self.run, *self.inputs, direction=self.direction, out=folder)
+        if table is not None:
+            with table.open("x", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
                 print_csv(rows, file)
-        if self.json or self.out is None:
+        if self.json or table is None:
             (print_json if self.json else print_csv)(rows)
         if errors := [row["error"] for row in rows if row.get("error")]:
-            raise UserError(f"{len(errors)} of {len(rows)} files were not classified. {errors[0]}")
+            done = "translated" if translates else "classified"
+            raise UserError(f"{len(errors)} of {len(rows)} files were not {done}. {errors[0]}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,7 +115,7 @@ class Export(_OnRun):
 
 
 # A command is a dataclass of flags with an `execute` method, and is called by its class's name in kebab case.
-COMMANDS: Any = List | Compare | MaxBatch | Train | Evaluate | Predict | Export
+COMMANDS: Any = List | Compare | MaxBatch | Train | Evaluate | Predict | Export | Tables
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 _BOOLEANS = {"true": True, "false": False}
-_POLICIES: dict[str, bool | str] = {**_BOOLEANS, "speed": "speed", "memory": "memory"}
+POLICIES: dict[str, bool | str] = {"false": False, "speed": "speed", "true": True, "memory": "memory"}
 
 
 def parse_boolean(text: str) -> bool:
@@ -27,9 +27,9 @@ def parse_checkpoint(text: str) -> bool | str | list[str]:
     """A policy from its name, an amount of memory, or layer names with commas between them."""
     if is_amount(text):
         return text
-    if text.lower() in _POLICIES:
-        return _POLICIES[text.lower()]
-    if near := difflib.get_close_matches(text.lower(), _POLICIES, cutoff=0.75):
+    if text.lower() in POLICIES:
+        return POLICIES[text.lower()]
+    if near := difflib.get_close_matches(text.lower(), POLICIES, cutoff=0.75):
         raise ValueError(f"there is no policy {text!r}; did you mean {near[0]}?")
     names = [name.strip() for name in text.split(",") if name.strip()]
     if not names:
@@ -85,6 +85,9 @@ OptionalBoolean = Annotated[bool | None, _read_with(parse_boolean, "{true,false}
 Switch = tyro.conf.FlagCreatePairsOff[bool]
 Precision = Literal["float32", "float16", "bfloat16"]
 Flip = Literal["none", "horizontal", "both"]
+Direction = Literal["AtoB", "BtoA"]
+Distribute = Literal["none", "horovod", "mirrored", "multiworker"]
+Compression = Literal["none", "float16"]
 Xla = Literal["auto", "on", "off"]
 
 
@@ -97,7 +100,7 @@ class JsonFlag:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     depth: int | None = None
-    """Layers in densenet_cifar, or blocks in bert."""
+    """Layers in densenet_cifar, or blocks in bert or in a CycleGAN's generators."""
     growth_rate: int | None = None
     """Channels that each layer of densenet_cifar adds."""
     bottleneck: OptionalBoolean = None

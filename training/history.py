@@ -1,11 +1,14 @@
-"""The record of a run for people: steps.csv, metrics.csv, the curves and TensorBoard."""
+"""The record of a run for people: steps.csv, metrics.csv, the curves, samples and TensorBoard."""
 
 import importlib.util
+import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from PIL import Image
 
 from training.errors import UserError
 from training.run import Run, replacing
@@ -13,6 +16,7 @@ from training.run import Run, replacing
 Row = Mapping[str, float]
 
 _NOT_CURVES = {"epoch", "step", "seconds"}
+_PANELS = 3  # side by side
 
 
 class History:
@@ -31,6 +35,11 @@ class History:
     def add_step(self, row: Row) -> None:
         with self._run.steps_path.open("a") as file:
             file.write(_line(row) if file.tell() else _header(row) + _line(row))
+
+    def add_samples(self, step: int, picture: np.ndarray) -> None:
+        self._run.samples_folder.mkdir(exist_ok=True)
+        with replacing(self._run.samples_folder / f"step-{step:07}.jpg") as path:
+            Image.fromarray(picture).save(path, quality=92)
 
     def write_epochs(self, rows: Sequence[Row]) -> None:
         with replacing(self._run.metrics_path) as path:
@@ -56,8 +65,10 @@ def _line(row: Row) -> str:
 def _curves(rows: Sequence[Row]) -> Figure:
     """A panel for each metric, which its test_ counterpart shares."""
     metrics = [name for name in rows[0] if name not in _NOT_CURVES and not name.startswith("test_")]
-    figure = Figure(figsize=(4 * len(metrics), 3.2), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
+    lines = math.ceil(len(metrics) / _PANELS)
+    figure = Figure(figsize=(4 * min(len(metrics), _PANELS), 3.2 * lines), layout="constrained")
+    for place, metric in enumerate(metrics, 1):
+        axes = figure.add_subplot(lines, min(len(metrics), _PANELS), place)
         for label, name in (("train", metric), ("test", f"test_{metric}")):
             if name in rows[0]:
                 axes.plot([row["epoch"] for row in rows], [row[name] for row in rows], marker=".", label=label)

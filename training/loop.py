@@ -1,6 +1,7 @@
 """The training path that every recipe shares: steps, epochs, snapshots and stopping."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import shlex
@@ -16,31 +17,40 @@ from training import snapshot
 from training.errors import Interrupted, UserError
 from training.history import History
 from training.output import console, describe
-from training.recipes import Trainer
+from training.recipes import Illustrated, Trainer
 from training.run import Config, Run, replacing
 from training.settings import Settings
 from training.snapshot import Progress
+from training.teams import ALONE, Team
 
 
 class Loop:
-    """Takes a run from its snapshot, or from the start, to its last step. The caller holds the folder's lock."""
+    """Takes a run from its snapshot, or from the start, to its last step. The chief holds the folder's lock.
 
-    def __init__(self, trainer: Trainer, settings: Settings, run: Run) -> None:
-        self._trainer, self._settings, self._run = trainer, settings, run
-        resumed = run.snapshot_path.exists()
-        self._progress = snapshot.restore(run.snapshot_path, trainer.variables) if resumed else Progress()
-        self._history = History(run, self._progress.step, settings.tensorboard)
+    Only the chief touches the folder. Whatever one process could see differently (a signal, the clock) is shared first.
+    """
+
+    def __init__(self, trainer: Trainer, settings: Settings, run: Run, team: Team = ALONE) -> None:
+        self._trainer, self._settings, self._run, self._team = trainer, settings, run, team
+        self._progress = Progress(**team.from_chief(self._open))
+        team.broadcast(trainer.variables)
         self._total_steps = settings.epochs * trainer.steps_per_epoch
         self._last_step = min(self._total_steps, settings.max_steps or self._total_steps)
         self._saved_at = time.monotonic()
 
+    def _open(self) -> dict[str, Any]:
+        run, trainer = self._run, self._trainer
+        progress = snapshot.restore(run.snapshot_path, trainer.variables) if run.snapshot_path.exists() else Progress()
+        self._history = History(run, progress.step, self._settings.tensorboard)
+        run.write_config(Config(self._settings, trainer.resolved))
+        for name, content in trainer.files.items():
+            with replacing(run.folder / name) as path:
+                path.write_text(content, encoding="utf-8")
+        return dataclasses.asdict(progress)
+
     def train(self) -> dict[str, float]:
         """Train, and return the last row of metrics."""
         progress = self._progress
-        self._run.write_config(Config(self._settings, self._trainer.resolved))
-        for name, content in self._trainer.files.items():
-            with replacing(self._run.folder / name) as path:
-                path.write_text(content, encoding="utf-8")
         if progress.step:
             console.print(f"Resuming after step {progress.step} of {self._total_steps}.")
         try:
@@ -71,12 +81,16 @@ class Loop:
                 ended = progress.step % self._trainer.steps_per_epoch == 0 or progress.step == self._last_step
                 if ended:
                     self._evaluate()
-                stopping = bool(signals)  # read once: a signal that arrives during this save waits for the next
-                if ended or stopping or time.monotonic() - self._saved_at >= 60 * self._settings.snapshot_minutes:
+                is_due = time.monotonic() - self._saved_at >= 60 * self._settings.snapshot_minutes
+                # Read once: a signal that arrives during this save waits for the next.
+                stopping, is_due = map(
+                    max, zip(*self._team.gather((signals[0] if signals else 0, is_due)), strict=True)
+                )
+                if ended or stopping or is_due:
                     self._save()
                 if stopping:
                     resume = f"zoo train {self._settings.recipe} --out {shlex.quote(str(self._run.folder))} --resume"
-                    raise Interrupted(f"Saved step {progress.step}. Go on with: {resume}", signals[0])
+                    raise Interrupted(f"Saved step {progress.step}. Go on with: {resume}", stopping)
 
     @property
     def _epoch(self) -> int:
@@ -85,12 +99,14 @@ class Loop:
 
     def _step(self) -> float:
         progress, started = self._progress, time.monotonic()
-        metrics = self._trainer.train_step(progress.step)
+        each = self._team.gather(self._trainer.train_step(progress.step))
+        metrics = {name: sum(own[name] for own in each) / len(each) for name in each[0]}
         totals = progress.totals if progress.step % self._trainer.steps_per_epoch else {}
         progress.totals = {name: totals.get(name, 0.0) + value for name, value in metrics.items()}
         progress.step += 1
         progress.seconds += time.monotonic() - started
-        self._history.add_step({"step": progress.step, **metrics})
+        if self._team.is_chief:
+            self._history.add_step({"step": progress.step, **metrics})
         if not math.isfinite(metrics["loss"]):
             raise FloatingPointError(f"the loss is {metrics['loss']}")
         return metrics["loss"]
@@ -105,13 +121,19 @@ class Loop:
         console.print(f"Epoch {epoch}/{self._settings.epochs}: {describe(metrics)}")
 
     def _save(self) -> None:
+        snapshot.require_agreement(self._trainer.variables, self._team)
+        self._team.from_chief(self._write)
+        self._saved_at = time.monotonic()
+
+    def _write(self) -> None:
         # The snapshot goes first, because the other files can be made again from it.
         snapshot.save(self._run.snapshot_path, self._trainer.variables, self._progress)
         with replacing(self._run.model_path) as path:
             self._trainer.model.save(path)
         if self._progress.epochs:
             self._history.write_epochs(self._progress.epochs)
-        self._saved_at = time.monotonic()
+        if isinstance(self._trainer, Illustrated):
+            self._history.add_samples(self._progress.step, self._trainer.samples())
 
 
 def _progress_bar() -> rich.progress.Progress:
@@ -124,7 +146,7 @@ def _progress_bar() -> rich.progress.Progress:
         transient=True,
         refresh_per_second=2,
         speed_estimate_period=600,  # a step at a large batch can outlast the default
-        disable=not console.is_terminal,
+        disable=console.quiet or not console.is_terminal,
     )
 
 

@@ -1,10 +1,11 @@
 """What commands print: reports go to standard output, progress and notes to standard error."""
 
+import contextlib
 import csv
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from rich.console import Console
@@ -13,6 +14,16 @@ from rich.table import Column, Table
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _MAX_CONFUSION = 30
+
+
+@contextlib.contextmanager
+def silenced(quiet: bool = True) -> Iterator[None]:
+    """Keep notes and progress off the console, as on every rank but the first."""
+    before, console.quiet = console.quiet, console.quiet or quiet
+    try:
+        yield
+    finally:
+        console.quiet = before
 
 
 def describe(values: Mapping[str, Any]) -> str:
@@ -31,8 +42,11 @@ def print_json(report: Any) -> None:
 
 def print_scores(report: Mapping[str, Any]) -> None:
     """Print the overall figures, then a row for each class with its row of the confusion matrix."""
+    print(describe({name: value for name, value in report.items() if not isinstance(value, list)}))
+    if "classes" not in report:
+        return
+    print()
     classes, confusion = report["classes"], report["confusion"]
-    print(describe({name: value for name, value in report.items() if not isinstance(value, list)}), end="\n\n")
     shown = len(classes) if len(classes) <= _MAX_CONFUSION else 0
     headings = [*list(classes[0])[1:], *(f"as {number}" for number in range(shown))]
     table = Table("", "class", *(Column(heading, justify="right") for heading in headings), box=None, pad_edge=False)

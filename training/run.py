@@ -23,6 +23,13 @@ class Config:
     resolved: dict[str, Any]
     """What the recipe worked out when the run began, such as the batch size and the class names."""
 
+    def stored(self) -> dict[str, Any]:
+        return {"format": FORMAT, "recipe": self.settings.recipe, **dataclasses.asdict(self)}
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "Config":
+        return cls(settings_for(stored["recipe"], stored["settings"]), dict(stored["resolved"]))
+
 
 class Run:
     """A run folder, which need not exist yet."""
@@ -34,6 +41,7 @@ class Run:
         self.steps_path = self.folder / "steps.csv"
         self.curves_path = self.folder / "curves.png"
         self.model_path = self.folder / "model.keras"
+        self.samples_folder = self.folder / "samples"
         self.snapshot_path = self.folder / "snapshot.npz"
 
     def metrics(self) -> list[dict[str, float]]:
@@ -54,7 +62,7 @@ class Run:
                     f"{self.folder} is in run format {stored['format']}, and this version reads up to {FORMAT}. "
                     "Upgrade recompute-zoo."
                 )
-            return Config(settings_for(stored["recipe"], stored["settings"]), dict(stored["resolved"]))
+            return Config.of(stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(
                 f"{self.config_path} is damaged, or was not written by `zoo train` ({error!r}). "
@@ -62,15 +70,14 @@ class Run:
             ) from error
 
     def write_config(self, config: Config) -> None:
-        stored = {"format": FORMAT, "recipe": config.settings.recipe, **dataclasses.asdict(config)}
         with replacing(self.config_path) as path:
-            path.write_text(json.dumps(stored, indent=2) + "\n")
+            path.write_text(json.dumps(config.stored(), indent=2) + "\n")
 
     def require_vacant(self) -> None:
         """Refuse a folder in which a new run would overwrite anything of value."""
         if self.snapshot_path.exists():
             raise UserError(f"{self.folder} already holds a run. Go on with --resume, or choose another --out.")
-        outputs = [self.model_path, self.metrics_path, self.curves_path]
+        outputs = [self.model_path, self.metrics_path, self.curves_path, self.samples_folder]
         if self.config_path.exists():
             self.config()  # a run that failed before its first snapshot may be replaced; another's file may not
         else:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +12,14 @@ import keras
 import tensorflow as tf
 
 import zoo
+from training import capacity
 from training.errors import UserError
 from training.flags import Precision, Xla, is_amount
 from training.output import console
 from training.run import Config, Run
 from training.settings import Settings
+from training.teams import ALONE, Team
+from zoo.memory import machine
 
 _Example = TypeVar("_Example")
 
@@ -33,13 +35,19 @@ class Step:
     input_shape: tuple[int, ...]
     optimizer: keras.Optimizer
     xla: bool
+    team: Team = ALONE
+
+    def options(self) -> dict[str, Any]:
+        """As the meter and a budget take it."""
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        return {"input_shape": self.input_shape, "optimizer": self.optimizer, "loss": loss, "xla": self.xla}
 
 
 def with_policy(model: keras.Model, policy: Any, batch_size: int, step: Step) -> keras.Model:
     """`model` under `--checkpoint`. An amount of memory is a budget for this very step."""
     with _explaining_values(f"--checkpoint {policy}: " if is_amount(policy) else "--checkpoint: "):
         if is_amount(policy):
-            policy = zoo.Budget(policy, batch_size=batch_size, loss=_loss(), **vars(step))
+            policy = zoo.Budget(policy, batch_size=max(batch_size // step.team.size, 1), **step.options())
         return zoo.checkpoint(model, policy)
 
 
@@ -52,7 +60,7 @@ def streamed(model: keras.Model, tile: int | None) -> keras.Model:
 def largest_batch(model: keras.Model, step: Step, examples: int) -> int:
     """`--batch-size max`, for a model that gives logits and a training set of this size."""
     console.print("Searching for the largest batch that fits.")
-    search = functools.partial(zoo.max_batch_size, model, _cpu_limit(), loss=_loss(), **vars(step))
+    search = functools.partial(zoo.max_batch_size, model, capacity.for_search(model, step.team), **step.options())
     try:
         if search(confirm=False).batch_size >= 2 * examples:  # trials of such a batch would be slow, and of no use
             console.print(f"The whole training set of {examples:,} is predicted to fit twice over, so it is the batch.")
@@ -68,13 +76,15 @@ def largest_batch(model: keras.Model, step: Step, examples: int) -> int:
 def batch_size(asked: int | str, plain: keras.Model, policy: Any, step: Step, examples: int) -> int:
     """`--batch-size` as a number."""
     size = largest_batch(with_policy(plain, policy, 1, step), step, examples) if isinstance(asked, str) else asked
-    return at_most_all(size, examples)
-
-
-def at_most_all(batch_size: int, examples: int) -> int:
-    if batch_size > examples:
-        console.print(f"A batch of {batch_size} exceeds the training set, so the batch is the whole set.")
-    return min(batch_size, examples)
+    if size > examples:
+        console.print(f"A batch of {size} exceeds the training set, so the batch is the whole set.")
+    replicas, size = step.team.size, min(size, examples)
+    if examples < replicas:
+        raise UserError(f"{examples} training examples cannot be shared among {replicas} replicas. Use fewer.")
+    even = min(-(-size // replicas), examples // replicas) * replicas
+    if even != size:
+        console.print(f"Note: the batch is {even} rather than {size}, so that {replicas} replicas can share it evenly.")
+    return even
 
 
 def load_model(run: Run) -> keras.Model:
@@ -118,9 +128,25 @@ def uses_xla(xla: Xla) -> bool:
     return bool(tf.config.list_logical_devices("GPU")) if xla == "auto" else xla == "on"
 
 
-def summary(settings: Settings, xla: bool) -> str:
+def trains_with_xla(settings: Settings, team: Team) -> bool:
+    return uses_xla(settings.xla) and not (settings.sync_norm and team.size > 1)
+
+
+def synchronize(model: keras.Model, settings: Settings, team: Team) -> None:
+    """Apply `--sync-norm`."""
+    if settings.sync_norm and team.size > 1:
+        zoo.distribute.synchronize_norms(model)
+
+
+def warn_if_slow(precision: Precision) -> None:
+    if reason := machine.slowness(precision):
+        console.print(f"Warning: --precision {precision} saves memory here, but will be slow: {reason}.")
+
+
+def summary(settings: Settings, xla: bool, team: Team, batch_size: int) -> str:
     """How the steps are computed, for the line with which a run begins."""
-    return f"checkpoint {settings.checkpoint}, {settings.precision}, XLA {'on' if xla else 'off'}"
+    own = f"checkpoint {settings.checkpoint}, {settings.precision}, XLA {'on' if xla else 'off'}"
+    return ", ".join(filter(None, [own, team.describe(batch_size)]))
 
 
 @contextlib.contextmanager
@@ -130,17 +156,6 @@ def explaining_memory(way_out: str) -> Iterator[None]:
         yield
     except (tf.errors.ResourceExhaustedError, MemoryError) as error:
         raise UserError(f"Out of memory. {way_out}") from error
-
-
-def _cpu_limit() -> int | None:
-    """The cap on this process's CPU allocator, in bytes. The search runs in other processes, and would not see it."""
-    mebibytes = os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", "")
-    capped = os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in ("true", "1") and mebibytes.isdecimal()
-    return int(mebibytes) * 2**20 if capped and not tf.config.list_logical_devices("GPU") else None
-
-
-def _loss() -> keras.Loss:
-    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,8 @@ from training.flags import BatchSize, Checkpoint, ModelFlags, OptionalBatchSize,
 
 # These change where a run reads, when it stops, and its memory and time, but not its results.
 _MAY_CHANGE = {"data", "path_column", "text_column", "pair_column", "label_column", "checkpoint", "tile", "xla"}
-_MAY_CHANGE |= {"max_steps", "snapshot_minutes", "tensorboard"}
+_MAY_CHANGE |= {"max_steps", "snapshot_minutes", "tensorboard", "distribute", "compression", "direction"}
+_LOAD, _CROP = 286, 256  # CycleGAN's sizes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,7 @@ class Settings(ModelFlags):
     """What to recompute: true, false, speed, memory, a budget such as 6GiB, or layer names with commas between
     them. It changes memory and time only."""
     batch_size: OptionalBatchSize = None
-    """Examples in a step; max finds the most that fit."""
+    """Examples in a step, over all replicas; max finds the most that fit."""
     learning_rate: float | None = None
     """The peak rate. Without it, the recipe's rate is scaled to the batch size."""
     epochs: int = 300
@@ -44,6 +45,12 @@ class Settings(ModelFlags):
     """The type to compute in. Weights stay float32."""
     xla: Xla = "auto"
     """Whether to compile the step with XLA; auto does on a GPU."""
+    distribute: flags.Distribute = "none"
+    """Share each batch among horovodrun's ranks, this machine's GPUs, or the workers in TF_CONFIG."""
+    sync_norm: bool = False
+    """Take batch norm's moments over all replicas. It rules out XLA."""
+    compression: flags.Compression = "none"
+    """The type in which replicas exchange their gradients."""
     seed: int = 0
     """Fixes the initial weights, dropout, data order and augmentation."""
     snapshot_minutes: float = 10.0
@@ -55,6 +62,8 @@ class Settings(ModelFlags):
         for name, (holds, expected) in self._rules().items():
             if not holds:
                 raise UserError(f"{flag(name)} must be {expected}, not {getattr(self, name)!r}.")
+        if self.sync_norm and self.xla == "on" and self.distribute != "none":
+            raise UserError("--sync-norm cannot be compiled by XLA. Leave out --xla on.")
         if self.batch_size == "max" and flags.is_amount(self.checkpoint):
             raise UserError(
                 "A --checkpoint budget is planned for one batch size, so it cannot go with --batch-size max. "
@@ -71,6 +80,8 @@ class Settings(ModelFlags):
             "max_steps": (self.max_steps is None or _is_count(self.max_steps), "a whole number above 0"),
             "precision": (self.precision in get_args(Precision), "float32, float16 or bfloat16"),
             "xla": (self.xla in get_args(Xla), "auto, on or off"),
+            "distribute": (self.distribute in get_args(flags.Distribute), "none, horovod, mirrored or multiworker"),
+            "compression": (self.compression in get_args(flags.Compression), "none or float16"),
             "seed": (isinstance(self.seed, int) and 0 <= self.seed < 2**32, f"a whole number from 0 to {2**32 - 1}"),
             "snapshot_minutes": (self.snapshot_minutes >= 0, "0 or more"),
         }
@@ -104,7 +115,7 @@ class Cifar10(Settings):
     module = "training.recipes.cifar"
 
     batch_size: BatchSize = 64
-    """Examples in a step; max finds the most that fit."""
+    """Examples in a step, over all replicas; max finds the most that fit."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,7 +137,7 @@ class Images(Settings):
     model: str = "resnet50"
     """A name in the zoo or in keras.applications, or a .keras file."""
     batch_size: OptionalBatchSize = None
-    """Images in a batch; max finds the most that fit. Without it, 16, or fewer if they are large."""
+    """Images in a batch, over all replicas; max finds the most that fit. Without it, 16 each, or fewer if large."""
     epochs: int = 10
     """The length of the run, to which the schedule is scaled."""
     weights: str | None = None
@@ -183,7 +194,7 @@ class Text(Settings):
     model: str = "bert"
     """bert_tiny, bert_base or bert_large; or bert, which has the size of its weights."""
     batch_size: BatchSize = 32
-    """Examples in a step; max finds the most that fit."""
+    """Examples in a step, over all replicas; max finds the most that fit."""
     epochs: int = 3
     """The length of the run, to which the schedule is scaled."""
     weights: str | None = None
@@ -206,7 +217,62 @@ class Text(Settings):
         }
 
 
-RECIPES: dict[str, type[Settings]] = {settings.recipe: settings for settings in (Cifar10, Cifar100, Images, Text)}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CycleGan(Settings):
+    """Learn to translate between two unpaired sets of images."""
+
+    recipe = "cyclegan"
+    module = "training.recipes.cyclegan"
+
+    data: Annotated[str | None, tyro.conf.arg(metavar="PATH|NAME")] = None
+    """A folder with trainA, trainB, testA and testB, or a tensorflow-datasets name such as cycle_gan/horse2zebra."""
+    model: str = "cyclegan"
+    """The architecture. --filters and --depth set its size."""
+    batch_size: OptionalBatchSize = None
+    """Images of each domain in a step, over all replicas; max finds the most that fit. Without it, 1 each."""
+    epochs: int = 200
+    """The length of the run. The learning rate is flat for the first half, and then falls."""
+    load_size: flags.ImageSize = None
+    """What images are resized to before cropping; native resizes nothing. Without it, 286/256 of the crop."""
+    crop_size: flags.ImageSize = None
+    """The size of the random crops that are trained on. Without it, 256, or less if --load-size is."""
+    flip: flags.Flip = "horizontal"
+    """The random mirroring of training images."""
+    filters: int = 64
+    """Channels of each network's first convolution."""
+    lambda_cycle: float = 10.0
+    """The weight of the cycle loss."""
+    lambda_identity: float = 0.5
+    """The weight of the identity loss, as a share of the cycle loss's. It helps to keep colours."""
+    pool_size: int = 50
+    """Earlier translations that each discriminator is shown again."""
+    direction: flags.Direction = "AtoB"
+    """The direction that predict and export take unless told otherwise. Both are always trained."""
+
+    def sizes(self) -> tuple[list[int] | str, list[int]]:
+        """What images are resized to, and then cropped to."""
+        load, crop = self.load_size, self.crop_size
+        if not isinstance(crop, list):
+            fits = not isinstance(load, list) or min(load) >= _CROP
+            crop = [_CROP if fits else round(min(map(int, load or ())) * _CROP / _LOAD)] * 2
+        return load or [round(side * _LOAD / _CROP) for side in crop], crop
+
+    def _rules(self) -> dict[str, tuple[bool, str]]:
+        load, crop = self.sizes()
+        holds_crop = isinstance(load, str) or all(side >= part for side, part in zip(load, crop, strict=True))
+        return super()._rules() | {
+            "load_size": (holds_crop, "at least --crop-size"),
+            "crop_size": (self.crop_size != "native" and min(crop) >= 24, "24 or more"),
+            "flip": (self.flip in get_args(flags.Flip), "none, horizontal or both"),
+            "filters": (_is_count(self.filters), "a whole number above 0"),
+            "lambda_cycle": (0 <= self.lambda_cycle < math.inf, "0 or more"),
+            "lambda_identity": (0 <= self.lambda_identity < math.inf, "0 or more"),
+            "pool_size": (self.pool_size == 0 or _is_count(self.pool_size), "a whole number, 0 or more"),
+            "direction": (self.direction in get_args(flags.Direction), "AtoB or BtoA"),
+        }
+
+
+RECIPES: dict[str, type[Settings]] = {each.recipe: each for each in (Cifar10, Cifar100, Images, Text, CycleGan)}
 
 
 def settings_for(recipe: str, given: Mapping[str, Any]) -> Settings:
@@ -224,11 +290,11 @@ def _stored(name: str, value: Any) -> Any:
         path = Path(value).expanduser()
         is_path = path.is_file() if name == "model" else path.exists()  # a run folder may have its model's name
         return str(path.absolute()) if is_path else os.fspath(value)
-    if name == "image_size":
+    if name in ("image_size", "load_size", "crop_size"):
         try:
             return flags.parse_image_size("x".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
         except ValueError as error:
-            raise UserError(f"--image-size: {error}.") from None
+            raise UserError(f"{flag(name)}: {error}.") from None
     return list(value) if isinstance(value, tuple) else value
 
 

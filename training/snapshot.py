@@ -11,6 +11,7 @@ import numpy as np
 
 from training.errors import UserError
 from training.run import replacing
+from training.teams import Team
 
 
 @dataclasses.dataclass
@@ -32,6 +33,29 @@ def save(path: Path, variables: Sequence[Any], progress: Progress) -> None:
         raise FloatingPointError("the weights are no longer finite")
     with replacing(path) as partial:
         np.savez(partial, *values, progress=json.dumps(dataclasses.asdict(progress)))
+
+
+def require_agreement(variables: Sequence[Any], team: Team) -> None:
+    """Refuse to go on if the replicas have drifted apart, by more than different hardware would explain."""
+    if team.size == 1:
+        return
+    own = [[_fingerprint(copy) for copy in team.copies(variable)] for variable in variables]
+    prints = np.concatenate(team.gather(own), axis=1)  # (variable, replica, 2)
+    if not np.isfinite(prints).all():
+        raise FloatingPointError("the weights are no longer finite")
+    apart = np.abs(prints - prints[:, :1]).max(axis=-1) > 1e-5 * prints[:, :1, 0]
+    if apart.any():
+        index, replica = np.argwhere(apart)[0]
+        raise UserError(
+            f"Replica {replica} no longer agrees with replica 0 on {getattr(variables[index], 'path', 'the pools')}, "
+            "so no snapshot was written. Check the network and the devices, then --resume from the last one."
+        )
+
+
+def _fingerprint(value: np.ndarray) -> tuple[float, float]:
+    """Its length as a vector, and its component along a fixed direction that has no pattern."""
+    flat = np.ravel(value).astype(np.float64)
+    return float(np.linalg.norm(flat)), float(flat @ np.cos(np.arange(len(flat), dtype=np.float64)))
 
 
 def restore(path: Path, variables: Sequence[Any]) -> Progress:

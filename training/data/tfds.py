@@ -6,9 +6,11 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from training.errors import UserError
 from training.output import console
@@ -34,7 +36,8 @@ def prepared(name: str, folder: Path | None) -> Iterator[Any]:
         builder = tfds.builder(name, data_dir=folder)
         if not builder.is_prepared():
             console.print(f"Downloading {name} to {builder.data_dir}.")
-            with contextlib.redirect_stdout(sys.stderr):  # standard output is for the report
+            with _one_at_a_time(builder), contextlib.redirect_stdout(sys.stderr):  # standard output is for the report
+                builder = tfds.builder(name, data_dir=folder)  # another rank may have prepared it meanwhile
                 builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:  # the network, checksums, extraction and the disk share no class of error
         cause = str(error).strip().partition("\n")[0][:300] or type(error).__name__
@@ -62,18 +65,32 @@ def as_image_files(name: str) -> Path:
 
     Its own records can only be read in order, and a resumed run must start in the middle of a shuffled epoch.
     """
+    return _as_files(name, _write_labelled) / "labels.csv"
+
+
+def as_domain_folders(name: str) -> Path:
+    """Likewise a folder with trainA, trainB, testA and testB."""
+    return _as_files(name, _write_domains)
+
+
+def _as_files(name: str, write: Callable[[Any, Path], None]) -> Path:
     with prepared(name, None) as builder:
         folder = Path(builder.data_dir_root, "as_files", builder.info.full_name)
-        if not folder.exists():
-            image, label = _image_and_label(builder)
-            console.print(f"Writing the images of {name} to {folder}.")
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-                partial = Path(scratch, "files")
-                partial.mkdir()
-                _write_files(builder, image, label, partial)
-                partial.replace(folder)
-    return folder / "labels.csv"
+        with contextlib.nullcontext() if folder.exists() else _one_at_a_time(builder):
+            if not folder.exists():
+                console.print(f"Writing the images of {name} to {folder}.")
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+                    partial = Path(scratch, "files")
+                    partial.mkdir()
+                    write(builder, partial)
+                    partial.replace(folder)
+    return folder
+
+
+def _one_at_a_time(builder: Any) -> filelock.BaseFileLock:
+    """The ranks of a run all start together."""
+    return filelock.FileLock(Path(builder.data_dir_root, ".zoo.lock"))
 
 
 def _image_and_label(builder: Any) -> tuple[str, str]:
@@ -90,7 +107,24 @@ def _image_and_label(builder: Any) -> tuple[str, str]:
     raise UserError(f"{builder.name} has no train split of images with one label each. Choose another --data.")
 
 
-def _write_files(builder: Any, image: str, label: str, folder: Path) -> None:
+def _write_domains(builder: Any, folder: Path) -> None:
+    if not {"trainA", "trainB"} <= builder.info.splits.keys() or "image" not in builder.info.features:
+        raise UserError(f"{builder.name} has no splits trainA and trainB. Choose one such as cycle_gan/horse2zebra.")
+    encoded = {"image": library().decode.SkipDecoding()}
+    for split in builder.info.splits:
+        (folder / split).mkdir()
+        for index, example in enumerate(builder.as_dataset(split=split, decoders=encoded)):
+            _write_image(folder / split, f"{index:08}", example["image"].numpy())
+
+
+def _write_image(folder: Path, stem: str, content: bytes) -> str:
+    name = f"{stem}.{'png' if content.startswith(_PNG) else 'jpg'}"
+    (folder / name).write_bytes(content)
+    return name
+
+
+def _write_labelled(builder: Any, folder: Path) -> None:
+    image, label = _image_and_label(builder)
     names, encoded = builder.info.features[label].names, {image: library().decode.SkipDecoding()}
     with (folder / "labels.csv").open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
@@ -98,9 +132,7 @@ def _write_files(builder: Any, image: str, label: str, folder: Path) -> None:
         for split in sorted(builder.info.splits.keys() & {"train", "validation", "test"}):
             for index, example in enumerate(builder.as_dataset(split=split, decoders=encoded)):
                 if (number := int(example[label])) >= 0:  # a test split may have its labels withheld
-                    content = example[image].numpy()
-                    name = f"{split}-{index:08}.{'png' if content.startswith(_PNG) else 'jpg'}"
-                    (folder / name).write_bytes(content)
+                    name = _write_image(folder, f"{split}-{index:08}", example[image].numpy())
                     rows.writerow([name, names[number], split])
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_args
 import tyro
 from tyro.conf import Positional
 
+from training import teams
 from training.errors import UserError
 from training.flags import Checkpoint, ImageSize, JsonFlag, ModelFlags, Precision, Xla, is_amount
 
@@ -84,7 +85,7 @@ class Compare(OnModel):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MaxBatch(OnModel):
-    """Find the largest batch that trains in a given memory."""
+    """Find the largest batch that trains in a given memory. Under horovodrun, the global one."""
 
     checkpoint: Checkpoint = True
     """What to recompute: true, false, speed, memory, or layer names with commas between them."""
@@ -97,6 +98,10 @@ class MaxBatch(OnModel):
         if is_amount(self.checkpoint):
             raise UserError(
                 "A budget is a plan for one batch size. Give the amount to --memory, and a named policy here."
+            )
+        if teams.launched_by():
+            os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = (
+                "true"  # the ranks' joint steps are measured in their own processes
             )
         from training.measure import max_batch
 

@@ -9,6 +9,7 @@ import numpy as np
 import zoo
 from training import runtime
 from training.errors import UserError
+from training.flags import POLICIES
 from training.measure import chart, subject
 from training.measure.commands import Compare
 from training.output import console, print_json
@@ -18,7 +19,6 @@ from zoo.memory.comparison import Comparison, Row
 from zoo.recompute import samples
 from zoo.units import format_bytes
 
-POLICIES: dict[str, bool | str] = {"false": False, "speed": "speed", "true": True, "memory": "memory"}
 _BUDGETS = 4  # that --plot tries, between the lowest peak and the highest
 
 
@@ -79,7 +79,7 @@ def _plain_data(row: Row) -> dict[str, Any]:
 
 
 def _title(model: str, input_shapes: list[tuple[int, ...]], batch_size: int, precision: str, xla: bool) -> str:
-    shapes = " and ".join("×".join(map(str, shape)) or "1" for shape in input_shapes)
+    shapes = " and ".join("×".join(map(str, shape)) or "1" for shape in dict.fromkeys(input_shapes))
     return f"{model} on {shapes}, batch {batch_size}, {precision}, XLA {'on' if xla else 'off'}"
 
 

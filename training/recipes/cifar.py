@@ -18,6 +18,7 @@ from training.recipes.preprocessing import Preprocessing
 from training.recipes.schedule import StepSchedule
 from training.run import Run
 from training.settings import Cifar10, Settings
+from training.teams import ALONE, Team
 
 WEIGHT_DECAY, MOMENTUM, NORM_MOMENTUM = 1e-4, 0.9, 0.9
 
@@ -30,16 +31,17 @@ _SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --batch-
 
 
 class Trainer:
-    def __init__(self, settings: Settings, resolved: dict[str, Any] | None) -> None:
+    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, team: Team = ALONE) -> None:
         assert isinstance(settings, Cifar10)
-        self._seed = settings.seed
+        self._seed, self._team = settings.seed, team
         self._data = data = cifar.load(settings.recipe, settings.data)
         if resolved is not None and resolved["data_sha256"] != data.digest():
             raise UserError(runtime.OTHER_DATA)
-        xla = runtime.uses_xla(settings.xla)
+        xla = runtime.trains_with_xla(settings, team)
 
         with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-            plain, step = _model(settings, data), runtime.Step(cifar.SHAPE, _optimizer(settings), xla)
+            plain, step = _model(settings, data), runtime.Step(cifar.SHAPE, _optimizer(settings), xla, team)
+            runtime.synchronize(plain, settings, team)
             self.resolved = resolved or {
                 "batch_size": runtime.batch_size(
                     settings.batch_size, plain, settings.checkpoint, step, len(data.train.labels)
@@ -52,29 +54,30 @@ class Trainer:
             self.model = runtime.with_policy(plain, settings.checkpoint, batch_size, step)
             optimizer = _optimizer(settings)
             self._update = classifier.training_step(
-                self.model, standardize, optimizer, xla=xla, coupled_decay=WEIGHT_DECAY
+                self.model, standardize, optimizer, xla=xla, coupled_decay=WEIGHT_DECAY, team=team
             )
-        self._infer = classifier.inference(self.model, standardize, xla)
+        self._infer = classifier.inference(self.model, standardize, xla, team)
         self.variables: Sequence[Any] = [*self.model.variables, *optimizer.variables]  # `weights` lacks dropout's seeds
         self.files: dict[str, str] = {}
-        self.steps_per_epoch = math.ceil(len(data.train.labels) / batch_size)
+        self.steps_per_epoch, self.heaviest_step = math.ceil(len(data.train.labels) / batch_size), 0
         self._schedule = StepSchedule.scaled(batch_size, settings.epochs, self.steps_per_epoch, settings.learning_rate)
         console.print(
             f"Training {settings.model} on {len(data.train.labels):,} images of {settings.recipe}: "
-            f"batch {batch_size}, {self.steps_per_epoch} steps an epoch, {runtime.summary(settings, xla)}.\n"
-            f"{self._schedule}"
+            f"batch {batch_size}, {self.steps_per_epoch} steps an epoch, "
+            f"{runtime.summary(settings, xla, team, batch_size)}.\n{self._schedule}"
         )
 
     def train_step(self, step: int) -> dict[str, float]:
         with runtime.explaining_memory(_SMALLER_STEP):
-            batch = augmented_batch(
-                self._data.train, self.resolved["batch_size"], self._seed, step, fill=self.resolved["mean"]
-            )
+            size, fill = self.resolved["batch_size"], self.resolved["mean"]
+            batch = augmented_batch(self._data.train, size, self._seed, step, fill, self._team.share)
             return self._update([batch], self._schedule(step))
 
     def evaluate(self) -> dict[str, float]:
         with runtime.explaining_memory(_SMALLER_STEP):
-            return classifier.score(self._infer, _test_batches(self._data, self.resolved)).metrics()
+            return classifier.score(
+                self._infer, _test_batches(self._data, self.resolved, self._team), self._team
+            ).metrics()
 
 
 def evaluate(run: Run, data: str | None) -> dict[str, Any]:
@@ -121,5 +124,5 @@ def _preprocessing(resolved: dict[str, Any]) -> Preprocessing:
     return Preprocessing(resolved["mean"], resolved["std"], shapes=[list(cifar.SHAPE[:2])])
 
 
-def _test_batches(data: cifar.Cifar, resolved: dict[str, Any]) -> classifier.Batches:
-    return in_order(data.test, min(resolved["batch_size"], _MAX_TEST_BATCH))
+def _test_batches(data: cifar.Cifar, resolved: dict[str, Any], team: Team = ALONE) -> classifier.Batches:
+    return in_order(data.test, min(resolved["batch_size"], _MAX_TEST_BATCH * team.size), team.share)

@@ -15,6 +15,7 @@ from training.output import console
 from training.recipes import networks
 from training.recipes.preprocessing import Preprocessing
 from training.settings import Images
+from training.teams import Team
 
 SIDE = 224
 BATCH_SIZE, BATCH_PIXELS = 16, 2**22  # the default batch has at most this many images, and pixels
@@ -24,7 +25,7 @@ MAX_RATE_SCALE = 4
 
 
 def prepare(
-    settings: Images, data: survey.Dataset, resolved: dict[str, Any] | None, xla: bool
+    settings: Images, data: survey.Dataset, resolved: dict[str, Any] | None, xla: bool, team: Team
 ) -> tuple[keras.Model, dict[str, Any]]:
     """The model to train, and the run's `resolved`: the one given, or a new one."""
     wanted = settings.image_size or [SIDE, SIDE]
@@ -35,6 +36,8 @@ def prepare(
     model = networks.create(settings, size, len(data.class_names))
     if settings.image_size is None and None not in model.input_shape[1:3]:
         all_shapes = [list(model.input_shape[1:3])]
+    runtime.synchronize(model, settings, team)
+    step = _step(settings, model, (resolved["shapes"] if resolved else all_shapes)[-1], xla, team)
 
     if resolved is None:
         _check_shapes(settings, model, all_shapes, sizes)
@@ -45,7 +48,7 @@ def prepare(
             contrast=Contrast(settings.levels),
         )
         resolved = {
-            **_step_settings(settings, model, all_shapes[-1], len(data.train), xla),
+            **_step_settings(settings, model, step, len(data.train)),
             "class_names": data.class_names,
             **dataclasses.asdict(preprocessing),
             "data_sha256": data.digest(),
@@ -53,28 +56,31 @@ def prepare(
     _freeze_norm(model, resolved["freeze_norm"])
     if not model.trainable_weights:
         raise UserError(f"Every layer of {settings.model} is frozen. Save it again with some of them trainable.")
-    return _within_memory(settings, model, resolved["batch_size"], resolved["shapes"][-1], xla), resolved
+    tiled = runtime.streamed(model, settings.tile)  # first, so that a budget counts on the tiles
+    return runtime.with_policy(tiled, settings.checkpoint, resolved["batch_size"], step), resolved
 
 
 def optimizer(settings: Images, **options: Any) -> keras.Optimizer:
     return runtime.adamw(settings.precision, **options)
 
 
-def _step_settings(settings: Images, model: keras.Model, shape: list[int], images: int, xla: bool) -> dict[str, Any]:
+def _step_settings(settings: Images, model: keras.Model, step: runtime.Step, images: int) -> dict[str, Any]:
     pretrained = networks.is_pretrained(settings, model)
-    size = settings.batch_size or min(max(BATCH_PIXELS // math.prod(shape), 1), BATCH_SIZE)
+    each = min(max(BATCH_PIXELS // math.prod(step.input_shape[:2]), 1), BATCH_SIZE)
+    size = settings.batch_size or min(each * step.team.size, images)
     frozen = settings.freeze_norm
     if frozen is None:
-        small = size == "max" or min(size, images) < SMALL_BATCH  # the search needs the answer before it has a size
+        apart = 1 if settings.sync_norm else step.team.size
+        small = size == "max" or min(size, images) / apart < SMALL_BATCH  # the search needs this before it has a size
         frozen = bool(pretrained and (small or settings.tile) and networks.norm_layers(model))
         if frozen:
             reason = "--tile needs that" if settings.tile else f"the batch {'may be' if size == 'max' else 'is'} small"
             console.print(f"Batch norm is frozen at its pretrained statistics, since {reason} (see --freeze-norm).")
+    searched = model
     if size == "max":
         _freeze_norm(model, frozen)
-        planned = _within_memory(settings, model, 1, shape, xla)
-        size = runtime.largest_batch(planned, _step(settings, model, shape, xla), images)
-    size = min(size, images) if settings.batch_size is None else runtime.at_most_all(size, images)
+        searched = runtime.streamed(model, settings.tile)
+    size = runtime.batch_size(size, searched, settings.checkpoint, step, images)
 
     rate = _fine_tuning_rate(model, frozen) if pretrained else SCRATCH_RATE
     scale = min(math.sqrt(min(size * settings.accumulate, images) / BATCH_SIZE), MAX_RATE_SCALE)
@@ -98,15 +104,10 @@ def _freeze_norm(model: keras.Model, frozen: bool) -> None:
         layer.trainable = False
 
 
-def _within_memory(settings: Images, model: keras.Model, batch_size: int, shape: list[int], xla: bool) -> keras.Model:
-    tiled = runtime.streamed(model, settings.tile)  # first, so that a budget counts on the tiles
-    return runtime.with_policy(tiled, settings.checkpoint, batch_size, _step(settings, model, shape, xla))
-
-
-def _step(settings: Images, model: keras.Model, shape: list[int], xla: bool) -> runtime.Step:
+def _step(settings: Images, model: keras.Model, shape: list[int], xla: bool, team: Team) -> runtime.Step:
     # Keras's accumulators take the memory that the training step's own do.
     stand_in = optimizer(settings, gradient_accumulation_steps=settings.accumulate if settings.accumulate > 1 else None)
-    return runtime.Step((*shape, model.input_shape[-1]), stand_in, xla)
+    return runtime.Step((*shape, model.input_shape[-1]), stand_in, xla, team)
 
 
 def _check_shapes(settings: Images, model: keras.Model, all_shapes: list[list[int]], sizes: np.ndarray) -> None:

@@ -21,6 +21,7 @@ from training.recipes.preprocessing import Preprocessing
 from training.recipes.schedule import CosineSchedule
 from training.run import Run
 from training.settings import Images, Settings
+from training.teams import ALONE, Team
 
 _SMALLER_STEP = (
     "Try --checkpoint memory, or --tile 512 for large images; "
@@ -29,20 +30,20 @@ _SMALLER_STEP = (
 
 
 class Trainer:
-    def __init__(self, settings: Settings, resolved: dict[str, Any] | None) -> None:
+    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, team: Team = ALONE) -> None:
         assert isinstance(settings, Images)
-        self._settings = settings
+        self._settings, self._team = settings, team
         contrast = Preprocessing.of(resolved).contrast if resolved else Contrast(settings.levels)
         data = survey.prepare(_listing(settings, settings.data), contrast, settings.validation, settings.seed)
         if resolved is not None and resolved["data_sha256"] != data.digest():
             raise UserError(runtime.OTHER_DATA)
         class_weights = _class_weights(settings, data)
-        xla = runtime.uses_xla(settings.xla)
+        xla = runtime.trains_with_xla(settings, team)
 
         with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-            self.model, self.resolved = image_setup.prepare(settings, data, resolved, xla)
+            self.model, self.resolved = image_setup.prepare(settings, data, resolved, xla, team)
             preprocessing = Preprocessing.of(self.resolved)
-            self._train, self._held_out = (_feed(files, self.resolved) for files in (data.train, data.held_out))
+            self._train, self._held_out = (_feed(files, self.resolved, team) for files in (data.train, data.held_out))
             self._accumulate = min(settings.accumulate, self._train.batch_count)
             optimizer = image_setup.optimizer(settings)
             self._update = classifier.training_step(
@@ -52,11 +53,13 @@ class Trainer:
                 xla=xla,
                 class_weights=class_weights,
                 accumulate=self._accumulate,
+                team=team,
             )
-        self._infer = classifier.inference(self.model, preprocessing.standardize, xla)
+        self._infer = classifier.inference(self.model, preprocessing.standardize, xla, team)
         self.variables: Sequence[Any] = [*self.model.variables, *optimizer.variables]
         self.files: dict[str, str] = {}
         self.steps_per_epoch = math.ceil(self._train.batch_count / self._accumulate)
+        self.heaviest_step = self._train.heaviest(settings.seed) // self._accumulate
         self._schedule = CosineSchedule(self.resolved["learning_rate"], settings.epochs * self.steps_per_epoch)
         self._batches: Iterator[Examples] = iter(())
         self._next_step = -1
@@ -66,7 +69,7 @@ class Trainer:
         console.print(
             f"Training {settings.model} on {len(data.train):,} images of {len(data.class_names)} classes "
             f"at {sizes}, with {len(data.held_out):,} held out: batch {batch}, {self.steps_per_epoch} steps an epoch, "
-            f"{runtime.summary(settings, xla)}.\n{self._schedule}"
+            f"{runtime.summary(settings, xla, team, self.resolved['batch_size'])}.\n{self._schedule}"
         )
 
     def train_step(self, step: int) -> dict[str, float]:
@@ -80,7 +83,7 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         with runtime.explaining_memory(_SMALLER_STEP):
-            return classifier.score(self._infer, self._held_out.in_order()).metrics()
+            return classifier.score(self._infer, self._held_out.in_order(), self._team).metrics()
 
 
 def evaluate(run: Run, data: str | None) -> dict[str, Any]:
@@ -118,12 +121,14 @@ def _listing(settings: Images, data: str | None) -> labelled.Listing:
     return labelled.load(data, settings.path_column, settings.label_column)
 
 
-def _feed(files: Sequence[survey.File], resolved: dict[str, Any]) -> Feed:
+def _feed(files: Sequence[survey.File], resolved: dict[str, Any], team: Team = ALONE) -> Feed:
     preprocessing = Preprocessing.of(resolved)
     numbers = {name: number for number, name in enumerate(resolved["class_names"])}
     labels = np.array([numbers[file.item.label] for file in files], np.int32)
     shapes = preprocessing.shapes_of(np.array([file.size for file in files]))
-    return Feed([file.item.path for file in files], labels, shapes, preprocessing.load, resolved["batch_size"])
+    return Feed(
+        [file.item.path for file in files], labels, shapes, preprocessing.load, resolved["batch_size"], team.share
+    )
 
 
 def _class_weights(settings: Images, data: survey.Dataset) -> list[float] | None:

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Self
 
+from zoo.models.cyclegan_training import decay
+
 BASE_RATE, BASE_BATCH_SIZE = 0.1, 64
 MAX_RATE = 0.8  # linear scaling (Goyal et al., 2017) holds only up to a point
 WARMUP_EPOCHS = 5
@@ -56,3 +58,28 @@ class CosineSchedule:
 
     def __str__(self) -> str:
         return f"Learning rate {self.peak:.3g}, warmed up over {self.warmup_steps} of {self.steps} steps, then decayed."
+
+
+@dataclasses.dataclass(frozen=True)
+class FlatSchedule:
+    """CycleGAN's: flat for half of the epochs, then down in a line. A `peak` above `base` is warmed up to."""
+
+    peak: float
+    base: float
+    epochs: int
+    steps_per_epoch: int
+
+    @property
+    def warmup_steps(self) -> int:
+        most = math.ceil(self.epochs * self.steps_per_epoch / 10)
+        return min(WARMUP_EPOCHS * self.steps_per_epoch, most) if self.peak > self.base else 0
+
+    def __call__(self, step: int) -> float:
+        """The rate once `step` steps have been taken."""
+        if step < self.warmup_steps:
+            return self.base + (self.peak - self.base) * step / self.warmup_steps
+        return self.peak * decay(step // self.steps_per_epoch, self.epochs - self.epochs // 2, self.epochs // 2)
+
+    def __str__(self) -> str:
+        warmup = f", warmed up over {self.warmup_steps} steps" if self.warmup_steps else ""
+        return f"Learning rate {self.peak:.3g}{warmup}, falling after epoch {self.epochs - self.epochs // 2}."

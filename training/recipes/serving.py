@@ -17,9 +17,10 @@ from training.recipes.preprocessing import Preprocessing
 def predict(
     model: keras.Model, preprocessing: Preprocessing, class_names: Sequence[str], inputs: Sequence[str]
 ) -> list[dict[str, Any]]:
-    infer, rows = classifier.inference(model, preprocessing.standardize), []
-    if not preprocessing.resize:  # an image that no shape holds keeps its size, and must not cost a trace
-        infer = tf.function(infer, input_signature=[tf.TensorSpec([1, None, None, 3], tf.uint8)], autograph=False)
+    # An image that no shape holds keeps its size, and must not cost a trace.
+    signature = None if preprocessing.resize else [tf.TensorSpec([1, None, None, 3], tf.uint8)]
+    logits, rows = classifier.logits_of(model, preprocessing.standardize), []
+    infer = tf.function(logits, input_signature=signature, autograph=False)
     for path in images.find([Path(given).expanduser() for given in inputs]):
         row: dict[str, Any] = {"path": str(path), "label": None, "probability": None, "error": None}
         try:

@@ -17,6 +17,7 @@ from training.recipes import classifier
 from training.recipes.schedule import CosineSchedule
 from training.run import Run
 from training.settings import Settings, Text
+from training.teams import ALONE, Team
 from zoo.pretrained import wordpiece
 
 WEIGHTS = {
@@ -33,11 +34,11 @@ _SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --batch-
 
 
 class Trainer:
-    def __init__(self, settings: Settings, resolved: dict[str, Any] | None) -> None:
+    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, team: Team = ALONE) -> None:
         assert isinstance(settings, Text)
         if settings.model not in WEIGHTS:
             raise UserError(f"--model must be one of {', '.join(WEIGHTS)} for text, not {settings.model!r}.")
-        self._seed, weights = settings.seed, settings.weights or WEIGHTS[settings.model]
+        self._seed, self._team, weights = settings.seed, team, settings.weights or WEIGHTS[settings.model]
         data = sentences.for_training(_corpus(settings, settings.data), settings.validation, settings.seed)
         if resolved is not None and resolved["data_sha256"] != data.digest():
             raise UserError("These are not the examples that the run was started on. Give --data the original ones.")
@@ -50,7 +51,7 @@ class Trainer:
             tokenizer = _tokenizer(weights, settings.length, plain, is_paired=len(data.train[0].texts) == 2)
             encodings = [_encoded(tokenizer, [each.texts for each in part]) for part in (data.train, data.held_out)]
             lengths = buckets.lengths_for(max(len(each) for part in encodings for each in part), tokenizer.max_length)
-            step = runtime.Step((lengths[-1],), _optimizer(settings), xla)
+            step = runtime.Step((lengths[-1],), _optimizer(settings), xla, team)
             self.resolved = resolved or {
                 **_step_settings(settings, plain, step, len(data.train)),
                 "class_names": names,
@@ -60,21 +61,21 @@ class Trainer:
             }
             batch_size, optimizer = self.resolved["batch_size"], _optimizer(settings)
             self.model = runtime.with_policy(plain, settings.checkpoint, batch_size, step)
-            self._update = classifier.training_step(self.model, dict, optimizer, xla=xla)
-        self._infer = classifier.inference(self.model, dict, xla)
+            self._update = classifier.training_step(self.model, dict, optimizer, xla=xla, team=team)
+        self._infer = classifier.inference(self.model, dict, xla, team)
         self._train, self._held_out = (
-            buckets.Buckets(tokenizer, own, _numbers(part, names), lengths, batch_size)
+            buckets.Buckets(tokenizer, own, _numbers(part, names), lengths, batch_size, team.share)
             for own, part in zip(encodings, (data.train, data.held_out), strict=True)
         )
         self.variables: Sequence[Any] = [*self.model.variables, *optimizer.variables]
         self.files = {wordpiece.FILE: tokenizer.to_json()}
-        self.steps_per_epoch = self._train.batch_count
+        self.steps_per_epoch, self.heaviest_step = self._train.batch_count, self._train.heaviest(settings.seed)
         self._schedule = CosineSchedule(self.resolved["learning_rate"], settings.epochs * self.steps_per_epoch)
         console.print(
             f"Fine-tuning {weights} on {len(data.train):,} {'pairs' if self.resolved['is_paired'] else 'sentences'} of "
             f"{len(names)} classes, with {len(data.held_out):,} held out: batch {batch_size}, "
             f"{' or '.join(map(str, lengths))} tokens, {self.steps_per_epoch} steps an epoch, "
-            f"{runtime.summary(settings, xla)}.\n{self._schedule}"
+            f"{runtime.summary(settings, xla, team, batch_size)}.\n{self._schedule}"
         )
 
     def train_step(self, step: int) -> dict[str, float]:
@@ -83,7 +84,7 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         with runtime.explaining_memory(_SMALLER_STEP):
-            return classifier.score(self._infer, self._held_out.in_order()).metrics()
+            return classifier.score(self._infer, self._held_out.in_order(), self._team).metrics()
 
 
 def evaluate(run: Run, data: str | None) -> dict[str, Any]:

@@ -1,0 +1,66 @@
+"""The public helpers in a user's own `fit`, and `zoo max-batch`, on real Horovod."""
+
+import json
+import re
+
+import keras
+import pytest
+
+from tests.networks import assert_close, mlp, normal, residual
+
+pytestmark = [pytest.mark.distributed, pytest.mark.timeout(900)]
+
+FIT = """
+import sys, keras, pytest, zoo
+from tests.networks import normal, precision, residual
+from zoo.distribute import Broadcast, DistributedOptimizer, synchronize_norms
+
+with pytest.raises(RuntimeError, match="init"):
+    DistributedOptimizer("sgd")
+rank = zoo.distribute.init().rank()
+x, y = normal(8, 8, 8, 3)[rank::2], normal(8, 4, seed=1)[rank::2]
+keras.utils.set_random_seed(rank)
+model = zoo.checkpoint(synchronize_norms(residual(1, dropout=0)))
+model.compile(DistributedOptimizer(keras.optimizers.SGD(0.1, 0.9, global_clipnorm=0.1)), "mse")
+history = model.fit(x, y, batch_size=2, epochs=2, shuffle=False, verbose=0, callbacks=[Broadcast()]).history
+model.save(f"{sys.argv[1]}/{rank}.keras")
+print("LOSS", history["loss"][-1])
+
+with precision("mixed_float16"):
+    half = residual(1)
+for subject, optimizer, options, cause in [
+    (residual(1), "sgd", {}, "would drift apart"),
+    (residual(1), DistributedOptimizer("sgd"), {"jit_compile": True}, "jit_compile=False"),
+    (half, DistributedOptimizer("sgd"), {}, "outside the LossScaleOptimizer"),
+]:
+    subject.compile(optimizer, "mse", **options)
+    with pytest.raises(ValueError, match=cause):
+        subject.fit(x, y, verbose=0, callbacks=[Broadcast()])
+"""
+
+
+def test_fit_equals_one_process_and_mistakes_are_named(launch, tmp_path):
+    (tmp_path / "fit.py").write_text(FIT)
+    printed = launch("horovod", tmp_path / "fit.py", tmp_path)
+    keras.utils.set_random_seed(0)
+    model = residual(1, dropout=0)
+    model.compile(keras.optimizers.SGD(0.1, 0.9, global_clipnorm=0.1), "mse")
+    history = model.fit(normal(8, 8, 8, 3), normal(8, 4, seed=1), batch_size=4, epochs=2, shuffle=False, verbose=0)
+    for rank in (0, 1):
+        loaded = keras.models.load_model(tmp_path / f"{rank}.keras")
+        assert type(loaded.optimizer) is keras.optimizers.SGD
+        assert_close(loaded.get_weights(), model.get_weights())
+        assert_close(loaded.optimizer.variables, model.optimizer.variables)
+    losses = list(map(float, re.findall(r"LOSS (\S+)", printed)))
+    assert losses == pytest.approx([history.history["loss"][-1]] * 2, rel=1e-4)
+
+
+def test_max_batch_finds_the_global_batch(launch, tmp_path):
+    mlp(2).save(tmp_path / "model.keras")
+    words = ["-m", "training", "max-batch", tmp_path / "model.keras", "--memory", "96MiB", "--json"]
+    printed = launch("horovod", *words, HOROVOD_FUSION_THRESHOLD=str(2**20))
+    report = json.loads("".join(re.findall(r"\[0\]<stdout>:(.*)", printed)))
+    assert (report["ranks"], report["confirmed"]) == (2, True)
+    assert f"Trying batch {report['batch_size']:,} on all 2" in printed
+    assert 0.6 < report["peak_bytes"] / report["memory_bytes"] < 1
+    assert report["batch_size"] * report["bytes_per_example"] > 1.2 * report["memory_bytes"]

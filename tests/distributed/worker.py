@@ -1,0 +1,93 @@
+"""What each process of a job does: worker.py MODE FOLDER. Starting a job is slow, so one does many things.
+
+It trains the runs in FOLDER/jobs.json, from a directory of its own, as if no file system were shared.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import training
+import zoo
+from training import snapshot, teams
+from training.recipes.update import Update
+from zoo.backend import replicas
+
+mode, folder = sys.argv[1], Path(sys.argv[2])
+team = teams.join(mode)
+(home := folder / f"rank{team.share.first}").mkdir()
+os.chdir(home)
+seen = {}
+
+
+def small_update(policy, optimizer):
+    """A model with dropout, and an update that reports its output."""
+    keras.utils.set_random_seed(0)
+    with team.scope():
+        stack = [keras.layers.Dense(64), keras.layers.Dropout(0.5), keras.layers.Dense(64, "tanh", name="hidden")]
+        model = zoo.checkpoint(keras.Sequential([keras.Input((4,)), *stack, keras.layers.Dense(1)]), policy)
+        optimizer = optimizer()
+
+        def gradients(x):
+            with tf.GradientTape() as tape:
+                y = tf.reduce_mean(model(x, training=True))
+                loss = optimizer.scale_loss(y * replicas.share_of_loss())
+            own = tf.one_hot(replicas.index(), 2) * y
+            return tape.gradient(loss, model.trainable_weights), {"loss": y, "first": own[0], "second": own[1]}
+
+        return model, optimizer, Update(model, optimizer, gradients, team, xla=True)
+
+
+def dropout():
+    for policy in (False, ["hidden"]):
+        model, _, update = small_update(policy, keras.optimizers.SGD)
+        steps = [team.gather(update([[np.ones((team.share.local, 4), "float32")]], 0.1)) for _ in range(2)]
+        outputs = [[sum(own[name] for own in step) for name in ("first", "second")] for step in steps]
+        seen[f"dropout {bool(policy)}"] = {"outputs": outputs, "kernel": model.get_weights()[0].tolist()}
+
+
+def overflow():
+    model, optimizer, update = small_update(False, lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()))
+    seen["overflow"] = []
+    for second in (np.inf, 1):
+        before = model.get_weights()[0]
+        update([[np.float32([[1] * 4, [second] * 4])[team.share.rows(2)]]], 0.1)
+        moved = [bool((copy != before).any()) for copy in team.copies(model.weights[0])]
+        scales = [float(copy) for copy in team.copies(optimizer.dynamic_scale)]
+        seen["overflow"].append(
+            [np.concatenate(each).tolist() for each in zip(*team.gather((moved, scales)), strict=True)]
+        )
+
+
+@contextlib.contextmanager
+def without_allreduce():
+    """The control. The check at each snapshot must notice, and is then overruled."""
+    check = snapshot.require_agreement
+
+    def noting(*arguments):
+        try:
+            check(*arguments)
+        except training.UserError as error:
+            seen["drift"] = str(error)
+
+    with (
+        mock.patch.object(replicas, "combined", lambda own, _: own),
+        mock.patch.object(snapshot, "require_agreement", noting),
+    ):
+        yield
+
+
+dropout()
+overflow()
+for job in json.loads((folder / "jobs.json").read_text()):
+    with without_allreduce() if job["out"] == "control" else contextlib.nullcontext():
+        training.train(distribute=mode, **job)
+if team.is_chief:
+    (folder / "seen.json").write_text(json.dumps(seen))

@@ -1,0 +1,1 @@
+"""`zoo tables`: what fits in a given memory, and at what cost in time."""

@@ -1,0 +1,115 @@
+"""The rows of the tables: a model, and the one size that is made as large as will fit."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+from training.flags import POLICIES
+
+STREAMED, TILE = "streamed", 768
+TITLES = {
+    "batch": "The largest batch",
+    "image": "The largest square image, at batch 1",
+    "depth": "The deepest network, at batch 64",
+}
+
+# google-research/bert, in 12 GB with Adam
+_LENGTHS = (64, 128, 256, 320, 384, 512)
+_BERT = {"base": (64, 32, 16, 14, 12, 6), "large": (12, 6, 2, 1, 0, 0)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """One training step."""
+
+    model: str
+    options: tuple[tuple[str, object], ...]
+    batch_size: int
+    input_shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        depth = "".join(f", depth {value}" for name, value in self.options if name == "depth")
+        return f"batch {self.batch_size:,} of {'×'.join(map(str, self.input_shape[:2]))}{depth}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    table: str
+    name: str  # for --only
+    title: str
+    at: Callable[[int], Work]
+    small: Work  # what a CPU times
+    optimizer: str = "sgd"
+    published: str = ""
+    sizes: range = range(1, 2**24)
+    power: float = 1  # memory grows about as this power of the size
+    policies: tuple[str, ...] = tuple(POLICIES)
+    headline: tuple[str, ...] = ()  # the policies that a CPU runs under the cap too
+
+
+def _batches(name: str, title: str, small: Work, **more: object) -> Subject:
+    return Subject("batch", name, title, lambda size: dataclasses.replace(small, batch_size=size), small, **more)  # type: ignore[arg-type]
+
+
+def _square(model: str, side: int) -> Work:
+    return Work(model, () if model == "cyclegan" else (("input_shape", (None, None, 3)),), 1, (side, side, 3))
+
+
+def _deep(depth: int, batch_size: int = 64) -> Work:
+    return Work("densenet_cifar", (("depth", depth),), batch_size, (32, 32, 3))
+
+
+SUBJECTS = [
+    _batches(
+        "densenet121-32",
+        "DenseNet-121, 32×32",
+        Work("densenet121", (("input_shape", (32, 32, 3)), ("classes", 10)), 64, (32, 32, 3)),
+        published="3,750 plain and 6,000 efficient (efficient_densenet_tensorflow)",
+        headline=("false", "true"),
+    ),
+    _batches("densenet121-224", "DenseNet-121, 224×224", Work("densenet121", (), 4, (224, 224, 3))),
+    _batches("densenet-bc100", "DenseNet-BC-100, 32×32", _deep(100, 32)),
+    _batches("resnet50", "ResNet-50, 224×224", Work("resnet50", (), 4, (224, 224, 3)), headline=("false", "true")),
+    *(
+        _batches(
+            f"bert-{size}-{length}",
+            f"BERT-{size}, {length} tokens",
+            Work(f"bert_{size}", (("classes", 2),), 1, (length,)),
+            optimizer="adamw",
+            published=f"{published} (google-research/bert)",
+            headline=("memory",) if (size, length) == ("base", 512) else (),
+        )
+        for size, batches in _BERT.items()
+        for length, published in zip(_LENGTHS, batches, strict=True)
+    ),
+    Subject(
+        "image",
+        "resnet50-image",
+        "ResNet-50",
+        functools.partial(_square, "resnet50"),
+        _square("resnet50", 512),
+        sizes=range(64, 2**17, 32),
+        power=2,
+        policies=(*POLICIES, STREAMED),
+    ),
+    Subject(
+        "image",
+        "cyclegan-image",
+        "CycleGAN",
+        functools.partial(_square, "cyclegan"),
+        _square("cyclegan", 64),
+        optimizer="adam",
+        sizes=range(32, 2**17, 32),
+        power=2,
+    ),
+    Subject(
+        "depth",
+        "densenet-depth",
+        "DenseNet-BC, growth rate 12",
+        _deep,
+        _deep(100, 32),
+        published="160 plain, and 340 to nearly 500 efficient (Pleiss et al. 2017)",
+        sizes=range(10, 2**15, 6),
+        power=1.5,
+    ),
+]
