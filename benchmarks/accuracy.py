@@ -100,7 +100,7 @@ def blood_cells(data: Path) -> Iterator[Part]:
 def horse2zebra(data: Path) -> Iterator[Part]:
     """A small CycleGAN on horse2zebra, with `checkpoint=True`.
 
-    One run of `zoo train cyclegan --crop-size 64 --filters 16 --depth 4 --epochs 16`, on 120 training and 10 test
+    One run of `zoo train cyclegan --crop-size 64 --filters 32 --depth 2 --epochs 12`, on 120 training and 10 test
     photos of each animal (Zhu, Park, Isola and Efros, 2017). Losses are weighted, and summed over both directions. The
     photos may not be redistributed, so the samples are not here.
 
@@ -108,11 +108,11 @@ def horse2zebra(data: Path) -> Iterator[Part]:
     """
 
     def measure() -> list[Row]:
-        run = trained("cyclegan", "horse2zebra", data=data, crop_size=64, filters=16, depth=4, epochs=16)
+        run = trained("cyclegan", "horse2zebra", data=data, crop_size=64, filters=32, depth=2, epochs=12)
         shutil.copy(run.curves_path, Path("results", "horse2zebra.png"))
         first, epochs = run.steps()[:10], run.metrics()
         rows = {"first 10 steps": {name: statistics.mean(step[name] for step in first) for name in first[0]}}
-        rows |= {f"epoch {number}": epochs[number - 1] for number in (1, 2, 4, 8, 12, 16)}
+        rows |= {f"epoch {number}": epochs[number - 1] for number in (1, 2, 4, 8, 12)}
         names = {"cycle_loss": "Cycle", "test_cycle_loss": "Held-out cycle", "identity_loss": "Identity"}
         names |= {"adversarial_loss": "Adversarial", "discriminator_loss": "Discriminators"}
         return [

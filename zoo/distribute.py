@@ -65,7 +65,7 @@ def DistributedOptimizer(optimizer: Any, compression: str | None = None) -> kera
         if keras.config.dtype_policy().name == "mixed_float16" and not (is_scaled or optimizer.built):
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         adapters.skip_own_allreduce(getattr(optimizer, "inner_optimizer", optimizer))
-        optimizer.__class__ = _distributed(type(optimizer))
+        optimizer.__class__ = _distributed(optimizer.__class__)
     vars(optimizer)["_compression"] = compression
     return optimizer
 
@@ -112,15 +112,16 @@ class Broadcast(keras.callbacks.Callback):
     """
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if replicas.horovod() and not is_distributed(self.model.optimizer):
+        optimizers = (self.model.optimizer, getattr(self.model.optimizer, "inner_optimizer", None))
+        if replicas.horovod() and not any(map(is_distributed, optimizers)):
             raise ValueError("The ranks would drift apart: wrap the optimizer in zoo.distribute.DistributedOptimizer.")
         broadcast(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs and replicas.horovod():
             names = sorted(name for name in logs if not np.ndim(logs[name]))
-            means = replicas.combined([keras.ops.convert_to_tensor([logs[name] for name in names], "float32")])[0]
-            logs.update(zip(names, means.numpy().tolist(), strict=True))
+            [sums] = replicas.total([keras.ops.convert_to_tensor([logs[name] for name in names], "float32")])
+            logs.update(zip(names, (sums.numpy() / replicas.count()).tolist(), strict=True))
 
 
 def synchronize_norms(model: keras.Model) -> keras.Model:

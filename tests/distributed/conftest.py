@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 HERE = Path(__file__).parent
+collect_ignore = ["launch.py", "worker.py"]  # scripts
 
 
 @contextlib.contextmanager

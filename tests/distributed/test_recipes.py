@@ -10,14 +10,22 @@ import pytest
 
 import training
 from tests import pretrained_bert
+from tests.distributed.steps import dense_steps
 from tests.networks import assert_close, residual
 from training import Run
+from training.teams import ALONE
 
 pytestmark = [pytest.mark.distributed, pytest.mark.timeout(900)]
 
 MODES = ["horovod", "mirrored", "multiworker"]
 RECIPES = ["cifar10", "images", "text", "cyclegan"]
-POLICIES = ["speed", "memory", "64MiB", False]
+# Every combination would take too long. Each policy, and each type in each recipe, is met in some mode.
+POLICIES = {"horovod": ["speed", "memory"], "mirrored": ["memory", "64MiB"], "multiworker": [["block0_out"], "speed"]}
+HALF = {
+    "horovod": {"cifar10": "float16", "text": "bfloat16", "cyclegan": "float16"},
+    "mirrored": {"text": "float16", "cifar10": "bfloat16"},
+    "multiworker": {"images": "bfloat16"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +34,7 @@ def settings(tiny, write_classes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("given")
     keras.utils.set_random_seed(0)
     residual(blocks=1, dropout=0).save(folder / "stock.keras")
+    residual(blocks=1).save(folder / "dropout.keras")
     lines = [f"{word} {'film ' * count},{word}" for word in ("good", "bad", "film") for count in range(5)]
     (folder / "text.csv").write_text("\n".join(["text,label", *lines]))
     classes = write_classes(folder / "classes", {"red": 5, "green": 5, "blue": 5})
@@ -48,26 +57,26 @@ def alone(settings, tmp_path_factory):
     return folder
 
 
-def half_precision(mode):
-    """Each recipe meets both types, and so does each mode."""
-    turn = MODES.index(mode)
-    return {RECIPES[1 + turn]: "bfloat16", RECIPES[1 + (turn + 1) % 3]: "float16"}
+def with_dropout(settings):
+    own = settings["images"]
+    return {**own, "model": own["model"].with_name("dropout.keras"), "sync_norm": False, "accumulate": 1}
 
 
 @pytest.fixture(scope="module", params=MODES)
 def job(request, settings, launch, tmp_path_factory):
     mode, folder = request.param, tmp_path_factory.mktemp("job")
     cifar = settings["cifar10"]
-    noisy = {**cifar, "dropout": 0.2, "sync_norm": False, "precision": "float16", "compression": "float16"}
-    policies = dict(zip(RECIPES[1:], POLICIES[MODES.index(mode) :] + POLICIES, strict=False))
+    noisy = {**with_dropout(settings), "precision": "float16", "compression": "float16"}
+    policies = dict(zip(RECIPES[1:], [*POLICIES[mode], mode == "horovod"], strict=True))
+    half = {"checkpoint": False, "sync_norm": False, "max_steps": 2}
     jobs = [
         {**cifar, "out": "cifar10", "checkpoint": True},
         {**cifar, "out": "control", "checkpoint": False},
         *({**settings[recipe], "out": recipe, "checkpoint": policy} for recipe, policy in policies.items()),
         {**noisy, "out": "whole", "max_steps": 4, "checkpoint": False},
         {**noisy, "out": "resumed", "max_steps": 2, "checkpoint": False},
-        {"recipe": "cifar10", "out": "resumed", "resume": True, "max_steps": 4},
-        *({**settings[name], "out": kind, "precision": kind} for name, kind in half_precision(mode).items()),
+        {"recipe": "images", "out": "resumed", "resume": True, "max_steps": 4},
+        *({**settings[name], **half, "out": f"half {name}", "precision": kind} for name, kind in HALF[mode].items()),
     ]
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
     printed = launch(mode, "-m", "tests.distributed.worker", mode, folder)
@@ -85,10 +94,14 @@ def weights_of(folder):
 
 def test_two_replicas_end_with_the_weights_of_one_process(job, alone):
     expected = weights_of(alone / "cifar10")
-    assert_close(weights_of(job["runs"] / "cifar10"), expected)
+    assert_close(weights_of(job["runs"] / "cifar10"), expected, 1e-3)  # rounding flips a few ReLUs
     with pytest.raises(AssertionError, match="relative error"):
         assert_close(weights_of(job["runs"] / "control"), expected, 1e-3)
     assert "Replica 1 no longer agrees" in job["drift"]
+
+
+def test_in_float64_they_agree_to_the_last_digits(job):
+    assert_close(np.array(job["float64"]), np.array(dense_steps(ALONE, False)), 1e-9)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -121,17 +134,18 @@ def test_a_resumed_float16_run_equals_an_uninterrupted_one(job):
 
 
 def test_half_precision_tracks_float32(job, alone):
-    for recipe, kind in half_precision(job["mode"]).items():
-        losses = [[row["loss"] for row in Run(run).steps()] for run in (job["runs"] / kind, alone / recipe)]
+    for recipe, kind in HALF[job["mode"]].items():
+        losses = [[row["loss"] for row in Run(run).steps()] for run in (job["runs"] / f"half {recipe}", alone / recipe)]
         assert losses[0][0] == pytest.approx(losses[1][0], rel=0.05)
         assert np.isfinite(losses[0]).all()
     assert "--precision bfloat16 saves memory here, but will be slow" in job["printed"]
 
 
 @pytest.mark.parametrize("mode", ["horovod", "multiworker"])
-def test_a_killed_rank_ends_the_job_and_resume_recovers(mode, tiny_command, started, launch, tmp_path):
+def test_a_killed_rank_ends_the_job_and_resume_recovers(mode, settings, started, launch, tmp_path):
     run, log = Run(tmp_path / "run"), tmp_path / "log"
-    command = ["-m", "training", *tiny_command, "--epochs=9999", "--checkpoint=false", "--out", run.folder]
+    words = [f"--{name}={with_dropout(settings)[name]}" for name in ("data", "model", "batch_size")]
+    command = ["-m", "training", "train", "images", *words, "--epochs=9999", "--checkpoint=false", "--out", run.folder]
     with started(mode, *command, "--distribute", mode, log=log) as job:
         while not run.metrics_path.exists():
             assert job.poll() is None, log.read_text()

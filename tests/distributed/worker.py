@@ -16,6 +16,7 @@ import tensorflow as tf
 
 import training
 import zoo
+from tests.distributed.steps import dense_steps
 from training import snapshot, teams
 from training.recipes.update import Update
 from zoo.backend import replicas
@@ -86,6 +87,7 @@ def without_allreduce():
 
 dropout()
 overflow()
+seen["float64"] = dense_steps(team, True)
 for job in json.loads((folder / "jobs.json").read_text()):
     with without_allreduce() if job["out"] == "control" else contextlib.nullcontext():
         training.train(distribute=mode, **job)

@@ -57,5 +57,7 @@ def _search(flags: MaxBatch, team: teams.Team) -> Report:
 
         with runtime.explaining_memory("Give a smaller --memory."):
             size, peak = capacity.confirmed(team, size, memory, take_steps)
-    found = {"batch_size": size * team.size, "peak_bytes": peak, "step_seconds": seconds[-1] if seconds else None}
-    return dataclasses.replace(report, memory_bytes=memory, **found)
+    last = seconds[-1] if seconds else None
+    return dataclasses.replace(
+        report, memory_bytes=memory, batch_size=size * team.size, peak_bytes=peak, step_seconds=last
+    )

@@ -79,8 +79,8 @@ def join(mode: str) -> teams.Team:
         strategy, neighbours = _mirrored() if mode == "mirrored" else _multiworker()
     except RuntimeError as error:
         raise UserError(f"--distribute {mode} must be set up before TensorFlow starts: {error}") from error
-    places: list[int] = []
-    strategy.experimental_distribute_values_from_function(lambda at: places.append(at.replica_id_in_sync_group) or 0)
+    numbers = strategy.experimental_distribute_values_from_function(lambda at: at.replica_id_in_sync_group)
+    places = [int(number) for number in strategy.experimental_local_results(numbers)]
     if mode == "mirrored":
         transport = "NCCL" if allocator.on_gpu() else "shared memory"
     else:

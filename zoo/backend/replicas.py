@@ -78,7 +78,7 @@ def share_of_loss() -> float:
 def total(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each one's sum over the replicas."""
     if tensors and (context := in_strategy()):
-        return context.all_reduce("SUM", list(tensors))
+        return context.all_reduce("SUM", [tf.identity(x) for x in tensors])  # which gives each one a device
     if tensors and (hvd := horovod()):
         sums = hvd.grouped_allreduce(list(tensors), op=hvd.Sum)
         return [tf.ensure_shape(y, x.shape) for x, y in zip(tensors, sums, strict=True)]
@@ -91,7 +91,8 @@ def combined(gradients: Gradients, compression: str | None = None) -> Gradients:
         return gradients
     own = [tf.convert_to_tensor(g) for g in gradients if g is not None]
     # One message holds one type, and Horovod refuses bfloat16.
-    sums = total([tf.cast(g, compression or "float32") for g in own])
+    widest = "float64" if any(g.dtype == tf.float64 for g in own) else "float32"
+    sums = total([tf.cast(g, compression or widest) for g in own])
     divisor = count() * share_of_loss()
     means = (tf.cast(each, g.dtype) / divisor for each, g in zip(sums, own, strict=True))
     return [None if g is None else next(means) for g in gradients]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -58,6 +59,7 @@ class Watch:
 
     def __enter__(self) -> "Watch":
         self._first_id = tf_ops.uid()
+        self._thread = threading.get_ident()  # the threads of a strategy's replicas share their callbacks
         op_callbacks.add_op_callback(self._callback)
         return self
 
@@ -76,7 +78,7 @@ class Watch:
         return isinstance(value, tf.Tensor) and value._id > self._first_id
 
     def _callback(self, op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
-        if not self._paused:
+        if not self._paused and threading.get_ident() == self._thread:
             inputs = tf.nest.flatten(inputs)
             for x in inputs:
                 if is_differentiable(x) and not self.is_new(x) and (tf.is_symbolic_tensor(x) or is_watched(x)):

@@ -100,16 +100,15 @@ def cyclegan(
     ['adversarial_loss', 'cycle_loss']
     """
     check_policy(checkpoint)
-    generators = [
+    ab, ba = [
         cyclegan_generator(input_shape=input_shape, filters=filters, depth=depth, dropout=dropout, name=own)
         for own in ("generator_ab", "generator_ba")
     ]
-    discriminators = [
+    a, b = [
         cyclegan_discriminator(input_shape=input_shape, filters=filters, name=own)
         for own in ("discriminator_a", "discriminator_b")
     ]
-    options = {"lambda_cycle": lambda_cycle, "lambda_identity": lambda_identity, "pool_size": pool_size}
-    model = CycleGAN(*generators, *discriminators, **options, name=name)
+    model = CycleGAN(ab, ba, a, b, lambda_cycle, lambda_identity, pool_size, name=name)
     model.compile()
     return policies.checkpoint(model, checkpoint)
 

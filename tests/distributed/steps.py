@@ -1,0 +1,29 @@
+"""Steps that both a job's workers and a test's own process take."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import zoo
+from tests.networks import normal, precision
+from training.recipes.update import Update
+from zoo.backend import replicas
+
+
+def dense_steps(team, policy):
+    """The weights of a synchronised dense block after two steps in float64, where rounding hides nothing."""
+    keras.utils.set_random_seed(0)
+    with team.scope(), precision("float64"):
+        layers = [keras.Input((4, 4, 3)), zoo.blocks.Conv(4, 1), zoo.blocks.DenseBlock(2, 2), zoo.blocks.BatchNorm()]
+        model = zoo.checkpoint(zoo.distribute.synchronize_norms(keras.Sequential(layers)), policy)
+
+        def gradients(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.sin(model(x, training=True) + 1))
+                share = loss * replicas.share_of_loss()
+            return tape.gradient(share, model.trainable_weights), {"loss": loss}
+
+        update = Update(model, keras.optimizers.SGD(), gradients, team, xla=False)
+    for seed in range(2):
+        update([[normal(4, 4, 4, 3, seed=seed).astype("float64")[team.share.rows(4)]]], 0.5)
+    return np.concatenate([weight.ravel() for weight in model.get_weights()]).tolist()
