@@ -55,7 +55,8 @@ def base() -> Iterator[Part]:
 
     The growth is from batch 1 to batch 2, with each weight's gradient reduced to a number as it appears. That puts
     the peak at the start of the backward pass, where a large batch has it. Left whole, those gradients would put it at
-    the end, and the growth would seem smaller than it is.
+    the end, and the growth would seem smaller than it is. Under XLA it is from batch 4 to batch 8: the compiler orders
+    each size anew, and below that its copies of the weights, 27 MiB for a block, outweigh the samples.
     """
 
     def race() -> list[Row]:
@@ -65,7 +66,9 @@ def base() -> Iterator[Part]:
     def growth(policy: bool | str | None, xla: bool) -> list[Row]:
         model = stock.bert() if policy is None else zoo.bert_base(classes=2, checkpoint=policy)
         step = without_gradients(trace_step(model, None, input_shape=(LENGTH,), xla=xla))
-        peaks = {size: step.measure(size, steps=1, timed=False).peak_bytes for size in (1, 2)}
+        peaks = {
+            size: step.measure(size, steps=1, timed=False, cold=xla).peak_bytes for size in ((4, 8) if xla else (1, 2))
+        }
         name = "stock Keras" if policy is None else f"checkpoint={policy!r}"
         each = mib(Growth(peaks).bytes_per_example)
         return [{"Mode": "XLA" if xla else "graph", "Model": name, "For each sample, MiB": each}]

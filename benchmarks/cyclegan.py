@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Iterator, Sequence
 
-import keras
-
 import zoo
 from benchmarks import race
 from benchmarks.page import Part, Row, mib, page
@@ -42,19 +40,14 @@ def step() -> Iterator[Part]:
         gan = zoo.cyclegan(input_shape=shape)
         return race.run({f"checkpoint={policy}": zoo.checkpoint(gan, policy) for policy in (False, True)}, 1, "plain")
 
-    def peak(policy: bool | str, xla: bool, one_tape: bool = False) -> list[Row]:
-        gan = zoo.cyclegan(input_shape=shape)
-        if one_tape:
-            gan = OneTape(*(layer for layer in gan.layers if isinstance(layer, keras.Model)))
-            gan.compile()
-        measured = trace_step(zoo.checkpoint(gan, policy), 1, xla=xla).measure(steps=1, cold=True)
-        name = f"checkpoint={policy!r}" + (", one tape" if one_tape else "")
-        return [{"Mode": "XLA" if xla else "graph", "Model": name, "Peak, MiB": mib(measured.peak_bytes)}]
+    def one_tape() -> list[Row]:
+        gan = OneTape(*zoo.cyclegan(input_shape=shape).layers)
+        gan.compile()
+        measured = trace_step(zoo.checkpoint(gan), 1).measure(steps=1, cold=True)
+        return [{"Mode": "graph", "Model": "checkpoint=True, one tape", "Peak, MiB": mib(measured.peak_bytes)}]
 
     yield "race", timed
-    yield "memory", functools.partial(peak, "memory", False)
-    yield "one-tape", functools.partial(peak, True, False, one_tape=True)
-    yield "xla", functools.partial(peak, True, True)
+    yield "one-tape", one_tape
 
 
 @page("cyclegan-1024")

@@ -90,7 +90,14 @@ def with_gradient(
     """`fn(*inputs)`, for which open tapes use `backward(upstream)`: the same gradient by other operations."""
     with unrecorded(inputs) as inputs, tf.name_scope(OWN_GRADIENT):
         output = fn(*inputs)
-    record.record_operation("Kernel", [output], inputs, lambda g: backward(tf.convert_to_tensor(g)))
+    shape = output.shape
+
+    def gradient(upstream: Tensor) -> Gradients:
+        upstream = tf.convert_to_tensor(upstream)
+        upstream.set_shape(shape)  # with an unknown batch size, some gradients forget the other sizes too
+        return backward(upstream)
+
+    record.record_operation("Kernel", [output], inputs, gradient)
     return output
 
 

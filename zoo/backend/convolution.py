@@ -41,9 +41,9 @@ def upsample(x: Tensor, kernel: Tensor) -> Tensor:
         return tf.nn.conv2d_transpose(x, kernel, [batch, 2 * height, 2 * width, kernel.shape[2]], 2, padding)
 
     def backward(dy: Tensor) -> Gradients:
-        dy = _wide(dy)
-        of_input, of_kernel = tf.nn.conv2d(dy, _wide(kernel), 2, padding), _correlate(dy, _wide(x), 3, 2, 1)
-        return [tf.cast(of_input, x.dtype), tf.cast(of_kernel, x.dtype)]
+        late, dy = _late(x, dy), _wide(dy)
+        of_input, of_kernel = tf.nn.conv2d(dy, _wide(kernel), 2, padding), _correlate(dy, _wide(late), 3, 2, 1)
+        return _narrowed(of_input, of_kernel, x.dtype)
 
     if tf.config.list_logical_devices("GPU"):
         y = transposed(x, kernel)
@@ -55,7 +55,7 @@ def upsample(x: Tensor, kernel: Tensor) -> Tensor:
 
 def _gradients(dy: Tensor, x: Tensor, kernel: Tensor, stride: int, pad: int, wants_input: bool) -> Gradients:
     size, _, inputs, outputs = kernel.shape
-    dy, kernel = _wide(dy), _wide(kernel)
+    x, dy, kernel = _late(x, dy), _wide(dy), _wide(kernel)
     if size == 1:
         of_kernel = tf.matmul(_rows(_wide(x)), _rows(dy), transpose_a=True)[None, None]
     elif stride == 1 and outputs < inputs:  # unfold the narrower of the two
@@ -73,7 +73,7 @@ def _gradients(dy: Tensor, x: Tensor, kernel: Tensor, stride: int, pad: int, wan
     else:
         of_input = tf.nn.conv2d_transpose(dy, kernel, tf.shape(x), stride, "VALID")
     of_input.set_shape(x.shape)
-    return [tf.cast(of_input, x.dtype), tf.cast(of_kernel, x.dtype)]
+    return _narrowed(of_input, of_kernel, x.dtype)
 
 
 def _convolve(x: Tensor, kernel: Tensor, stride: int, pad: int) -> Tensor:
@@ -138,6 +138,17 @@ def _padding(size: int, pad: int, stride: int = 1) -> str | list[list[int]]:
 
 def _rows(x: Tensor) -> Tensor:
     return tf.reshape(x, [-1, x.shape[-1]])
+
+
+def _late(x: Tensor, dy: Tensor) -> Tensor:
+    """`x` for a gradient that widens it. Otherwise a graph would keep the forward pass's wide copy."""
+    return order.barrier([x], [dy])[0] if x.dtype.size < 4 else x
+
+
+def _narrowed(of_input: Tensor, of_kernel: Tensor, dtype: tf.DType) -> Gradients:
+    """In half precision the backward pass waits for the kernel's gradient, which holds wide copies until it is done."""
+    of_input, of_kernel = tf.cast(of_input, dtype), tf.cast(of_kernel, dtype)
+    return [order.barrier([of_input], [of_kernel])[0] if dtype.size < 4 else of_input, of_kernel]
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -32,8 +32,8 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
         waited = [g.values if isinstance(g, tf.IndexedSlices) else g for g in after if g is not None]
         with unrecorded([*(tensors[i] for i in held), *waited]) as inputs:
             passed = _together(inputs)
-            if firm and in_xla() and not tf.config.list_logical_devices("GPU"):
-                passed = _depending(passed[: len(held)], passed[len(held) :])
+            if firm:
+                passed = firmly_after(passed[: len(held)], passed[len(held) :])
             copies.update(zip(held, passed, strict=False))
         for i in held:
             copies[i].set_shape(tensors[i].shape)
@@ -42,6 +42,15 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
             passed = attach([copies[i] for i in floats], [tensors[i] for i in floats], list)
             copies.update(zip(floats, passed, strict=True))
     return [copies[i] if i in copies else tf.identity(x) for i, x in enumerate(tensors)]
+
+
+def firmly_after(tensors: list[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    """The same values. Under XLA on a CPU, a test on `others` chooses them, which it cannot know never to hold."""
+    others = [x for x in others if is_differentiable(x)]
+    if not (others and in_xla()) or tf.config.list_logical_devices("GPU"):
+        return tensors
+    never = tf.square(sum(tf.reduce_sum(tf.cast(tf.reshape(x, [-1])[:1], tf.float32)) for x in others)) < -1
+    return [tf.where(never, tf.zeros((), x.dtype), x) if _can_wait(x) else x for x in tensors]
 
 
 def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
@@ -61,12 +70,6 @@ def in_xla_loop() -> bool:
 def _can_wait(x: Tensor) -> bool:
     """Scalars and int32 tensors may be shapes, which XLA must know as it compiles and cannot see through a barrier."""
     return isinstance(x, tf.Tensor) and x.shape.rank != 0 and (is_differentiable(x) or x.dtype == tf.int64)
-
-
-def _depending(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
-    """The same values, chosen by a test on `others` that never holds, though the compiler cannot know it."""
-    never = tf.square(sum(tf.reduce_sum(tf.cast(tf.reshape(x, [-1])[:1], tf.float32)) for x in others)) < -1
-    return [tf.where(never, tf.zeros((), x.dtype), x) for x in tensors] if others else tensors
 
 
 def _together(tensors: list[Tensor]) -> list[Tensor]:

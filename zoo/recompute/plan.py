@@ -82,4 +82,4 @@ def _replayed(graph: Graph, segment: Replay, values: Values) -> Values:
 
     layers = [node.operation for node in nodes if isinstance(node.operation, keras.Layer)]
     imported = {tensor: values[tensor] for tensor in graph.imports(segment.start, segment.stop)}
-    return sweep.recomputed(inside, imported, layers, f"{nodes[0].name} to {nodes[-1].name}")
+    return sweep.recomputed(inside, imported, layers, f"{nodes[0].name} to {nodes[-1].name}", has_tiles(segment.inside))

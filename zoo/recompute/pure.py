@@ -97,7 +97,7 @@ class Step:
                 value = outer.get_current_value(variable) if outer else None
                 value = autodiff.read(adapters.stored_value(variable) if value is None else value)
                 reads.append((variable, value))
-                return autodiff.detach(value)
+                return order.firmly_after([autodiff.detach(value)], list(detached.values()) if self.firm else [])[0]
 
         def observe(op: tracing.Op) -> None:
             if reason := tracing.side_effect(op):

@@ -130,7 +130,9 @@ class _Stage:
         return inputs, of_inputs, of_parameters
 
 
-def recomputed(fn: Callable[[Any], Any], value: Any, layers: Sequence[keras.Layer], name: str) -> Any:
+def recomputed(
+    fn: Callable[[Any], Any], value: Any, layers: Sequence[keras.Layer], name: str, firm: bool = False
+) -> Any:
     """`fn(value)` as a sweep of one step. Both may be nested, hold more than tensors, and carry Keras masks."""
     if not is_wanted():
         return fn(value)
@@ -142,7 +144,7 @@ def recomputed(fn: Callable[[Any], Any], value: Any, layers: Sequence[keras.Laye
         result_skeletons.append(result_skeleton)
         return outputs
 
-    outputs = sweep([Step(flat_fn, layers, name)], inputs)
+    outputs = sweep([Step(flat_fn, layers, name, firm)], inputs)
     return _unflatten(result_skeletons[0], outputs)
 
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import zoo
 from tests.networks import POLICIES, activation_peak, assert_close, assert_same, precision
+from zoo.memory.trace import trace_step
 from zoo.models.cyclegan_training import decay
 from zoo.models.image_pool import ImagePool
 
@@ -198,7 +199,8 @@ def test_the_pool_returns_old_images_half_of_the_time():
 def test_the_peak_is_that_of_one_cycle_and_a_budget_knows_it():
     options = {"filters": 8, "depth": 3, "input_shape": (64, 64, 3)}
     gan, generator = zoo.cyclegan(**options), activation_peak(zoo.cyclegan_generator(**options), 24)
-    plain = activation_peak(gan, 24)
+    step = trace_step(gan, None)  # as the search for a batch size traces it
+    plain = step.measure(24, steps=1).peak_bytes - step.held_bytes
     assert plain < 3 * generator  # six calls
     budget = int(0.8 * plain)
     fitted = zoo.checkpoint(gan, zoo.Budget(budget, batch_size=24))
