@@ -8,15 +8,22 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Each worker holds a TensorFlow, and most tests keep just one core busy.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo horovod test test-slow test-distributed lint
+.PHONY: demo install horovod test test-quick test-slow test-distributed lint
 
 demo: $(VENV)/.runtime
 	$(BIN)/zoo compare densenet121 --image-size 32
+
+install: $(VENV)/.dev
 
 horovod: $(VENV)/.horovod
 
 test: $(VENV)/.dev
 	$(PYTEST)
+
+# Whatever leans on a version of TensorFlow: its private names, each mode of execution, the meter and a whole run.
+test-quick: $(VENV)/.dev
+	$(PYTEST) zoo/recompute zoo/blocks zoo/memory tests/zoo/recompute/test_adapters.py tests/zoo/recompute/test_layer.py \
+		tests/zoo/blocks/test_layers.py tests/training/test_train.py
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow

@@ -28,7 +28,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any], tuple[int, ...], int]] = {
     "densenet_cifar": ("DenseNet-BC-100, 32×32", {}, (32, 32, 3), 16),
     "resnet50": ("ResNet-50, 224×224", {}, (224, 224, 3), 4),
     "bert_base": ("BERT-base, 256 tokens", {"classes": 2}, (256,), 2),
-    "cyclegan_generator": ("CycleGAN's generator, 64×64", {}, (64, 64, 3), 4),
+    "cyclegan": ("CycleGAN, 32×32", {}, (32, 32, 3), 8),
 }
 
 
@@ -44,7 +44,7 @@ def mixed_precision() -> Iterator[Part]:
     def each_example(name: str, policy: bool, precision: Precision) -> float:
         _, options, shape, size = FAMILIES[name]
         model = models.create_model(name, precision, checkpoint=policy, **options)
-        step = without_gradients(trace_step(model, None, input_shape=shape))
+        step = without_gradients(trace_step(model, None, input_shape=shape, update=False))
         peaks = {batch: step.measure(batch, steps=1, timed=False).peak_bytes for batch in (size, 2 * size)}
         return Growth(peaks).bytes_per_example / 2**20
 

@@ -25,7 +25,7 @@ _BY_NAME = {subject.name: subject for subject in SUBJECTS}
 def run(flags: Tables) -> None:
     with explained():
         memory, chosen = parse_bytes(flags.memory), _chosen(flags)
-    where, amount = machine.Machine.current(), format_bytes(memory).replace(".0 ", "").replace(" ", "").replace(",", "")
+    where, amount = machine.Machine.current(), f"{memory / 2**30:g}GiB" if memory >= 2**30 else f"{memory / 2**20:g}MiB"
     stem = flags.out / f"tables-{amount}-{where.device.lower()}"
     table, page, plot = (stem.with_name(f"{stem.name}.{suffix}") for suffix in ("csv", "md", "png"))
     flags.out.mkdir(parents=True, exist_ok=True)

@@ -53,27 +53,6 @@ def moments(x: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
     return mean, variance
 
 
-def instance_norm(x: Tensor, epsilon: float) -> Tensor:
-    """Normalise each channel of each image, in at least float32. Its gradient needs only `x`."""
-    dtype = tf.float32 if x.dtype.size < 4 else x.dtype
-
-    def mean(values: Tensor) -> Tensor:
-        return tf.reduce_mean(values, [1, 2], keepdims=True)
-
-    def normalised(x: Tensor) -> tuple[Tensor, Tensor]:
-        wide = tf.cast(x, dtype)
-        centred = wide - mean(wide)
-        scale = tf.math.rsqrt(mean(tf.square(centred)) + epsilon)
-        return centred * scale, scale
-
-    def backward(dy: Tensor) -> Gradients:
-        y, scale = normalised(order.barrier([x], [dy])[0])  # or this is merged with the forward pass, and kept
-        dy = tf.cast(dy, dtype)
-        return [tf.cast((dy - mean(dy) - y * mean(dy * y)) * scale, x.dtype)]
-
-    return autodiff.with_gradient(lambda x: tf.cast(normalised(x)[0], x.dtype), [x], backward)
-
-
 def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """`x * scale + shift`, worked out in the precision of `scale` without a copy of `x` in it."""
     if not _can_fuse(scale):

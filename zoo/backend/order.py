@@ -50,7 +50,7 @@ def firmly_after(tensors: list[Tensor], others: Sequence[Tensor]) -> list[Tensor
     if not (others and in_xla()) or tf.config.list_logical_devices("GPU"):
         return tensors
     never = tf.square(sum(tf.reduce_sum(tf.cast(tf.reshape(x, [-1])[:1], tf.float32)) for x in others)) < -1
-    return [tf.where(never, tf.zeros((), x.dtype), x) if _can_wait(x) else x for x in tensors]
+    return [tf.where(never, tf.ones((), x.dtype), x) if _can_wait(x) else x for x in tensors]
 
 
 def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from zoo.backend import autodiff, order
 from zoo.backend.autodiff import Gradients, Tensor
-from zoo.backend.windows import Size
+from zoo.backend.windows import Size, loop
 
 
 def survivors(seed: Tensor, number: Size, shape: Sequence[Size], rate: float) -> Tensor:
@@ -20,12 +20,17 @@ def survivors_in_blocks(seed: Tensor, count: Size, shape: Sequence[Size], rate: 
     """The first `count` masks of shape (batch, heads, rows, keys), joined along their rows."""
     if isinstance(count, int) and count == 1:
         return survivors(seed, 0, shape, rate)
-    blocks = tf.map_fn(
-        lambda number: survivors(seed, number, shape, rate),
-        tf.range(count),
-        fn_output_signature=tf.bool,
-        parallel_iterations=1,
-    )
+
+    def block(number: Tensor) -> Tensor:
+        return survivors(seed, number, shape, rate)
+
+    def draw(number: Tensor, state: list[Tensor]) -> list[Tensor]:
+        return [tf.tensor_scatter_nd_update(state[0], [[number]], block(number)[None])]
+
+    if order.in_xla():  # given constants to start from, it would set aside the masks of all layers at once
+        [blocks] = loop(count, draw, [tf.fill([count, *shape], seed[0] > 0)])
+    else:
+        blocks = tf.map_fn(block, tf.range(count), fn_output_signature=tf.bool, parallel_iterations=1)
     return tf.reshape(tf.transpose(blocks, [1, 2, 0, 3, 4]), [shape[0], shape[1], count * shape[2], shape[3]])
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from zoo.backend import channels, windows
+from zoo.backend import normalising, windows
 from zoo.blocks.layers import Conv, UpConv
 
 
@@ -22,7 +22,7 @@ class InstanceNorm(keras.Layer):
         self.epsilon, self.input_spec = epsilon, keras.InputSpec(ndim=4)
 
     def call(self, x: Any) -> Any:
-        return channels.instance_norm(x, self.epsilon)
+        return normalising.normalise(x, (1, 2), self.epsilon)
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
         return input_shape

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import autodiff, channels, convolution, pooling, replicas, windows
+from zoo.backend import autodiff, channels, convolution, normalising, pooling, replicas, windows
 from zoo.recompute.adapters import sublayers
 
 Moments = tuple[Any, Any]  # a mean and a variance for each channel
@@ -118,6 +118,17 @@ class BatchNorm(keras.layers.BatchNormalization):
     def _track(self, mean: Any, variance: Any) -> None:
         for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
             moving.assign(moving * self.momentum + value * (1.0 - self.momentum))
+
+
+@keras.saving.register_keras_serializable("zoo")
+class LayerNormalization(keras.layers.LayerNormalization):
+    """Keras's, which keeps several float32 copies of its input where this keeps none. It keeps the name too."""
+
+    def call(self, inputs: Any) -> Any:
+        if list(self.axis) not in ([-1], [len(inputs.shape) - 1]) or self.gamma is None or self.beta is None:
+            return super().call(inputs)
+        affine = [autodiff.read(self.gamma), autodiff.read(self.beta)]
+        return ops.cast(normalising.normalise(inputs, (-1,), self.epsilon, affine), self.compute_dtype)
 
 
 def check_rate(rate: float) -> float:

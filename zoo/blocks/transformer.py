@@ -10,7 +10,7 @@ from keras import ops
 from zoo.backend import sequences
 from zoo.backend.windows import sizes
 from zoo.blocks.attention import Attention
-from zoo.blocks.layers import Dense, check_rate
+from zoo.blocks.layers import Dense, LayerNormalization, check_rate
 from zoo.recompute.composite import work
 from zoo.recompute.pure import Tensors
 from zoo.recompute.rowwise import Needs, RowWise, Stage, own_rows
@@ -90,9 +90,9 @@ class TransformerBlock(RowWise):
         self.dropout = check_rate(dropout)
         rate = dropout if attention_dropout is None else attention_dropout
         self.attention = Attention(heads, rate, causal, name=f"{name}_attention", **own)
-        self.attention_norm = keras.layers.LayerNormalization(epsilon=epsilon, name=f"{name}_attention_norm", **own)
+        self.attention_norm = LayerNormalization(epsilon=epsilon, name=f"{name}_attention_norm", **own)
         self.feed_forward = FeedForward(hidden, activation, name=f"{name}_feed_forward", **own)
-        self.output_norm = keras.layers.LayerNormalization(epsilon=epsilon, name=f"{name}_output_norm", **own)
+        self.output_norm = LayerNormalization(epsilon=epsilon, name=f"{name}_output_norm", **own)
         self.seed_generator = keras.random.SeedGenerator()
 
     def build(self, input_shape: tuple[int, ...]) -> None:
@@ -130,7 +130,7 @@ class TransformerBlock(RowWise):
 
     def needs(self, length: int, width: int) -> Needs:
         row = width * self.value_bytes
-        norms = Needs(context=2 * width if self.dropout else 0, kept=7 * row, products=3 * row, cheap=work(0, 16 * row))
+        norms = Needs(context=2 * width if self.dropout else 0, kept=3 * row, products=3 * row, cheap=work(0, 16 * row))
         return self.attention.needs(length, width) + self.feed_forward.needs(length, width) + norms
 
     def get_config(self) -> dict[str, Any]:

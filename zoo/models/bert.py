@@ -8,7 +8,7 @@ import keras
 from keras import layers
 
 from zoo.blocks.classifier import HEAD, dropout
-from zoo.blocks.layers import Dense, check_rate
+from zoo.blocks.layers import Dense, LayerNormalization, check_rate
 from zoo.blocks.transformer import PositionEmbedding, TransformerBlock
 from zoo.models.registry import register
 from zoo.pretrained import bert_weights
@@ -94,7 +94,7 @@ def bert(**options: Unpack[BertOptions]) -> keras.Model:
     tokens = embedding(config.vocabulary_size, "token_embedding")(inputs["token_ids"])  # (batch, length, width)
     segments = embedding(config.segments, "segment_embedding")(inputs["segment_ids"])
     x = PositionEmbedding(config.max_length, name="position_embedding")(layers.Add(name="sum")([tokens, segments]))
-    x = layers.LayerNormalization(epsilon=config.epsilon, name="embedding_norm")(x)
+    x = LayerNormalization(epsilon=config.epsilon, name="embedding_norm")(x)
     x = dropout(x, config.dropout, "embedding_dropout")
     for number in range(1, config.depth + 1):
         block = TransformerBlock(

@@ -91,7 +91,7 @@ def tiled(
             return [windows.add(state[0], windows.only(result, firsts, [axis.tile for axis in axes]), starts)]
 
         shape = [windows.sizes(inputs[KEY])[0], *(axis.outputs for axis in axes), *rest]
-        return {KEY: windows.loop(count, turn, [ops.zeros(shape, dtype)])[0]}
+        return {KEY: windows.loop(count, turn, order.firmly_after([ops.zeros(shape, dtype)], [inputs[KEY]]))[0]}
 
     outputs, record = dataclasses.replace(step, fn=forward).run({**shared, KEY: x})
     if not sweep.is_wanted() or not autodiff.is_differentiable(outputs[KEY]):
@@ -121,7 +121,8 @@ def tiled(
             new = [total if g is None else total + g for total, g in zip(sums[: len(weights)], gradients, strict=False)]
             return [*new, windows.add(sums[-1], gradients[-1], origin)] if wants_input else new
 
-        return list(windows.loop(count, turn, [ops.zeros_like(y) for y in (*weights, *[image] * wants_input)]))
+        zeros = [ops.zeros_like(y) for y in (*weights, *[image] * wants_input)]
+        return list(windows.loop(count, turn, order.firmly_after(zeros, [given])))
 
     sources = [*weights, *[x] * wants_input]
     return autodiff.attach([outputs[KEY]], sources, backward)[0] if sources else outputs[KEY]

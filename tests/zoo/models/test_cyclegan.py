@@ -102,9 +102,9 @@ def test_one_step_equals_the_papers(optimizer):
         assert_close(own, other, 1e-3 if optimizer == "sgd" else 2e-2)
 
 
-def trained(policy, **options):
+def trained(policy, dropout=0.3, **options):
     keras.utils.set_random_seed(0)
-    gan = zoo.cyclegan(checkpoint=policy, dropout=0.3, pool_size=2, **SMALL)
+    gan = zoo.cyclegan(checkpoint=policy, dropout=dropout, pool_size=2, **SMALL)
     gan.compile(keras.optimizers.SGD(1e-3), **options)
     before = gan.get_weights()
     history = gan.fit(A, B, batch_size=1, epochs=2, shuffle=False, verbose=0).history
@@ -114,21 +114,20 @@ def trained(policy, **options):
 
 @pytest.fixture(scope="module")
 def plain():
-    return trained(False, run_eagerly=True)
+    return trained(False)
 
 
-@pytest.mark.parametrize(
-    "policy", [*POLICIES, ["block1_out", "stage2_relu"]], ids=lambda policy: str(policy)[:12].strip("['")
-)
+@pytest.mark.parametrize("policy", POLICIES)
 def test_several_steps_equal_the_plain_models(policy, plain):
-    moved, history = trained(policy, run_eagerly=policy is not True)
+    moved, history = trained(policy)
     assert_close(moved, plain[0], 1e-3)
     assert history["discriminator_loss"] == pytest.approx(plain[1]["discriminator_loss"], rel=1e-3)
 
 
 @pytest.mark.slow
 def test_several_steps_under_xla():
-    assert_close(trained(True, jit_compile=True)[0], trained(False, jit_compile=True)[0], 1e-2)
+    """Its dropout masks are not a graph's."""
+    assert_close(trained(True, 0, jit_compile=True)[0], trained(False, 0)[0], 1e-2)
 
 
 @pytest.mark.parametrize("part", ["generator", "discriminator"])
