@@ -39,9 +39,7 @@ class Page:
         command = f"`python -m benchmarks {self.name}" + (
             f" --data DATA`, where DATA is {self.data}" if self.data else "`"
         )
-        text = (
-            f"# {title.rstrip('.')}\n\n{method}\n\n{_table(rows)}\n\nMade by {command}.\n\nOn: {Machine.current()}.\n"
-        )
+        text = f"# {title.rstrip('.')}\n\n{method}\n\n{table(rows)}\n\nMade by {command}.\n\nOn: {Machine.current()}.\n"
         Path("results", f"{self.name}.md").write_text(text, encoding="utf-8")
         return text
 
@@ -58,7 +56,14 @@ def mib(size: float) -> str:
     return f"{size / 2**20:,.0f}"
 
 
-def _table(rows: list[Row]) -> str:
+def table(rows: list[Row]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     lines = [columns, ["---"] * len(columns), *([str(row.get(column, "")) for column in columns] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def read_table(path: Path) -> list[Row]:
+    """The rows of a page that was written."""
+    lines = [line for line in path.read_text(encoding="utf-8").splitlines() if line.startswith("|")]
+    columns, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return [dict(zip(columns, row, strict=True)) for row in rows]

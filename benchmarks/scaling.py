@@ -37,24 +37,24 @@ def mixed_precision() -> Iterator[Part]:
     """Activation memory in mixed precision.
 
     The growth of a forward and backward pass's peak for each added example, when a small batch is doubled, in graph
-    mode and with the gradients reduced as for [BERT-base](bert-base.md). bfloat16 has the size of float16. A CPU has no
-    half-precision convolution that sums in float32, so there each one works on float32 copies of its tensors.
+    mode, without recomputation, and with the gradients reduced as for [BERT-base](bert-base.md). bfloat16 has the size
+    of float16. On a CPU each convolution works on float32 copies of its tensors. Recomputation leaves mostly those, so
+    with it the ratio is higher.
     """
 
-    def each_example(name: str, policy: bool, precision: Precision) -> float:
+    def each_example(name: str, precision: Precision) -> float:
         _, options, shape, size = FAMILIES[name]
-        model = models.create_model(name, precision, checkpoint=policy, **options)
+        model = models.create_model(name, precision, **options)
         step = without_gradients(trace_step(model, None, input_shape=shape, update=False))
         peaks = {batch: step.measure(batch, steps=1, timed=False).peak_bytes for batch in (size, 2 * size)}
         return Growth(peaks).bytes_per_example / 2**20
 
-    def measure(name: str, policy: bool) -> list[Row]:
-        full, half = each_example(name, policy, "float32"), each_example(name, policy, "float16")
+    def measure(name: str) -> list[Row]:
+        full, half = each_example(name, "float32"), each_example(name, "float16")
         sizes = {"float32, MiB": f"{full:.1f}", "float16, MiB": f"{half:.1f}", "Ratio": f"{half / full:.2f}×"}
-        return [{"Model": FAMILIES[name][0], "checkpoint": policy, **sizes}]
+        return [{"Model": FAMILIES[name][0], **sizes}]
 
-    for policy in (False, True):
-        yield from ((f"{name}-{policy}", functools.partial(measure, name, policy)) for name in FAMILIES)
+    return ((name, functools.partial(measure, name)) for name in FAMILIES)
 
 
 @page("two-ranks", data=CIFAR)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import readme
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("results/*.md"))]
 
@@ -19,8 +21,13 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists()
 
 
+def test_the_readmes_tables_are_those_of_the_results():
+    text = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert readme.updated(re.sub(r"(?m)(?<=-->\n\n)(\|.*\n)+", "|\n", text)) == text
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bert", "checkpointing", "models", "streaming"])
+@pytest.mark.parametrize("name", ["bert", "checkpointing", "cyclegan", "migrating", "models", "streaming"])
 def test_the_manuals_examples_run(name):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8"), re.DOTALL)
     assert examples

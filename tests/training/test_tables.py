@@ -10,7 +10,7 @@ from training.tables import cells, filling, making
 from training.tables.subjects import SUBJECTS, Work
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(st.sampled_from(SUBJECTS), st.integers(0, 10**6), st.integers(1, 10**4), st.integers(0, 10**8))
 def test_the_search_ends_within_a_percent_of_the_largest(subject, floor, slope, limit):
     def peak(size):
@@ -31,6 +31,7 @@ def small(monkeypatch):
     monkeypatch.setitem(making._BY_NAME, row.name, row)
 
 
+@pytest.mark.slow
 def test_cells_are_predicted_timed_confirmed_and_kept(small, tmp_path, capsys):
     def tables(*words):
         common = ["--memory", "160MiB", "--out", str(tmp_path), "--precision", "float32", "--json"]

@@ -15,7 +15,7 @@ from training.output import console
 from training.recipes import networks
 from training.recipes.preprocessing import Preprocessing
 from training.settings import Images
-from training.teams import Team
+from training.teams import ALONE, Team
 
 SIDE = 224
 BATCH_SIZE, BATCH_PIXELS = 16, 2**22  # the default batch has at most this many images, and pixels
@@ -25,7 +25,7 @@ MAX_RATE_SCALE = 4
 
 
 def prepare(
-    settings: Images, data: survey.Dataset, resolved: dict[str, Any] | None, xla: bool, team: Team
+    settings: Images, data: survey.Dataset, resolved: dict[str, Any] | None, xla: bool, team: Team = ALONE
 ) -> tuple[keras.Model, dict[str, Any]]:
     """The model to train, and the run's `resolved`: the one given, or a new one."""
     wanted = settings.image_size or [SIDE, SIDE]

@@ -54,7 +54,7 @@ def confirmed(subject: Subject, cell: Cell, memory: int, log: Callable[[str], ob
 def timed(subject: Subject, cell: Cell) -> Cell:
     """With the time of a small step, which is all that a CPU has time for."""
     measured = _step(subject, subject.small, cell).measure(steps=1)
-    return dataclasses.replace(cell, step_seconds=measured.step_seconds, timed_at=str(subject.small))
+    return dataclasses.replace(cell, step_seconds=float(f"{measured.step_seconds:.4g}"), timed_at=str(subject.small))
 
 
 def largest(peak_of: Callable[[int], int], subject: Subject, limit: float) -> tuple[int, int]:

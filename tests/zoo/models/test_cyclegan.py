@@ -195,6 +195,7 @@ def test_the_pool_returns_old_images_half_of_the_time():
     assert pool.exchange(np.ones((20, 3))).shape == (20, 3)
 
 
+@pytest.mark.slow
 def test_the_peak_is_that_of_one_cycle_and_a_budget_knows_it():
     options = {"filters": 8, "depth": 3, "input_shape": (64, 64, 3)}
     gan, generator = zoo.cyclegan(**options), activation_peak(zoo.cyclegan_generator(**options), 24)

@@ -1,0 +1,43 @@
+"""The README's tables, from results/. `python -m benchmarks.readme` writes them in."""
+
+import re
+from pathlib import Path
+
+from benchmarks.page import Row, read_table, table
+from training.tables import cells, pages
+from training.tables.subjects import SUBJECTS
+
+ROOT = Path(__file__).parents[1]
+HEADLINE = ("densenet121-32", "resnet50", "bert-base-512", "bert-large-512")
+RACES = {
+    "densenet-bc100": "DenseNet-BC-100, batch 64",
+    "resnet50": "ResNet-50, 224×224, batch 16",
+    "bert-base": "BERT-base, 512 tokens, batch 2",
+}
+
+
+def largest_batches() -> str:
+    found = cells.read(ROOT / "results" / "tables-12GiB-cpu.csv")
+    return pages.table(found, [each for each in SUBJECTS if each.name in HEADLINE], "float32", times=False)
+
+
+def against_stock() -> str:
+    rows: list[Row] = []
+    for name, title in RACES.items():
+        timed = {row["Model"]: row for row in reversed(read_table(ROOT / "results" / f"{name}.md")) if row["Step, s"]}
+        stock, ours = timed["stock Keras"], timed["checkpoint=True"]
+        peaks = {"Stock Keras, MiB": stock["Peak, MiB"], "`checkpoint=True`, MiB": ours["Peak, MiB"]}
+        rows.append({"": f"[{title}](results/{name}.md)", **peaks, "Its time": ours["Against stock"].split()[0]})
+    return table(rows)
+
+
+def updated(text: str) -> str:
+    for make in (largest_batches, against_stock):
+        mark = f"<!-- {make.__name__} -->\n"
+        text = re.sub(rf"{mark}\n(\|.*\n)*", f"{mark}\n{make()}\n", text)
+    return text
+
+
+if __name__ == "__main__":
+    readme = ROOT / "README.md"
+    readme.write_text(updated(readme.read_text(encoding="utf-8")), encoding="utf-8")
