@@ -35,4 +35,5 @@ def main() -> None:
         print(chosen.write(arguments.data, arguments.resume))
 
 
-main()
+if __name__ == "__main__":  # not in a process that a page spawns
+    main()

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 import zoo
 from benchmarks import stock, with_torch
+from benchmarks.compiled import planned_peaks
 from benchmarks.page import Part, Row, mib, page
 from benchmarks.race import against_stock
 from zoo.memory.child import measure_in_child
@@ -46,6 +47,11 @@ def without_gradients(step: TrainingStep) -> TrainingStep:
     return dataclasses.replace(step, function=function.get_concrete_function(*traced.structured_input_signature[0]))
 
 
+def base_step(policy: bool | str | None, xla: bool) -> TrainingStep:
+    model = stock.bert() if policy is None else zoo.bert_base(classes=2, checkpoint=policy)
+    return without_gradients(trace_step(model, None, input_shape=(LENGTH,), xla=xla))
+
+
 @page("bert-base")
 def base() -> Iterator[Part]:
     """BERT-base at length 512: memory for each added sample, and time.
@@ -55,8 +61,11 @@ def base() -> Iterator[Part]:
 
     The growth is from batch 1 to batch 2, with each weight's gradient reduced to a number as it appears. That puts
     the peak at the start of the backward pass, where a large batch has it. Left whole, those gradients would put it at
-    the end, and the growth would seem smaller than it is. Under XLA it is from batch 4 to batch 8: the compiler orders
-    each size anew, and below that its copies of the weights, 27 MiB for a block, outweigh the samples.
+    the end, and the growth would seem smaller than it is.
+
+    XLA orders each size anew, and at such small batches its copies of the weights vary by more than the samples add. So
+    its rows are the growth from batch 16 to batch 32 of the memory that it sets aside as it compiles. Those steps were
+    compiled and not run.
     """
 
     def race() -> list[Row]:
@@ -64,14 +73,14 @@ def base() -> Iterator[Part]:
         return against_stock(stock.bert(), ours, [True, "memory"], 2, xla=False, input_shape=(LENGTH,))
 
     def growth(policy: bool | str | None, xla: bool) -> list[Row]:
-        model = stock.bert() if policy is None else zoo.bert_base(classes=2, checkpoint=policy)
-        step = without_gradients(trace_step(model, None, input_shape=(LENGTH,), xla=xla))
-        peaks = {
-            size: step.measure(size, steps=1, timed=False, cold=xla).peak_bytes for size in ((4, 8) if xla else (1, 2))
-        }
+        if xla:
+            peaks = planned_peaks(functools.partial(base_step, policy, xla), (16, 32))
+        else:
+            step = base_step(policy, xla)
+            peaks = {size: step.measure(size, steps=1, timed=False).peak_bytes for size in (1, 2)}
         name = "stock Keras" if policy is None else f"checkpoint={policy!r}"
         each = mib(Growth(peaks).bytes_per_example)
-        return [{"Mode": "XLA" if xla else "graph", "Model": name, "For each sample, MiB": each}]
+        return [{"Mode": "XLA, compiled" if xla else "graph", "Model": name, "For each sample, MiB": each}]
 
     for policy, xla in ((None, False), (True, False), ("memory", False), (True, True), ("memory", True)):
         yield f"growth-{policy}-{xla}", functools.partial(growth, policy, xla)

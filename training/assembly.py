@@ -10,6 +10,9 @@ from training.run import Config
 from training.settings import Settings
 from training.teams import Team
 from zoo.backend import allocator
+from zoo.memory.step import OUT_OF_MEMORY
+
+_AFTER_FAILURE = 1.25  # what a step that ran out of memory is taken to have needed
 
 
 def trainer_for(recipe: Recipe, config: Config, team: Team) -> Trainer:
@@ -43,11 +46,17 @@ def _with_largest_batch(recipe: Recipe, settings: Settings, team: Team) -> Setti
     def take_steps(size: int) -> int | None:
         with team.scope(), silenced():
             trainer = recipe.Trainer(decided.updated({"batch_size": size * team.size}), None, team)
-        trainer.train_step(trainer.heaviest_step)  # which also optimises the graph, and tries kernels out
-        if not allocator.is_metered():
-            return None
-        allocator.reset_peak()
-        trainer.train_step(trainer.heaviest_step)
+        try:
+            trainer.train_step(trainer.heaviest_step)  # which also optimises the graph, and tries kernels out
+            if not allocator.is_metered():
+                return None
+            allocator.reset_peak()
+            trainer.train_step(trainer.heaviest_step)
+        except UserError as error:
+            # Other processes would be left waiting for this one's gradients, so then the job must end.
+            if not isinstance(error.__cause__, OUT_OF_MEMORY) or team.size > team.share.local:
+                raise
+            return int(memory * _AFTER_FAILURE)
         return allocator.peak() // team.housemates
 
     size, _ = capacity.confirmed(team, alone["batch_size"], memory, take_steps)

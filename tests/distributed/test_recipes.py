@@ -168,12 +168,10 @@ def test_a_killed_rank_ends_the_job_and_resume_recovers(mode, settings, started,
 
 def test_batch_size_max_is_confirmed_by_the_whole_team(write_classes, launch, tmp_path):
     keras.utils.set_random_seed(0)
-    residual(blocks=1, width=16, size=96).save(tmp_path / "model.keras")
-    data = write_classes(tmp_path / "data", {"red": 60, "green": 60})
+    residual(blocks=1).save(tmp_path / "model.keras")
+    data = write_classes(tmp_path / "data", {"red": 5, "green": 5})
     words = ["--data", data, "--model", tmp_path / "model.keras", "--out", tmp_path / "run", "--max-steps", 1]
-    cap = {"TF_CPU_BFC_MEM_LIMIT_IN_MB": "256"}
     words += ["--batch-size=max", "--checkpoint=false", "--distribute=mirrored"]
-    printed = launch("mirrored", "-m", "training", "train", "images", *words, **cap)
-    size = Run(tmp_path / "run").config().resolved["batch_size"]
-    assert f"Trying batch {size} on all 2 replicas." in printed
-    assert 8 < size <= 96
+    printed = launch("mirrored", "-m", "training", "train", "images", *words)
+    assert "on all 2 replicas." in printed
+    assert Run(tmp_path / "run").config().resolved["batch_size"] == 8  # the whole training set

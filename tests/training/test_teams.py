@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 import zoo
 from tests.networks import assert_close, chain, normal, precision
-from training import cli
+from training import capacity, cli
 from training.data.batches import Share, grouped
+from training.teams import ALONE
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -40,6 +41,10 @@ def test_a_wrong_launch_is_refused_before_anything_is_written(
     assert cli.main(["train", "cifar10", "--data", str(tmp_path / "none"), "--out", str(tmp_path / "run"), *words]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_batch_is_lowered_until_the_teams_step_leaves_a_margin():
+    assert capacity.confirmed(ALONE, 100, 1000, lambda size: 12 * size) == (80, 960)
 
 
 def test_loss_scaling_survives_checkpoint_and_reloading(tmp_path):
