@@ -1,28 +1,13 @@
 """CycleGAN's memory and time."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import zoo
 from benchmarks import race
 from benchmarks.page import Part, Row, mib, page
 from zoo.memory.child import measure_in_child
 from zoo.memory.trace import trace_step
-from zoo.recompute.pure import Tensors
-from zoo.recompute.turns import LOSS, Turn
-
-
-class OneTape(zoo.CycleGAN):
-    """The usual arrangement: all of the generators' losses in one backward pass."""
-
-    def turns(self, training: bool = True) -> Sequence[Turn]:
-        *generators, judge_a, judge_b = super().turns(training)
-
-        def together(values: Tensors) -> Tensors:
-            each = [turn.fn(values) for turn in generators]
-            return {**{name: x for own in each for name, x in own.items()}, LOSS: sum(own[LOSS] for own in each)}
-
-        return [Turn(together, generators[0].trains), judge_a, judge_b]
 
 
 @page("cyclegan")
@@ -31,8 +16,7 @@ def step() -> Iterator[Part]:
 
     Six passes through the generators and six through the discriminators, then Adam's update, in float32. The peak
     counts the weights and Adam's state, which take 324 MiB. The pools are in host memory, and are left out. Times are
-    by the method of [DenseNet-BC-100](densenet-bc100.md). "One tape" takes all of the generators' gradients in one
-    backward pass, as other implementations do.
+    by the method of [DenseNet-BC-100](densenet-bc100.md). The plain model takes its passes in turns too.
     """
     shape = (256, 256, 3)
 
@@ -40,14 +24,7 @@ def step() -> Iterator[Part]:
         gan = zoo.cyclegan(input_shape=shape)
         return race.run({f"checkpoint={policy}": zoo.checkpoint(gan, policy) for policy in (False, True)}, 1, "plain")
 
-    def one_tape() -> list[Row]:
-        gan = OneTape(*zoo.cyclegan(input_shape=shape).layers)
-        gan.compile()
-        measured = trace_step(zoo.checkpoint(gan), 1).measure(steps=1, cold=True)
-        return [{"Mode": "graph", "Model": "checkpoint=True, one tape", "Peak, MiB": mib(measured.peak_bytes)}]
-
     yield "race", timed
-    yield "one-tape", one_tape
 
 
 @page("cyclegan-1024")
