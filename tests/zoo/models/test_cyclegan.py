@@ -103,12 +103,13 @@ def test_one_step_equals_the_papers(optimizer):
 
 
 def trained(policy, dropout=0.3, **options):
+    """Three steps. A GAN magnifies rounding severalfold with each one."""
     keras.utils.set_random_seed(0)
     gan = zoo.cyclegan(checkpoint=policy, dropout=dropout, pool_size=2, **SMALL)
     gan.compile(keras.optimizers.SGD(1e-3), **options)
     before = gan.get_weights()
-    history = gan.fit(A, B, batch_size=1, epochs=2, shuffle=False, verbose=0).history
-    assert gan.pool_a.seen == 8
+    history = gan.fit(A[:3], B[:3], batch_size=1, shuffle=False, verbose=0).history
+    assert gan.pool_a.seen == 3
     return changes(gan.get_weights(), before), history
 
 
