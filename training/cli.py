@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import tyro
 from tyro.conf import Positional, Suppress
 
-from training import api, teams
+from training import api, environment, teams
 from training.errors import Interrupted, UserError
 from training.flags import Direction, JsonFlag, Switch, flag, parse_boolean
 from training.measure.commands import Compare, List, MaxBatch
@@ -52,7 +52,7 @@ class Train(JsonFlag):
         typed = {word.replace("--no-", "--") for word in self.typed}
         given = {name: value for name, value in dataclasses.asdict(self.settings).items() if flag(name) in typed}
         if self.settings.batch_size == "max" and self.settings.distribute != "none":
-            os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # so that a CPU reports the trial steps' peaks
+            environment.meter()  # for the trial steps
         metrics = api.train(self.settings.recipe, out=self.out, resume=self.resume, **given)
         if teams.is_chief():
             _report(metrics, self.json)
@@ -120,8 +120,7 @@ COMMANDS: Any = List | Compare | MaxBatch | Train | Evaluate | Predict | Export 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("NO_GCE_CHECK", "true")
+    environment.prepare()
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # a line of source helps no user
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding

@@ -1,7 +1,6 @@
 """The flags of the measuring commands. TensorFlow is imported only when one of them runs."""
 
 import dataclasses
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -9,7 +8,7 @@ from typing import Annotated, Any, get_args
 import tyro
 from tyro.conf import Positional
 
-from training import teams
+from training import environment, teams
 from training.errors import UserError
 from training.flags import Checkpoint, ImageSize, JsonFlag, ModelFlags, Precision, Xla, is_amount
 
@@ -77,7 +76,8 @@ class Compare(OnModel):
     def execute(self) -> None:
         if self.batch_size < 1:
             raise UserError(f"--batch-size must be a whole number above 0, not {self.batch_size}.")
-        os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # before TensorFlow starts, or a CPU reports no peaks
+        environment.meter()
+        environment.expect_a_cap()
         from training.measure import compare
 
         compare.run(self)
@@ -100,9 +100,7 @@ class MaxBatch(OnModel):
                 "A budget is a plan for one batch size. Give the amount to --memory, and a named policy here."
             )
         if teams.launched_by():
-            os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = (
-                "true"  # the ranks' joint steps are measured in their own processes
-            )
+            environment.meter()  # the ranks' joint steps are measured in their own processes
         from training.measure import max_batch
 
         max_batch.run(self)

@@ -1,12 +1,12 @@
 """The flags of `zoo tables`. TensorFlow is imported only when it runs."""
 
 import dataclasses
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 import tyro
 
+from training import environment
 from training.flags import JsonFlag, Precision, Switch
 
 
@@ -32,7 +32,7 @@ class Tables(JsonFlag):
     """Work the chosen cells out again, even if this device has done them."""
 
     def execute(self) -> None:
-        os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # before TensorFlow starts, or a CPU reports no peaks
+        environment.meter()
         from training.tables import making
 
         making.run(self)

@@ -25,6 +25,7 @@ Measure = Callable[..., Measurement]  # `TrainingStep.measure`, wherever it runs
 
 _PYTHON_OPERATIONS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _KILLED = -getattr(signal, "SIGKILL", 9)
+_REFUSED = "ran out of memory trying to allocate"  # the allocator's warning, after which oneDNN crashes
 
 
 def measure_in_child(
@@ -73,6 +74,7 @@ def started(folder: Path, cap: int | None = None) -> Iterator[Measure]:
     threads = threading.get_inter_op_parallelism_threads(), threading.get_intra_op_parallelism_threads()
     environment = {name: value for name, value in os.environ.items() if name != allocator.CAP_VARIABLE}
     environment |= {allocator.METER_VARIABLE: "true", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    environment["TF_CPP_MIN_LOG_LEVEL"] = "1"
     script = f"import {__name__} as child; child.serve()"
     command = [sys.executable, "-P", "-c", script, *map(str, (folder, cap, is_tight, *threads))]
     pipe = subprocess.PIPE
@@ -88,8 +90,8 @@ def started(folder: Path, cap: int | None = None) -> Iterator[Measure]:
             line = process.stdout.readline()
             if not line and process.wait() != _KILLED:
                 log.seek(0)
-                last_words = log.read().decode(errors="replace")[-2000:]
-                raise RuntimeError(f"The measuring process ended with status {process.returncode}:\n{last_words}")
+                if _REFUSED not in (said := log.read().decode(errors="replace")):
+                    raise RuntimeError(f"The measuring process ended with status {process.returncode}:\n{said[-2000:]}")
             if not line or (answer := json.loads(line)) is None:
                 raise MemoryError(f"The training step ran out of memory in {format_bytes(cap)}.")
             return Measurement(**answer)
