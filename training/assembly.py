@@ -23,6 +23,7 @@ def trainer_for(recipe: Recipe, config: Config, team: Team) -> Trainer:
             f"The run's batch of {resolved['batch_size']} cannot be shared evenly among {team.size} replicas. "
             "Resume it with a number that divides it."
         )
+    capacity.claim()
     if settings.batch_size == "max" and team.size > 1 and not resolved:
         settings = _with_largest_batch(recipe, settings, team)
     with team.scope():

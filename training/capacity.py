@@ -8,11 +8,11 @@ import keras
 
 from training.errors import UserError
 from training.output import console
-from training.teams import Team
+from training.teams import ALONE, Team
 from zoo.backend import allocator
 from zoo.backend.costs import bytes_of
 from zoo.memory import machine
-from zoo.memory.growth import MARGIN
+from zoo.memory.growth import TRIAL_SHARE
 from zoo.units import format_bytes
 
 
@@ -21,6 +21,12 @@ def available(team: Team) -> int:
     if allocator.on_gpu():
         return allocator.gpu_capacity()
     return _cpu_limit(team) or machine.free_host_memory() // team.neighbours
+
+
+def claim() -> None:
+    """Have a capped CPU serve its memory as the search's trials had it, so that the batch which they find trains."""
+    if _cpu_limit(ALONE) and allocator.is_metered() and allocator.peak() < 2**20:
+        allocator.claim_whole_cap()
 
 
 def for_search(model: keras.Model, team: Team, memory: int | None = None) -> int | None:
@@ -44,7 +50,7 @@ def confirmed(team: Team, size: int, memory: int, take_steps: Callable[[int], in
         console.print(f"Trying batch {size * team.size:,} on all {team.size} replicas.")
         gc.collect()
         peaks = team.gather((take_steps(size), memory))
-        excess = max((peak or 0) / (own * (1 - MARGIN / 2)) for peak, own in peaks)
+        excess = max((peak or 0) / (own * TRIAL_SHARE) for peak, own in peaks)
         if excess <= 1:
             return size, max(peak or 0 for peak, _ in peaks) or None
         size = int(size / excess)

@@ -25,7 +25,6 @@ _Example = TypeVar("_Example")
 
 WEIGHT_DECAY = 0.01
 FREE_THE_DEVICE = "Stop other work on the device, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
-OTHER_DATA = "These are not the images that the run was started on. Give --data the original ones."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +95,12 @@ def load_model(run: Run) -> keras.Model:
             return zoo.checkpoint(keras.models.load_model(run.model_path, compile=False, safe_mode=True), False)
     except (ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
         raise UserError(f"{run.model_path} cannot be loaded. `zoo train --resume` writes it again.") from error
+
+
+def require_same_data(resolved: dict[str, Any] | None, data: Any, noun: str) -> None:
+    """A run resumes only on the data that it began with."""
+    if resolved is not None and resolved["data_sha256"] != data.digest():
+        raise UserError(f"These are not the {noun} that the run was started on. Give --data the original ones.")
 
 
 def held_out_again(

@@ -251,10 +251,13 @@ class CycleGan(Settings):
 
     def sizes(self) -> tuple[list[int] | str, list[int]]:
         """What images are resized to, and then cropped to."""
-        load, crop = self.load_size, self.crop_size
-        if not isinstance(crop, list):
-            fits = not isinstance(load, list) or min(load) >= _CROP
-            crop = [_CROP if fits else round(min(map(int, load or ())) * _CROP / _LOAD)] * 2
+        load = self.load_size
+        if isinstance(self.crop_size, list):
+            crop = self.crop_size
+        elif isinstance(load, list) and min(load) < _CROP:
+            crop = [round(min(load) * _CROP / _LOAD)] * 2
+        else:
+            crop = [_CROP, _CROP]
         return load or [round(side * _LOAD / _CROP) for side in crop], crop
 
     def _rules(self) -> dict[str, tuple[bool, str]]:

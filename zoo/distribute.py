@@ -133,7 +133,6 @@ def synchronize_norms(model: keras.Model) -> keras.Model:
     >>> synchronize_norms(model).layers[0].synchronized
     True
     """
-    for layer in adapters.sublayers(model):
-        if isinstance(layer, keras.layers.BatchNormalization):
-            adapters.synchronize(layer, replicas.joined_moments)
+    for layer in adapters.batch_norms(model):
+        adapters.synchronize(layer, replicas.joined_moments)
     return model

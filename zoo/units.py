@@ -1,13 +1,21 @@
-"""Amounts of memory, as people write them."""
+"""Counts, and amounts of memory, as people write them."""
 
 import math
+import numbers
 import re
+from typing import Any
 
 _FACTORS = {"b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
+
+
+def check_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
+    return int(value)
 
 
 def parse_bytes(amount: int | float | str) -> int:

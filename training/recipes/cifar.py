@@ -35,8 +35,7 @@ class Trainer:
         assert isinstance(settings, Cifar10)
         self._seed, self._team = settings.seed, team
         self._data = data = cifar.load(settings.recipe, settings.data)
-        if resolved is not None and resolved["data_sha256"] != data.digest():
-            raise UserError(runtime.OTHER_DATA)
+        runtime.require_same_data(resolved, data, "images")
         xla = runtime.trains_with_xla(settings, team)
 
         with runtime.explaining_memory(runtime.FREE_THE_DEVICE):

@@ -14,7 +14,7 @@ from training.data.batches import FLIP_AXES
 from training.errors import UserError
 from training.output import console
 from training.recipes import translating
-from training.recipes.schedule import FlatSchedule
+from training.recipes.schedule import FlatSchedule, adam_scale
 from training.recipes.translating import export, predict, to_bytes, to_floats
 from training.recipes.update import Update
 from training.run import Run
@@ -25,7 +25,6 @@ from zoo.models.image_pool import ImagePool
 
 __all__ = ["Trainer", "evaluate", "export", "predict"]
 
-MAX_RATE_SCALE = 4
 _SAMPLES = 3  # of each domain
 _SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --crop-size or with --precision float16."
 
@@ -36,8 +35,7 @@ class Trainer:
         if settings.model != "cyclegan":
             raise UserError(f"--model must be cyclegan here, not {settings.model!r}. See --filters and --depth.")
         self._settings, self._team, self._data = settings, team, (data := domains.load(settings.data))
-        if resolved is not None and resolved["data_sha256"] != data.digest():
-            raise UserError(runtime.OTHER_DATA)
+        runtime.require_same_data(resolved, data, "images")
         paths = [domains.paths_of(data.train, domain) for domain in domains.DOMAINS]
         count, xla = max(map(len, paths)), runtime.uses_xla(settings.xla)
         self._crop = domains.Cropper(*settings.sizes())
@@ -69,7 +67,7 @@ class Trainer:
         self.variables: Sequence[Any] = [*gan.variables, *optimizer.variables, *pools]
         self.files: dict[str, str] = {}
         self.steps_per_epoch, self.heaviest_step = math.ceil(count / batch_size), 0
-        peak = settings.learning_rate or LEARNING_RATE * min(math.sqrt(batch_size), MAX_RATE_SCALE)
+        peak = settings.learning_rate or LEARNING_RATE * adam_scale(batch_size)
         self._schedule = FlatSchedule(peak, LEARNING_RATE, settings.epochs, self.steps_per_epoch)
         self._pairs = domains.Pairs(paths, self._crop, batch_size, team.share, settings.seed, FLIP_AXES[settings.flip])
         self._batches: Iterator[list[np.ndarray]] = iter(())

@@ -14,14 +14,16 @@ from training.errors import UserError
 from training.output import console
 from training.recipes import networks
 from training.recipes.preprocessing import Preprocessing
+from training.recipes.schedule import adam_scale
 from training.settings import Images
 from training.teams import ALONE, Team
+from zoo.blocks.layers import freeze_norms
+from zoo.recompute.adapters import batch_norms
 
 SIDE = 224
 BATCH_SIZE, BATCH_PIXELS = 16, 2**22  # the default batch has at most this many images, and pixels
 SMALL_BATCH = 16  # the statistics of fewer images are noisier than those that pretrained weights bring
 SCRATCH_RATE, MAX_FINE_TUNING_RATE = 1e-3, 3e-3  # peak rates, for 16 images a step
-MAX_RATE_SCALE = 4
 
 
 def prepare(
@@ -53,7 +55,8 @@ def prepare(
             **dataclasses.asdict(preprocessing),
             "data_sha256": data.digest(),
         }
-    _freeze_norm(model, resolved["freeze_norm"])
+    if resolved["freeze_norm"]:  # nothing is ever thawed: a file's own frozen layers stay so
+        freeze_norms(model)
     if not model.trainable_weights:
         raise UserError(f"Every layer of {settings.model} is frozen. Save it again with some of them trainable.")
     tiled = runtime.streamed(model, settings.tile)  # first, so that a budget counts on the tiles
@@ -72,18 +75,17 @@ def _step_settings(settings: Images, model: keras.Model, step: runtime.Step, ima
     if frozen is None:
         apart = 1 if settings.sync_norm else step.team.size
         small = size == "max" or min(size, images) / apart < SMALL_BATCH  # the search needs this before it has a size
-        frozen = bool(pretrained and (small or settings.tile) and networks.norm_layers(model))
+        frozen = bool(pretrained and (small or settings.tile) and batch_norms(model))
         if frozen:
             reason = "--tile needs that" if settings.tile else f"the batch {'may be' if size == 'max' else 'is'} small"
             console.print(f"Batch norm is frozen at its pretrained statistics, since {reason} (see --freeze-norm).")
     searched = model
     if size == "max":
-        _freeze_norm(model, frozen)
-        searched = runtime.streamed(model, settings.tile)
+        searched = runtime.streamed(freeze_norms(model) if frozen else model, settings.tile)
     size = runtime.batch_size(size, searched, settings.checkpoint, step, images)
 
     rate = _fine_tuning_rate(model, frozen) if pretrained else SCRATCH_RATE
-    scale = min(math.sqrt(min(size * settings.accumulate, images) / BATCH_SIZE), MAX_RATE_SCALE)
+    scale = adam_scale(min(size * settings.accumulate, images) / BATCH_SIZE)
     return {"batch_size": size, "freeze_norm": frozen, "learning_rate": settings.learning_rate or rate * scale}
 
 
@@ -94,14 +96,8 @@ def _fine_tuning_rate(model: keras.Model, frozen: bool) -> float:
     were trained: no one rate suits them all. Without batch statistics to rescale it, a network tolerates less.
     """
     sizes = [np.sqrt(np.mean(np.square(weight.numpy()))) for weight in model.weights if weight.ndim > 1]
-    rescaled = not frozen and any(layer.trainable for layer in networks.norm_layers(model))
+    rescaled = not frozen and any(layer.trainable for layer in batch_norms(model))
     return min(float(np.median(sizes)) * (0.01 if rescaled else 0.002), MAX_FINE_TUNING_RATE)
-
-
-def _freeze_norm(model: keras.Model, frozen: bool) -> None:
-    """It never thaws: a file's own frozen layers stay so."""
-    for layer in networks.norm_layers(model) if frozen else ():
-        layer.trainable = False
 
 
 def _step(settings: Images, model: keras.Model, shape: list[int], xla: bool, team: Team) -> runtime.Step:

@@ -35,8 +35,7 @@ class Trainer:
         self._settings, self._team = settings, team
         contrast = Preprocessing.of(resolved).contrast if resolved else Contrast(settings.levels)
         data = survey.prepare(_listing(settings, settings.data), contrast, settings.validation, settings.seed)
-        if resolved is not None and resolved["data_sha256"] != data.digest():
-            raise UserError(runtime.OTHER_DATA)
+        runtime.require_same_data(resolved, data, "images")
         class_weights = _class_weights(settings, data)
         xla = runtime.trains_with_xla(settings, team)
 

@@ -13,7 +13,7 @@ from training import models
 from training.errors import UserError
 from training.run import Run
 from training.settings import Images
-from zoo.recompute.adapters import sublayers
+from zoo.recompute.adapters import batch_norms
 
 NORM_MOMENTUM = 0.9  # at Keras's 0.99, the moving statistics lag far behind in a run of a few hundred steps
 
@@ -39,11 +39,7 @@ def is_pretrained(settings: Images, model: keras.Model) -> bool:
     """A file is taken to be, unless its batch norm has never seen a batch."""
     if not is_file(settings):
         return settings.weights is not None
-    return not norm_layers(model) or any(np.any(layer.moving_mean) for layer in norm_layers(model))
-
-
-def norm_layers(model: keras.Model) -> list[keras.Layer]:
-    return [layer for layer in sublayers(model) if isinstance(layer, layers.BatchNormalization)]
+    return not batch_norms(model) or any(np.any(layer.moving_mean) for layer in batch_norms(model))
 
 
 def input_scale(settings: Images, model: keras.Model) -> dict[str, Any]:
@@ -73,7 +69,7 @@ def _from_applications(settings: Images, classes: int, options: dict[str, Any]) 
         if type(error) is not Exception:  # Keras gives a failed download no class of its own
             raise
         raise UserError(f"{error}\nCheck the connection, or fetch that file and name it with --weights.") from error
-    for layer in norm_layers(body):
+    for layer in batch_norms(body):
         layer.momentum = NORM_MOMENTUM
     return _with_head(body, classes, dropout)
 

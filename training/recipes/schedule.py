@@ -9,6 +9,12 @@ from zoo.models.cyclegan_training import decay
 BASE_RATE, BASE_BATCH_SIZE = 0.1, 64
 MAX_RATE = 0.8  # linear scaling (Goyal et al., 2017) holds only up to a point
 WARMUP_EPOCHS = 5
+MAX_ADAM_SCALE = 4
+
+
+def adam_scale(times: float) -> float:
+    """What multiplies Adam's rate when the batch is so many `times` the one that the rate was chosen for."""
+    return min(math.sqrt(times), MAX_ADAM_SCALE)
 
 
 @dataclasses.dataclass(frozen=True)

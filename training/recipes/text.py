@@ -14,7 +14,7 @@ from training.data import buckets, labels, sentences
 from training.errors import UserError
 from training.output import console
 from training.recipes import classifier
-from training.recipes.schedule import CosineSchedule
+from training.recipes.schedule import CosineSchedule, adam_scale
 from training.run import Run
 from training.settings import Settings, Text
 from training.teams import ALONE, Team
@@ -27,7 +27,6 @@ WEIGHTS = {
     "bert_large": "google-bert/bert-large-uncased",
 }
 BASE_RATE, BASE_WIDTH, BASE_BATCH_SIZE = 3e-5, 768, 32  # a narrower model needs a higher rate
-MAX_RATE_SCALE = 4
 
 _MAX_TEST_BATCH = 32  # the loaded model has no tiles, so a training batch might not fit
 _SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --batch-size or --length."
@@ -40,8 +39,7 @@ class Trainer:
             raise UserError(f"--model must be one of {', '.join(WEIGHTS)} for text, not {settings.model!r}.")
         self._seed, self._team, weights = settings.seed, team, settings.weights or WEIGHTS[settings.model]
         data = sentences.for_training(_corpus(settings, settings.data), settings.validation, settings.seed)
-        if resolved is not None and resolved["data_sha256"] != data.digest():
-            raise UserError("These are not the examples that the run was started on. Give --data the original ones.")
+        runtime.require_same_data(resolved, data, "examples")
         xla, names = runtime.uses_xla(settings.xla), data.class_names
 
         keras.utils.set_random_seed(settings.seed)
@@ -210,5 +208,5 @@ def _optimizer(settings: Settings) -> keras.Optimizer:
 
 def _step_settings(settings: Text, plain: keras.Model, step: runtime.Step, examples: int) -> dict[str, Any]:
     size = runtime.batch_size(settings.batch_size, plain, settings.checkpoint, step, examples)
-    scale = BASE_WIDTH / plain.get_layer("pooler").units * min((size / BASE_BATCH_SIZE) ** 0.5, MAX_RATE_SCALE)
+    scale = BASE_WIDTH / plain.get_layer("pooler").units * adam_scale(size / BASE_BATCH_SIZE)
     return {"batch_size": size, "learning_rate": settings.learning_rate or BASE_RATE * scale}

@@ -10,7 +10,7 @@ import tensorflow as tf
 from training.teams import Team
 from zoo import distribute
 from zoo.backend import functions, replicas
-from zoo.recompute.adapters import sublayers
+from zoo.recompute.adapters import batch_norms
 
 # From one replica's batch to the gradients of its scaled share of the loss, and its metrics.
 Gradients = Callable[..., tuple[list[Any], dict[str, Any]]]
@@ -39,7 +39,7 @@ class Update:
             distribute.DistributedOptimizer(optimizer, team.compression)
         optimizer.build(self._weights)
         self._seeds = replicas.seeds_of(model)
-        norms = [layer for layer in sublayers(model) if isinstance(layer, keras.layers.BatchNormalization)]
+        norms = batch_norms(model)
         self._statistics = [v for norm in norms if norm.trainable for v in (norm.moving_mean, norm.moving_variance)]
         # These are zero between steps, so a snapshot can leave them out. Keras's own accumulation loses its place
         # when an overflow skips a batch.

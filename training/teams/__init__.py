@@ -13,6 +13,7 @@ from training.data.batches import Share
 from training.errors import UserError
 
 _Plain = TypeVar("_Plain")
+# `zoo.backend.replicas` knows these variables too, but importing it would import TensorFlow.
 _LAUNCHERS = {"HOROVOD_SIZE": "horovodrun", "OMPI_COMM_WORLD_SIZE": "mpirun", "PMI_SIZE": "mpirun"}
 _MODULES = {"horovod": "horovod", "mirrored": "strategy", "multiworker": "strategy"}
 _joined: dict[str, "Team"] = {}

@@ -13,6 +13,7 @@ from zoo.recompute.composite import work
 from zoo.recompute.pure import Tensors
 from zoo.recompute.rowwise import Needs, RowWise, Stage, row_axis
 from zoo.recompute.tiled import KEY, ORIGIN
+from zoo.units import check_count
 
 
 @keras.saving.register_keras_serializable("zoo")
@@ -28,8 +29,7 @@ class Attention(RowWise):
     def __init__(
         self, heads: int, dropout: float = 0.0, causal: bool = False, seed: int | None = None, **kwargs: Any
     ) -> None:
-        if not isinstance(heads, int) or heads < 1:
-            raise ValueError(f"heads must be a whole number above 0, not {heads!r}.")
+        heads = check_count("heads", heads)
         super().__init__(**kwargs)
         self.heads, self.dropout, self.causal, self.seed = heads, check_rate(dropout), causal, seed
         self.seed_generator = keras.random.SeedGenerator(seed)

@@ -8,6 +8,7 @@ from keras import layers
 
 from zoo.blocks.conv import Norm, conv_norm
 from zoo.blocks.layers import MaxPooling2D
+from zoo.units import check_count
 
 STEM, HEAD = "conv1_conv", "predictions"  # the layers that depend on the channels and on the classes
 
@@ -34,8 +35,7 @@ def head(x: Any, include_top: bool, pooling: str | None, classes: int, activatio
     """Class scores after dropout at this rate, or pooled or spatial features. Always at least float32."""
     if pooling not in (None, "avg", "max"):
         raise ValueError(f'pooling must be None, "avg" or "max", not {pooling!r}.')
-    if include_top and not (isinstance(classes, int) and classes > 0):
-        raise ValueError(f"classes must be a whole number above 0, not {classes!r}.")
+    classes = check_count("classes", classes) if include_top else classes
     if include_top or pooling == "avg":
         x = layers.GlobalAveragePooling2D("channels_last", name="avg_pool")(x)
     elif pooling == "max":

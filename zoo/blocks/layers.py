@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from zoo.backend import autodiff, channels, convolution, normalising, pooling, replicas, windows
-from zoo.recompute.adapters import sublayers
+from zoo.recompute.adapters import batch_norms
 
 Moments = tuple[Any, Any]  # a mean and a variance for each channel
 
@@ -145,7 +145,6 @@ def freeze_norms(model: keras.Model) -> keras.Model:
     >>> freeze_norms(keras.Sequential([keras.Input((4,)), BatchNorm()])).trainable_weights
     []
     """
-    for layer in sublayers(model):
-        if isinstance(layer, keras.layers.BatchNormalization):
-            layer.trainable = False
+    for layer in batch_norms(model):
+        layer.trainable = False
     return model

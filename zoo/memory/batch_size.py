@@ -10,7 +10,7 @@ import keras
 from zoo.backend import allocator
 from zoo.backend.costs import bytes_of
 from zoo.memory import child, machine
-from zoo.memory.growth import MARGIN, Growth, probe
+from zoo.memory.growth import TRIAL_SHARE, Growth, probe
 from zoo.memory.machine import Machine
 from zoo.memory.step import OUT_OF_MEMORY, Measurement, TrainingStep
 from zoo.memory.trace import trace_step
@@ -162,8 +162,7 @@ def confirm_largest(trial: Trial, growth: Growth, memory: int) -> Measurement | 
 
 
 def _trial_cap(size: int, memory: int) -> int:
-    """A step that only just fitted may not fit the next time, so a trial must do without half of the margin."""
-    return memory if size == 1 else int(memory * (1 - MARGIN / 2))
+    return memory if size == 1 else int(memory * TRIAL_SHARE)
 
 
 @contextlib.contextmanager

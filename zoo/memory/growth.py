@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from zoo.memory.step import OUT_OF_MEMORY
 
 MARGIN = 0.06  # of the memory is left free: identical runs differ by about this much
+TRIAL_SHARE = 1 - MARGIN / 2  # a step that only just fitted may not fit the next time, so a trial gets only this
 
 _TELLING_SHARE, _TELLING_BYTES = 0.25, 32 * 2**20
 _LARGEST_PROBE = 2**24

@@ -8,9 +8,9 @@ import keras
 from zoo.backend import allocator
 from zoo.memory.child import measure_in_child
 from zoo.memory.machine import Machine
-from zoo.memory.step import OUT_OF_MEMORY, check_count
+from zoo.memory.step import OUT_OF_MEMORY
 from zoo.memory.trace import trace_step
-from zoo.units import format_bytes
+from zoo.units import check_count, format_bytes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

@@ -17,6 +17,7 @@ from zoo.backend.autodiff import Tensor
 from zoo.backend.costs import bytes_of
 from zoo.backend.state import Snapshot
 from zoo.memory import machine
+from zoo.units import check_count
 
 OUT_OF_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
 
@@ -129,9 +130,3 @@ class TrainingStep:
         if self.batch_size not in (None, size):
             raise ValueError(f"This step was traced for batch {self.batch_size}. Trace it with batch_size=None.")
         return size
-
-
-def check_count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
-    return int(value)

@@ -11,9 +11,10 @@ from zoo import distribute
 from zoo.backend import autodiff, functions, state, structure
 from zoo.backend.autodiff import Tensor
 from zoo.backend.costs import bytes_of
-from zoo.memory.step import TrainingStep, check_count
+from zoo.memory.step import TrainingStep
 from zoo.recompute import adapters, samples
 from zoo.recompute.turns import InTurns
+from zoo.units import check_count
 
 _EXAMPLES = 8  # distinct ones that are made up; larger batches repeat them
 
@@ -30,12 +31,13 @@ def trace_step(
     xla: bool | None = None,
     update: bool = True,
     together: bool = False,
+    any_length: bool = False,
 ) -> TrainingStep:
     """One forward and backward pass as a `tf.function`, with an update if an optimizer is compiled or given.
 
     The arguments are those of `profile`. With `batch_size=None`, the one trace serves every size. Without `update`,
     the step returns its gradients whatever the model is compiled with. A step that is taken `together` averages its
-    gradients over Horovod's ranks, so all of them must take it.
+    gradients over Horovod's ranks, so all of them must take it. With `any_length`, the axis after the batch's is open.
 
     >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])
     >>> step = trace_step(model, None)
@@ -73,7 +75,8 @@ def trace_step(
             return train(keras.tree.map_structure(lambda rows: None if rows is None else next(remaining), data))
 
         start = time.perf_counter()
-        specs = [tf.TensorSpec((batch_size, *rows.shape[1:]), _dtype(rows)) for rows in examples]
+        opened = [batch_size, None] if any_length else [batch_size]
+        specs = [tf.TensorSpec([*opened[: rows.ndim], *rows.shape[len(opened) :]], _dtype(rows)) for rows in examples]
         function = tf.function(flat_step, jit_compile=xla and not (in_turns or together)).get_concrete_function(*specs)
         seconds = time.perf_counter() - start
 

@@ -14,6 +14,7 @@ from zoo.models.registry import register
 from zoo.pretrained import bert_weights
 from zoo.recompute.model import checkpoint
 from zoo.recompute.policy import Policy, check_policy, suggestion
+from zoo.units import check_count
 
 
 class BertOptions(TypedDict, total=False):
@@ -63,9 +64,8 @@ class Config:
         for name, value in given.items():
             if name not in known:
                 raise ValueError(f"BERT has no option {name!r}.{suggestion(name, known)}")
-            is_count = known[name] is int or (name == "classes" and value is not None)
-            if is_count and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
-                raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
+            if known[name] is int or (name == "classes" and value is not None):
+                given[name] = check_count(name, value)
         check_policy(given.get("checkpoint", False))
         if "dropout" in given:
             given = given | dict.fromkeys(("attention_dropout", "head_dropout"), check_rate(given["dropout"]))

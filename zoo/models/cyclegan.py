@@ -12,6 +12,7 @@ from zoo.models.cyclegan_training import CycleGAN
 from zoo.models.registry import register
 from zoo.recompute import model as policies
 from zoo.recompute.policy import Policy, check_policy
+from zoo.units import check_count
 
 Shape = Sequence[int | None]
 SMALLEST_IMAGE = 5  # the residual blocks need 2 pixels to reflect
@@ -123,8 +124,7 @@ def _input(shape: Shape, smallest: int) -> keras.KerasTensor:
 
 def _check_counts(**counts: int) -> None:
     for name, count in counts.items():
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"{name} must be a whole number above 0, not {count!r}.")
+        check_count(name, count)
 
 
 def _output_dtype() -> str:

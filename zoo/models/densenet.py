@@ -13,6 +13,7 @@ from zoo.models.options import ImageOptions, Options
 from zoo.models.registry import register
 from zoo.pretrained import keras_files
 from zoo.recompute.model import checkpoint
+from zoo.units import check_count
 
 
 def _body(x: Any, depths: Sequence[int], growth_rate: int, bottleneck: bool, dropout: float, norm: Norm) -> Any:
@@ -80,8 +81,7 @@ def densenet_cifar(
     per_layer = 6 if bottleneck else 3  # what one more layer in each block adds to the depth
     if not isinstance(depth, int) or depth <= 4 or (depth - 4) % per_layer:
         raise ValueError(f"depth must be {per_layer}n + 4, such as 40 or 100, not {depth!r}.")
-    if not isinstance(growth_rate, int) or growth_rate < 1:
-        raise ValueError(f"growth_rate must be a whole number above 0, not {growth_rate!r}.")
+    growth_rate = check_count("growth_rate", growth_rate)
     options = Options.of(given, name="densenet_cifar", classes=10)
     images = classifier.image_input(options.input_shape, 32, options.include_top, smallest=4)
     x = conv(2 * growth_rate if bottleneck else 16, 3, classifier.STEM)(images)

@@ -84,6 +84,10 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
+def batch_norms(layer: keras.Layer) -> list[keras.Layer]:
+    return [each for each in sublayers(layer) if isinstance(each, keras.layers.BatchNormalization)]
+
+
 def pop_loss_owner(loss: Any, layers: list[keras.Layer]) -> keras.Layer | None:
     """The layer that called `add_loss(loss)` inside a stateless scope. Keras notes only the id, and that is erased."""
     for layer in (inner for outer in layers for inner in sublayers(outer)):

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from zoo.units import format_bytes, parse_bytes
+from zoo.units import check_count, format_bytes, parse_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +42,7 @@ class Budget:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "memory", parse_bytes(self.memory))
-        if isinstance(self.batch_size, bool) or not hasattr(self.batch_size, "__index__") or self.batch_size < 1:
-            raise ValueError(f"batch_size must be a whole number above 0, not {self.batch_size!r}.")
-        object.__setattr__(self, "batch_size", int(self.batch_size))
+        object.__setattr__(self, "batch_size", check_count("batch_size", self.batch_size))
 
     def __repr__(self) -> str:
         return f'Budget("{format_bytes(self.memory).replace(",", "")}", batch_size={self.batch_size})'

@@ -17,12 +17,14 @@ from zoo.recompute.survey import survey
 from zoo.recompute.turns import InTurns
 from zoo.recompute.workload import Room
 
+Ways = dict[UnitPolicy, Cost]
+
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
     part: int | None  # its id; None for the operations between parts
     forward: float  # work
-    ways: dict[UnitPolicy, Cost]
+    ways: Ways
 
 
 def choose(model: keras.Model, room: Room) -> tuple[subclassed.Choices, int, float]:
@@ -73,19 +75,20 @@ def _total(passes: Sequence[Sequence[_Call]], choices: dict[Any, UnitPolicy]) ->
 
 def _passes(model: keras.Model, room: Room) -> list[list[_Call]]:
     """The calls between one backward pass and the next. Most models have one such chain."""
+    planned = functools.cache(functools.partial(_planned, room))  # a part is often called again at the same size
     with tracing.scratch_graph(), adapters.Ambience({"training": True}).restored():
         inputs = keras.tree.map_structure(lambda x: tracing.placeholder(x.shape, x.dtype), room.workload.inputs)
         if not isinstance(model, InTurns):
-            return [_calls(model, lambda traced: traced(inputs), room)]
+            return [_calls(model, lambda traced: traced(inputs), room, planned)]
         values = model.named(inputs)
 
         def take(index: int, traced: InTurns) -> None:
             values.update(traced.turns()[index].fn(values))
 
-        return [_calls(model, functools.partial(take, index), room) for index in range(len(model.turns()))]
+        return [_calls(model, functools.partial(take, index), room, planned) for index in range(len(model.turns()))]
 
 
-def _calls(model: keras.Model, use: Callable[[Any], Any], room: Room) -> list[_Call]:
+def _calls(model: keras.Model, use: Callable[[Any], Any], room: Room, plans: Callable[..., Ways]) -> list[_Call]:
     """Trace `use(model)`, and note which operations each call of a part emits."""
     parts = {id(part) for part in subclassed.parts_of(model)}
     ops: list[tracing.Op] = []
@@ -116,7 +119,8 @@ def _calls(model: keras.Model, use: Callable[[Any], Any], room: Room) -> list[_C
     for layer, start, stop, inputs, outputs in marks:
         calls.append(_Call(None, *_costs(ops[done:start], whole, None, room)))
         forward, ways = _costs(ops[start:stop], whole, outputs, room)
-        planned = _planned(layer, inputs, room) if inputs and adapters.functional_of(layer) else None
+        shapes = tuple((tuple(x.shape), x.dtype.name) for x in structure.split(inputs)[1])
+        planned = plans(layer, shapes) if inputs and adapters.functional_of(layer) else None
         if inputs and isinstance(layer, Composite):
             forward, planned = layer.costs(costs.nominal(inputs[0].shape))
         calls.append(_Call(id(layer), forward, planned or ways))
@@ -124,7 +128,7 @@ def _calls(model: keras.Model, use: Callable[[Any], Any], room: Room) -> list[_C
     return [*calls, _Call(None, *_costs(ops[done:], whole, None, room))]
 
 
-def _costs(ops: list[tracing.Op], whole: costs.Usage, outputs: Any, room: Room) -> tuple[float, dict[UnitPolicy, Cost]]:
+def _costs(ops: list[tracing.Op], whole: costs.Usage, outputs: Any, room: Room) -> tuple[float, Ways]:
     """Of keeping these operations and, if they are a part's and have `outputs`, of replaying them."""
     own = costs.usage(ops)
     forward = work(own.multiplications, sum(own.made.values()))
@@ -132,16 +136,16 @@ def _costs(ops: list[tracing.Op], whole: costs.Usage, outputs: Any, room: Room) 
     working = 3 * max(own.made.values(), default=0)  # gradients in and out, and a temporary
     if not room.workload.xla:
         held, working = held + own.early, working + (0 if allocator.on_gpu() else own.scratch)
-    ways: dict[UnitPolicy, Cost] = {False: Cost(held, held + working, 0)}
+    ways: Ways = {False: Cost(held, held + working, 0)}
     if outputs is not None and not any(map(tracing.side_effect, ops)):
         ways[True] = Cost(sum(map(costs.bytes_of, structure.split(outputs)[1])), held + working, forward)
     return forward, ways
 
 
-def _planned(model: keras.Model, inputs: Any, room: Room) -> dict[UnitPolicy, Cost]:
+def _planned(room: Room, model: keras.Model, shapes: Sequence[tuple[Any, str]]) -> Ways:
     """The cost of the plan that each policy gives a Functional part, at the size at which it is called."""
     graph = graph_of(model)
-    workload = dataclasses.replace(room.workload, inputs=structure.split(inputs)[1], loss_bytes=0)
+    workload = dataclasses.replace(room.workload, inputs=[keras.KerasTensor(*each) for each in shapes], loss_bytes=0)
     nominal, sized = Estimator(graph, survey(graph)), Estimator(graph, survey(graph, workload))
     policies: list[UnitPolicy] = [False, "speed", True, "memory"]
     return {policy: sized.cost(planner.by_name(nominal, policy)) for policy in policies}
