@@ -9,14 +9,16 @@ from training import cli
 from training.tables import cells, filling, making
 from training.tables.subjects import SUBJECTS, Work
 
+NEAR = st.sampled_from([0, 1, 500, 10**9])
+
 
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
-@given(st.sampled_from(SUBJECTS), st.integers(0, 10**6), st.integers(1, 10**4), st.integers(0, 10**8))
-def test_the_search_ends_within_a_percent_of_the_largest(subject, floor, slope, limit):
+@given(st.sampled_from(SUBJECTS), st.integers(0, 10**6), st.integers(1, 10**4), st.integers(0, 10**8), NEAR)
+def test_the_search_ends_within_a_percent_of_the_largest(subject, floor, slope, limit, near):
     def peak(size):
         return max(floor, slope * size**2)
 
-    size, found = filling.largest(peak, subject, limit)
+    size, found = filling.largest(peak, subject, limit, near)
     assert (found <= limit) == bool(size)
     place = subject.sizes.index(size) if size else -1
     assert peak(subject.sizes[place + max(place // 100, 1)]) > limit

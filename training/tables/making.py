@@ -46,8 +46,14 @@ def run(flags: Tables) -> None:
         with replacing(plot) as path:
             pages.plot(found, amount).savefig(path)
 
+    def predict(key: Key) -> Cell:
+        """Starting from the size of the row's most similar cell, since some networks take long to build."""
+        row = [cell for cell in found.values() if cell.subject == key[0]]
+        near = next((cell for cell in reversed(row) if cell.policy == key[1]), row[-1] if row else None)
+        return filling.predicted(_BY_NAME[key[0]], key[1], key[2], memory, near.largest if near else 0)
+
     stale = [key for key in chosen if flags.fresh or key not in found or found[key].device != str(where)]
-    fill("Predicting", stale, lambda key: filling.predicted(_BY_NAME[key[0]], key[1], key[2], memory))
+    fill("Predicting", stale, predict)
     runs = [key for key in chosen if found[key].basis == PREDICTED and found[key].largest and _is_run(key, flags)]
     if runs and memory > (free := machine.free_memory()):
         console.print(f"Note: this device has {format_bytes(free)} to spare, so all sizes stay predictions.")
@@ -55,6 +61,7 @@ def run(flags: Tables) -> None:
     if flags.times and not flags.quick:
         untimed = [key for key in chosen if not found[key].step_seconds and found[key].largest]
         small = [key for key in untimed if (key not in runs if allocator.on_gpu() else key[2] == "float32")]
+        small.sort(key=lambda key: (_BY_NAME[key[0]].small.model, key[2], key[1]))  # these can share a trace
         fill("Timing", small, lambda key: filling.timed(_BY_NAME[key[0]], found[key]))
     confirm = functools.partial(filling.confirmed, memory=memory, log=console.print)
     fill("Confirming", runs, lambda key: confirm(_BY_NAME[key[0]], found[key]))

@@ -68,15 +68,15 @@ def plot(cells: Cells, memory: str) -> Figure:
     """The largest float32 batch of a few subjects, on a scale of logarithms. A hatched bar is a prediction."""
     present = [each for each in SUBJECTS if each.table == "batch" and (each.name, "true", "float32") in cells]
     subjects = [subject for subject in present if subject.name in _PLOTTED] or present
-    figure = Figure(figsize=(9, 3.6), dpi=110, layout="constrained")
+    figure = Figure(figsize=(10, 3.8), dpi=110, layout="constrained")
     axes = figure.subplots()
     for shift, (policy, colour) in enumerate(zip(POLICIES, ("0.6", "C1", "C0", "C2"), strict=True)):
         axes.bar(0, 0, color=colour, label=repr(POLICIES[policy]))
         for place, subject in enumerate(subjects):
             if (cell := cells.get((subject.name, policy, "float32"))) and cell.largest:
-                look = {"color": colour, "edgecolor": "white", "hatch": None if cell.basis == RAN else "//"}
-                bars = axes.bar(place + 0.22 * (shift - 1.5), cell.largest, 0.22, **look)  # type: ignore[arg-type]
-                axes.bar_label(bars, [f"{cell.largest:,}"], fontsize=7)
+                at, hatch = place + 0.23 * (shift - 1.5), None if cell.basis == RAN else "//"
+                bars = axes.bar(at, cell.largest, 0.23, color=colour, edgecolor="white", hatch=hatch)
+                axes.bar_label(bars, [f"{cell.largest:,}"], fontsize=6.5)
     axes.set_xticks(np.arange(len(subjects)), [subject.title.replace(", ", "\n") for subject in subjects])
     axes.set_ylim(1, 3 * max([cell.largest for cell in cells.values()] + [1]))
     axes.set(yscale="log", ylabel="largest batch")

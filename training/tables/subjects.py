@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from training.flags import POLICIES
 
@@ -13,6 +14,7 @@ TITLES = {
     "depth": "The deepest network, at batch 64",
 }
 
+_LOGITS = ("classifier_activation", None)
 # google-research/bert, in 12 GB with Adam
 _LENGTHS = (64, 128, 256, 320, 384, 512)
 _BERT = {"base": (64, 32, 16, 14, 12, 6), "large": (12, 6, 2, 1, 0, 0)}
@@ -47,29 +49,32 @@ class Subject:
     headline: tuple[str, ...] = ()  # the policies that a CPU runs under the cap too
 
 
-def _batches(name: str, title: str, small: Work, **more: object) -> Subject:
-    return Subject("batch", name, title, lambda size: dataclasses.replace(small, batch_size=size), small, **more)  # type: ignore[arg-type]
+def _batches(name: str, title: str, small: Work, **more: Any) -> Subject:
+    return Subject("batch", name, title, lambda size: dataclasses.replace(small, batch_size=size), small, **more)
 
 
 def _square(model: str, side: int) -> Work:
-    return Work(model, () if model == "cyclegan" else (("input_shape", (None, None, 3)),), 1, (side, side, 3))
+    options = () if model == "cyclegan" else (("input_shape", (None, None, 3)), _LOGITS)
+    return Work(model, options, 1, (side, side, 3))
 
 
 def _deep(depth: int, batch_size: int = 64) -> Work:
-    return Work("densenet_cifar", (("depth", depth),), batch_size, (32, 32, 3))
+    return Work("densenet_cifar", (("depth", depth), _LOGITS), batch_size, (32, 32, 3))
 
 
 SUBJECTS = [
     _batches(
         "densenet121-32",
         "DenseNet-121, 32×32",
-        Work("densenet121", (("input_shape", (32, 32, 3)), ("classes", 10)), 64, (32, 32, 3)),
+        Work("densenet121", (("input_shape", (32, 32, 3)), ("classes", 10), _LOGITS), 64, (32, 32, 3)),
         published="3,750 plain and 6,000 efficient (efficient_densenet_tensorflow)",
         headline=("false", "true"),
     ),
-    _batches("densenet121-224", "DenseNet-121, 224×224", Work("densenet121", (), 4, (224, 224, 3))),
+    _batches("densenet121-224", "DenseNet-121, 224×224", Work("densenet121", (_LOGITS,), 4, (224, 224, 3))),
     _batches("densenet-bc100", "DenseNet-BC-100, 32×32", _deep(100, 32)),
-    _batches("resnet50", "ResNet-50, 224×224", Work("resnet50", (), 4, (224, 224, 3)), headline=("false", "true")),
+    _batches(
+        "resnet50", "ResNet-50, 224×224", Work("resnet50", (_LOGITS,), 4, (224, 224, 3)), headline=("false", "true")
+    ),
     *(
         _batches(
             f"bert-{size}-{length}",
