@@ -17,6 +17,7 @@ from benchmarks import (  # noqa: F401 (they add pages)
     densenet,
     large_images,
     page,
+    peers,
     resnet,
     scaling,
 )

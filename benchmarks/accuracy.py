@@ -56,6 +56,18 @@ def cifar10(data: Path) -> Iterator[Part]:
     yield "five", lambda: measure("bc40-of-5", "--epochs 5 --max-steps 2150", epochs=5, max_steps=2150)
 
 
+@page("cifar10-large-batch", data=CIFAR)
+def large_batch(data: Path) -> Iterator[Part]:
+    """DenseNet-121 on CIFAR-10 at batch 3,750, with `checkpoint=True`.
+
+    One run of `zoo train cifar10 --model densenet121 --batch-size 3750 --epochs 4 --learning-rate 0.1`, on the data of
+    [the run at batch 64](cifar10.md). That is just 56 steps, too few for the warm-up to the recipe's scaled rate. It
+    shows that such a batch trains, and says nothing of the accuracy that a whole schedule reaches.
+    """
+    settings = {"model": "densenet121", "batch_size": 3750, "epochs": 4, "learning_rate": 0.1}
+    yield "run", lambda: by_epoch(trained("cifar10", "large-batch", data=data, **settings))
+
+
 @page("cifar10-losses", data=CIFAR)
 def first_losses(data: Path) -> Iterator[Part]:
     """The first 20 losses of DenseNet-BC-40 on CIFAR-10.

@@ -7,11 +7,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import layers
 
 import zoo
 from benchmarks import stock
+from benchmarks.keras_peers import Remat
 from benchmarks.page import Part, Row, mib, page
 from zoo.recompute import samples
 
@@ -126,15 +126,6 @@ def planning() -> Iterator[Part]:
     yield "all", measure
 
 
-class _WithRecomputeGrad(keras.Layer):
-    def __init__(self, block: keras.Layer) -> None:
-        super().__init__()
-        self.block = block
-
-    def call(self, x: Any, training: bool | None = None) -> Any:
-        return tf.recompute_grad(lambda x: self.block(x, training=training))(x)
-
-
 @page("verify-control")
 def control() -> Iterator[Part]:
     """`zoo.verify` catches `tf.recompute_grad`.
@@ -148,7 +139,7 @@ def control() -> Iterator[Part]:
         rows, x = [], np.random.default_rng(0).normal(size=(32, 16)).astype("float32")
         for inner in (layers.Dropout(0.5), layers.BatchNormalization()):
             block = keras.Sequential([keras.Input((16,)), layers.Dense(16), inner])
-            for name, wrapper in (("tf.recompute_grad", _WithRecomputeGrad), ("zoo.Recompute", zoo.Recompute)):
+            for name, wrapper in (("tf.recompute_grad", Remat), ("zoo.Recompute", zoo.Recompute)):
                 report = zoo.verify(keras.Sequential([keras.Input((16,)), wrapper(block)]), x)
                 errors = {"Weight gradients": report.weight_gradients.error, "State": report.state.error}
                 verdict = {"Layer": type(inner).__name__, "Wrapper": name, "verify": "passes" if report.ok else "fails"}

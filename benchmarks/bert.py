@@ -68,9 +68,9 @@ def base() -> Iterator[Part]:
     compiled and not run.
     """
 
-    def race() -> list[Row]:
+    def race(xla: bool) -> list[Row]:
         ours = zoo.bert_base(classes=2)
-        return against_stock(stock.bert(), ours, [True, "memory"], 2, xla=False, input_shape=(LENGTH,))
+        return against_stock(stock.bert(), ours, [True, "memory"], 2, xla, input_shape=(LENGTH,))
 
     def growth(policy: bool | str | None, xla: bool) -> list[Row]:
         if xla:
@@ -84,7 +84,7 @@ def base() -> Iterator[Part]:
 
     for policy, xla in ((None, False), (True, False), ("memory", False), (True, True), ("memory", True)):
         yield f"growth-{policy}-{xla}", functools.partial(growth, policy, xla)
-    yield "race", race
+    yield from (("race", functools.partial(race, False)), ("race-xla", functools.partial(race, True)))
 
 
 @page("bert-length")

@@ -14,6 +14,7 @@ Row = dict[str, Any]
 Part = tuple[str, Callable[[], list[Row]]]  # a name, and the work for rows that are measured together
 Parts = Callable[..., Iterable[Part]]
 
+VERSIONS = "Versions"  # of other libraries, which a row may carry for the foot of the page
 PAGES: dict[str, "Page"] = {}
 
 
@@ -39,7 +40,8 @@ class Page:
         command = f"`python -m benchmarks {self.name}" + (
             f" --data DATA`, where DATA is {self.data}" if self.data else "`"
         )
-        text = f"# {title.rstrip('.')}\n\n{method}\n\n{table(rows)}\n\nMade by {command}.\n\nOn: {Machine.current()}.\n"
+        where = ", ".join([str(Machine.current()), *{row.pop(VERSIONS) for row in rows if VERSIONS in row}])
+        text = f"# {title.rstrip('.')}\n\n{method}\n\n{table(rows)}\n\nMade by {command}.\n\nOn: {where}.\n"
         Path("results", f"{self.name}.md").write_text(text, encoding="utf-8")
         return text
 

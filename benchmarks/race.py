@@ -39,18 +39,24 @@ def run(
     measured = list(zip(*([step.measure(steps=1) for step in steps] for _ in range(rounds)), strict=True))
     rows = []
     for name, step, own in zip(models, steps, measured, strict=True):
-        ratios = [a.step_seconds / b.step_seconds for a, b in zip(own, measured[0], strict=True)]
-        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if min(ratios) < max(ratios) else ""
+        seconds = [each.step_seconds for each in own]
         row = {
             "Mode": "XLA" if xla else "graph",
             "Model": name,
             "Peak, MiB": mib(max(each.peak_bytes for each in own)),
-            "Step, s": f"{statistics.median(each.step_seconds for each in own):.2f}",
-            f"Against {first}": f"{statistics.median(ratios):.2f}×{spread}",
+            "Step, s": f"{statistics.median(seconds):.2f}",
+            f"Against {first}": ratio(seconds, [each.step_seconds for each in measured[0]]),
         }
         traced = f"{step.trace_seconds:.1f} ({step.trace_seconds / steps[0].trace_seconds:.2f}×)"
         rows.append({**row, "Tracing, s": traced} if tracing else row)
     return rows
+
+
+def ratio(seconds: Sequence[float], against: Sequence[float]) -> str:
+    """The median over the rounds, with its range."""
+    ratios = [a / b for a, b in zip(seconds, against, strict=True)]
+    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if min(ratios) < max(ratios) else ""
+    return f"{statistics.median(ratios):.2f}×{spread}"
 
 
 def compile_all(steps: Sequence[TrainingStep]) -> None:

@@ -1,6 +1,7 @@
 """The same networks from stock Keras layers alone: the baseline for time and memory, and the reference for values."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -53,14 +54,16 @@ def encoder_block(x: Any, mask: Any, heads: int, hidden: int, dropout: float, ca
     return layers.LayerNormalization(epsilon=1e-12)(x + layers.Dropout(dropout)(fed))
 
 
-def bert(depth: int = 12, width: int = 768, length: int = 512) -> keras.Model:
-    """BERT with two classes."""
+def bert(
+    depth: int = 12, width: int = 768, length: int = 512, place: Callable[..., Any] = operator.call
+) -> keras.Model:
+    """BERT with two classes. `place` applies each block, and may wrap it."""
     inputs = {name: keras.Input((length,), dtype="int32") for name in ("token_ids", "segment_ids", "padding_mask")}
     x = layers.Embedding(30522, width)(inputs["token_ids"]) + layers.Embedding(2, width)(inputs["segment_ids"])
     x += layers.Embedding(length, width)(keras.ops.cumsum(keras.ops.ones_like(inputs["token_ids"]), axis=1) - 1)
     x = layers.Dropout(0.1)(layers.LayerNormalization(epsilon=1e-12)(x))
     for _ in range(depth):
-        x = encoder_block(x, inputs["padding_mask"], width // 64, 4 * width, 0.1)
+        x = place(encoder_block, x, inputs["padding_mask"], heads=width // 64, hidden=4 * width, dropout=0.1)
     return keras.Model(inputs, layers.Dense(2)(layers.Dropout(0.1)(layers.Dense(width, "tanh")(x[:, 0]))))
 
 
