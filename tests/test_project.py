@@ -7,11 +7,14 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
+import zoo
 from benchmarks import readme
+from tests.manual import ROOT, run_examples
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("results/*.md"))]
 
 
@@ -29,10 +32,32 @@ def test_the_readmes_tables_are_those_of_the_results():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "checkpointing", "cyclegan", "migrating", "models", "streaming"])
 def test_the_manuals_examples_run(name):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
+    run_examples(f"docs/{name}.md")
+
+
+@pytest.mark.slow
+def test_the_readmes_example_runs():
+    names = run_examples(
+        "README.md", {"ResNet50(weights=None)": "ResNet50(weights=None, input_shape=(64, 64, 3))", "224, 224": "64, 64"}
+    )
+    assert names["model"].plan.peak_bytes < 6 * 2**30
+
+
+@pytest.mark.slow
+def test_the_examples_of_measuring_run(capsys):
+    model = zoo.densenet_cifar(10, checkpoint=True)
+    run_examples("docs/measuring.md", {"12GiB": "200MiB"}, zoo=zoo, model=model, x=np.random.rand(2, 32, 32, 3))
+    assert "confirmed by running it" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_examples_of_training_run(tiny, write_classes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_classes(tmp_path / "photos", {"red": 1})
+    shrunk = {"depth=40, epochs=30": f"depth=10, epochs=1, data={tiny['data']!r}"}
+    images = np.zeros((2, 32, 32, 3), np.uint8)
+    names = run_examples("docs/training.md", shrunk, tf=tf, images=images, levels=images.astype("float32"))
+    assert names["result"]["probabilities"].shape == (2, 10)
 
 
 @pytest.mark.slow

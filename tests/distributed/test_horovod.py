@@ -10,6 +10,15 @@ from tests.networks import assert_close, mlp, normal, residual
 
 pytestmark = [pytest.mark.distributed, pytest.mark.timeout(900)]
 
+MANUAL = """
+import keras, numpy, tensorflow as tf, zoo
+from tests.manual import run_examples
+
+examples = tf.data.Dataset.from_tensor_slices((numpy.random.rand(8, 32, 32, 3).astype("float32"), range(8)))
+shrunk = {"resnet50(checkpoint": "densenet_cifar(10, checkpoint", "steps_per_epoch=100": "steps_per_epoch=2"}
+model = run_examples("docs/scaling.md", shrunk, keras=keras, zoo=zoo, examples=examples)["model"]
+print("SUM", sum(weight.sum() for weight in model.get_weights()))
+"""
 FIT = """
 import sys, keras, pytest, zoo
 from tests.networks import normal, precision, residual
@@ -37,6 +46,12 @@ for subject, optimizer, options, cause in [
     with pytest.raises(ValueError, match=cause):
         subject.fit(x, y, verbose=0, callbacks=[Broadcast()])
 """
+
+
+def test_the_manuals_example_runs(launch, tmp_path):
+    (tmp_path / "example.py").write_text(MANUAL)
+    assert len(set(re.findall(r"SUM (\S+)", printed := launch("horovod", tmp_path / "example.py")))) == 1
+    assert printed.count("SUM") == 2
 
 
 def test_fit_equals_one_process_and_mistakes_are_named(launch, tmp_path):

@@ -11,6 +11,7 @@ import tensorflow as tf
 import training
 import zoo
 from tests import pretrained_bert
+from tests.manual import run_examples
 from training import Run, UserError, cli
 from training.data import buckets
 
@@ -61,10 +62,10 @@ def test_predict_takes_sentences_lines_and_tables(run, tmp_path, capsys):
         training.predict(run.folder, "good\tbad")
 
 
-def test_export_has_the_tokenizer_beside_it(run, tmp_path):
-    target = training.export(run.folder, out=tmp_path / "exported")
-    exported = tf.saved_model.load(target)
-    served = exported.serve(*zoo.tokenizer(target / "assets.extra")(["good film"]).values())
+def test_export_has_the_tokenizer_beside_it(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    training.export(run.folder, out="saved_model")
+    served = run_examples("docs/text.md", {"A lovely film.": "good film"}, tf=tf, zoo=zoo)["result"]
     (expected,) = training.predict(run.folder, "good film")
     assert served["label"].numpy().tolist() == [b"=up"]
     assert served["probabilities"].numpy().max() == pytest.approx(expected["probability"], rel=1e-4)
