@@ -48,9 +48,10 @@ class Usage:
         return self.hidden + sum(self.made.get(buffer, 0) for buffer in self.saved if buffer not in besides)
 
 
-def usage(ops: Sequence[Op]) -> Usage:
+def usage(ops: Sequence[Op], xla: bool = False) -> Usage:
     found = Usage()
     constants: set[int] = set()  # tensors that no gradient reaches: numbers, masks, noise, and what is made of those
+    widened: dict[int, int] = {}  # float32 copies that our own gradients make again, and their originals
 
     def varies(tensor: Tensor) -> bool:
         return is_differentiable(tensor) and id(tensor) not in constants
@@ -65,7 +66,8 @@ def usage(ops: Sequence[Op]) -> Usage:
             continue
         found.made.update({id(y): bytes_of(y) for y in op.outputs})
         found.multiplications += _multiplications(op)
-        found.scratch = max(found.scratch, _scratch(op))
+        copies = sum(bytes_of(x) for x in op.inputs if found.buffer(x) in widened) if _multiplications(op) else 0
+        found.scratch = max(found.scratch, _scratch(op) + copies)
         if op.type.startswith(_LOOPS):
             found.hidden += _LOOP_COPIES * max(found.made.values())
         if op.type == "Relu":
@@ -73,7 +75,10 @@ def usage(ops: Sequence[Op]) -> Usage:
             found.overwritten.update(map(found.buffer, [op.inputs[0], *op.inputs[0].op.inputs[:biased]]))
         if op.type == "SquaredDifference":
             found.early += bytes_of(op.outputs[0])
-        found.saved.update(map(found.buffer, _needed(op, varies)))
+        # XLA's CPU compiler keeps the wide copy, whatever the gradient asks for.
+        if op.type == "Cast" and not xla and OWN_GRADIENT in op.outputs[0].name and op.inputs[0].dtype.size < 4:
+            widened[id(op.outputs[0])] = found.buffer(op.inputs[0])
+        found.saved.update(widened.get(buffer, buffer) for buffer in map(found.buffer, _needed(op, varies)))
     return found
 
 

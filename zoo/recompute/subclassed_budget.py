@@ -115,7 +115,7 @@ def _calls(model: keras.Model, use: Callable[[Any], Any], room: Room, plans: Cal
 
     traced = twins.with_children(model, type(model), noting)
     audit(run, [model])
-    whole, calls, done = costs.usage(ops), [], 0
+    whole, calls, done = costs.usage(ops, room.workload.xla), [], 0
     for layer, start, stop, inputs, outputs in marks:
         calls.append(_Call(None, *_costs(ops[done:start], whole, None, room)))
         forward, ways = _costs(ops[start:stop], whole, outputs, room)
@@ -130,7 +130,7 @@ def _calls(model: keras.Model, use: Callable[[Any], Any], room: Room, plans: Cal
 
 def _costs(ops: list[tracing.Op], whole: costs.Usage, outputs: Any, room: Room) -> tuple[float, Ways]:
     """Of keeping these operations and, if they are a part's and have `outputs`, of replaying them."""
-    own = costs.usage(ops)
+    own = costs.usage(ops, room.workload.xla)
     forward = work(own.multiplications, sum(own.made.values()))
     held = own.hidden + sum(size for buffer, size in own.made.items() if buffer in whole.saved)
     working = 3 * max(own.made.values(), default=0)  # gradients in and out, and a temporary

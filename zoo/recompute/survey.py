@@ -82,7 +82,7 @@ def _examine(node: Node, values: Values, xla: bool) -> Facts:
         return Facts(needs=tuple(range(len(node.inputs))))
     values.update(traced.result or {})
 
-    usage = costs.usage(traced.ops)
+    usage = costs.usage(traced.ops, xla)
     ends = list(enumerate((*node.inputs, *node.outputs)))
     boundary = {usage.buffer(values[t]): i for i, t in reversed(ends) if t in values}
     no_temporaries = boundary.keys() | usage.overwritten

@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 import zoo
-from tests.networks import assert_same, chain, mlp, normal, residual
+from tests.networks import assert_same, chain, mlp, normal, precision, residual
 from zoo.recompute import nesting, planner
 from zoo.recompute.estimate import Estimator
 from zoo.recompute.graph import graph_of
@@ -32,6 +32,18 @@ def test_steps_stay_inside_their_budgets():
         peak = zoo.profile(model, 4096, steps=2).peak_bytes
         assert peak <= memory
         assert model.plan.peak_bytes == pytest.approx(peak, rel=0.15)
+
+
+def test_half_precision_convolutions_are_costed_without_their_float32_copies():
+    x = images = keras.Input((32, 32, 32))
+    with precision("mixed_float16"):
+        for index in range(12):
+            x = zoo.blocks.conv_norm(x, 32, 3, name=f"unit{index}")
+    model = keras.Model(images, layers.GlobalAveragePooling2D(dtype="float32")(x))
+    model.compile("sgd", "mse")
+    model = zoo.checkpoint(model, zoo.Budget("1GiB", 128))
+    # Counting the copies as kept would predict 1.8 times the peak.
+    assert model.plan.peak_bytes == pytest.approx(zoo.profile(model, 128, steps=1).peak_bytes, rel=0.3)
 
 
 def test_the_tightest_plan_is_exact():
