@@ -131,8 +131,8 @@ def export(run: Run, target: Path) -> None:
     """It takes tokens, since TensorFlow itself has no WordPiece. The tokenizer goes beside it."""
     model, tokenizer, names = runtime.load_model(run), _own_tokenizer(run), run.config().resolved["class_names"]
 
-    def serve(*inputs: Any) -> dict[str, Any]:
-        logits = model(dict(zip(wordpiece.INPUTS, inputs, strict=True)), training=False)
+    def serve(token_ids: Any, segment_ids: Any, padding_mask: Any) -> dict[str, Any]:
+        logits = model(dict(zip(wordpiece.INPUTS, (token_ids, segment_ids, padding_mask), strict=True)), training=False)
         return {"label": tf.gather(list(names), tf.argmax(logits, -1)), "probabilities": tf.nn.softmax(logits)}
 
     archive = keras.export.ExportArchive()
