@@ -5,4 +5,5 @@ import os
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # so that the CPU reports allocator peaks
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # otherwise the processor chooses the kernels, and so the peaks
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # the tests run in parallel, and idle threads spin

@@ -138,7 +138,8 @@ def start_zoo():
 
     def start(*words, **environment):
         command = [sys.executable, "-m", "training", *map(str, words)]
-        inherited = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
+        its_own = ["TF_CPP_MIN_LOG_LEVEL", *["TF_ENABLE_ONEDNN_OPTS"] * ("TF_CPU_BFC_MEM_LIMIT_IN_MB" in environment)]
+        inherited = {name: value for name, value in os.environ.items() if name not in its_own}
         pipe = subprocess.PIPE
         processes.append(subprocess.Popen(command, env=inherited | environment, stdout=pipe, stderr=pipe, text=True))
         return processes[-1]

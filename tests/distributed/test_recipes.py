@@ -1,6 +1,8 @@
 """Two real replicas against one process, in each mode. Horovod's tests need `make horovod`."""
 
+import itertools
 import json
+import os
 import time
 
 import keras
@@ -22,10 +24,12 @@ RECIPES = ["cifar10", "images", "text", "cyclegan"]
 # Every combination would take too long. Each policy is met in some mode, and each mode meets both half types.
 POLICIES = {"horovod": ["speed", "memory"], "mirrored": ["memory", "64MiB"], "multiworker": [["block0_out"], "speed"]}
 HALF = {
-    "horovod": {"text": "bfloat16"},
-    "mirrored": {"cifar10": "bfloat16"},
-    "multiworker": {"images": "bfloat16"},
+    "horovod": [("text", "bfloat16")],
+    "mirrored": [("cifar10", "bfloat16")],
+    "multiworker": [("images", "bfloat16")],
 }
+if EVERY_HALF := bool(os.environ.get("ZOO_TEST_EVERY_PRECISION")):
+    HALF = {mode: list(itertools.product(RECIPES, ("float16", "bfloat16"))) for mode in MODES}
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +72,7 @@ def job(request, settings, launch, tmp_path_factory):
     cifar = settings["cifar10"]
     noisy = {**with_dropout(settings), "precision": "float16", "compression": "float16"}
     policies = dict(zip(RECIPES[1:], [*POLICIES[mode], mode == "horovod"], strict=True))
-    half = {"checkpoint": False, "sync_norm": False, "max_steps": 2}
+    half = {"checkpoint": EVERY_HALF, "sync_norm": False, "max_steps": 2}
     jobs = [
         {**cifar, "out": "cifar10", "checkpoint": True},
         {**cifar, "out": "control", "checkpoint": False},
@@ -76,7 +80,7 @@ def job(request, settings, launch, tmp_path_factory):
         {**noisy, "out": "whole", "max_steps": 4, "checkpoint": False},
         {**noisy, "out": "resumed", "max_steps": 2, "checkpoint": False},
         {"recipe": "images", "out": "resumed", "resume": True, "max_steps": 4},
-        *({**settings[name], **half, "out": f"half {name}", "precision": kind} for name, kind in HALF[mode].items()),
+        *({**settings[name], **half, "out": f"{kind} {name}", "precision": kind} for name, kind in HALF[mode]),
     ]
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
     printed = launch(mode, "-m", "tests.distributed.worker", mode, folder)
@@ -134,8 +138,9 @@ def test_a_resumed_float16_run_equals_an_uninterrupted_one(job):
 
 
 def test_half_precision_tracks_float32(job, alone):
-    for recipe in HALF[job["mode"]]:
-        losses = [[row["loss"] for row in Run(run).steps()] for run in (job["runs"] / f"half {recipe}", alone / recipe)]
+    for recipe, kind in HALF[job["mode"]]:
+        runs = (job["runs"] / f"{kind} {recipe}", alone / recipe)
+        losses = [[row["loss"] for row in Run(run).steps()] for run in runs]
         assert losses[0][0] == pytest.approx(losses[1][0], rel=0.05)
         assert np.isfinite(losses[0]).all()
     assert "--precision bfloat16 saves memory here, but will be slow" in job["printed"]

@@ -6,6 +6,7 @@ import tensorflow as tf
 from keras import layers
 
 from tests.networks import activation_peak, assert_close, normal, outputs_and_gradients, precision
+from zoo.backend import allocator
 from zoo.blocks import BatchNorm, Conv
 from zoo.blocks.layers import MaxPooling2D
 
@@ -35,6 +36,7 @@ def test_convolution(size, stride, padding, filters):
     assert_close(traced(x), expected)
 
 
+@pytest.mark.skipif(allocator.uses_onednn(), reason="its stock kernel unfolds nothing")
 def test_a_large_image_is_never_unfolded_whole():
     def peak(kind):
         return activation_peak(keras.Sequential([keras.Input((250, 256, 16)), kind(16, 7, padding="same")]), 1)

@@ -176,7 +176,9 @@ def test_without_the_allocator_a_child_measures_layers_from_a_notebook():
     assert 8 * MIB < peak < 32 * MIB  # a few tensors of 4 MiB
 
 
-def test_a_cap_is_hard():
+@pytest.mark.parametrize("onednn", ["0", pytest.param("1", marks=pytest.mark.slow)])
+def test_a_cap_is_hard(onednn, monkeypatch):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
     step = trace_step(chain(), 4096, optimizer="adam")
     with pytest.raises(MemoryError, match=r"64\.0 MiB"):
         measure_in_child(step, cap="64MiB")
