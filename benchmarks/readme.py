@@ -14,6 +14,7 @@ RACES = {
     "resnet50": "ResNet-50, 224×224, batch 16",
     "bert-base": "BERT-base, 512 tokens, batch 2",
 }
+TOOLS = ("`keras.remat`", "PyTorch, checkpointed", "`checkpoint=True`", "`checkpoint=Budget(…)`")
 
 
 def largest_batches() -> str:
@@ -31,8 +32,19 @@ def against_stock() -> str:
     return table(rows)
 
 
+def against_peers() -> str:
+    rows: dict[str, Row] = {}
+    for row in read_table(ROOT / "results" / "peers.md"):
+        if row["Tool"] in TOOLS:
+            cell = f"{row['Peak, MiB']} MiB, {row['Time'].split()[0]}"
+            cell += " †" if "wrong" in row["Gradients"] + row["Statistics"] else ""
+            family = rows.setdefault(row["Family"], {"": row["Family"], **dict.fromkeys(TOOLS, "")})
+            family[row["Tool"]] = f"**{cell}**" if "yes" in row["Beats both"] else cell
+    return table(list(rows.values()))
+
+
 def updated(text: str) -> str:
-    for make in (largest_batches, against_stock):
+    for make in (largest_batches, against_stock, against_peers):
         mark = f"<!-- {make.__name__} -->\n"
         text = re.sub(rf"{mark}\n(\|.*\n)*", f"{mark}\n{make()}\n", text)
     return text
