@@ -57,7 +57,7 @@ def base() -> Iterator[Part]:
     """BERT-base at length 512: memory for each added sample, and time.
 
     A forward and backward pass in float32 with dropout on, against the same network from stock Keras layers.
-    The times are at batch 2, by the method of [DenseNet-BC-100](densenet-bc100.md).
+    The times are at batch 2, by the method of [DenseNet-BC-100](densenet-bc100.md), with five rounds in both modes.
 
     The growth is from batch 1 to batch 2, with each weight's gradient reduced to a number as it appears. That puts
     the peak at the start of the backward pass, where a large batch has it. Left whole, those gradients would put it at
@@ -70,7 +70,7 @@ def base() -> Iterator[Part]:
 
     def race(xla: bool) -> list[Row]:
         ours = zoo.bert_base(classes=2)
-        return against_stock(stock.bert(), ours, [True, "memory"], 2, xla, input_shape=(LENGTH,))
+        return against_stock(stock.bert(), ours, [True, "memory"], 2, xla, input_shape=(LENGTH,), rounds=5)
 
     def growth(policy: bool | str | None, xla: bool) -> list[Row]:
         if xla:

@@ -19,9 +19,10 @@ def against_stock(
     xla: bool,
     tracing: bool = False,
     input_shape: tuple[int, ...] | None = None,
+    rounds: int | None = None,
 ) -> list[Row]:
     models = {"stock Keras": stock, **{f"checkpoint={policy!r}": zoo.checkpoint(ours, policy) for policy in policies}}
-    return run(models, batch_size, "stock", xla, tracing, input_shape)
+    return run(models, batch_size, "stock", xla, tracing, input_shape, rounds)
 
 
 def run(
@@ -31,11 +32,12 @@ def run(
     xla: bool = False,
     tracing: bool = False,
     input_shape: tuple[int, ...] | None = None,
+    rounds: int | None = None,
 ) -> list[Row]:
     """The highest peak of each, and the median over the rounds of its time over that of the `first`."""
     steps = [trace_step(model, batch_size, xla=xla, input_shape=input_shape) for model in models.values()]
     compile_all(steps)
-    rounds = 1 if xla else 3  # its peak never varies, and on a CPU its stock step is very slow
+    rounds = rounds or (1 if xla else 3)  # its peak never varies, and on a CPU its stock convolutions are very slow
     measured = list(zip(*([step.measure(steps=1) for step in steps] for _ in range(rounds)), strict=True))
     rows = []
     for name, step, own in zip(models, steps, measured, strict=True):

@@ -58,7 +58,8 @@ def bert(
     depth: int = 12, width: int = 768, length: int = 512, place: Callable[..., Any] = operator.call
 ) -> keras.Model:
     """BERT with two classes. `place` applies each block, and may wrap it."""
-    inputs = {name: keras.Input((length,), dtype="int32") for name in ("token_ids", "segment_ids", "padding_mask")}
+    names = ("token_ids", "segment_ids", "padding_mask")
+    inputs = {name: keras.Input((length,), dtype="int32", name=name) for name in names}
     x = layers.Embedding(30522, width)(inputs["token_ids"]) + layers.Embedding(2, width)(inputs["segment_ids"])
     x += layers.Embedding(length, width)(keras.ops.cumsum(keras.ops.ones_like(inputs["token_ids"]), axis=1) - 1)
     x = layers.Dropout(0.1)(layers.LayerNormalization(epsilon=1e-12)(x))

@@ -7,13 +7,15 @@ import tensorflow as tf
 
 from zoo.backend import autodiff, order
 from zoo.backend.autodiff import Gradients, Tensor
-from zoo.backend.windows import Size, loop
+from zoo.backend.windows import Size, loop, most
+
+_GENERATOR = "philox"  # a graph's own. Left to choose on a CPU, XLA takes several times as long over each mask
 
 
 def survivors(seed: Tensor, number: Size, shape: Sequence[Size], rate: float) -> Tensor:
     """The values that dropout keeps. Each `number` is another mask from the same seed."""
-    seed = tf.random.experimental.stateless_fold_in(tf.cast(seed, tf.int32), tf.cast(number, tf.int32))
-    return tf.random.stateless_uniform(shape, seed) >= rate
+    seed = tf.random.experimental.stateless_fold_in(tf.cast(seed, tf.int32), tf.cast(number, tf.int32), _GENERATOR)
+    return tf.random.stateless_uniform(shape, seed, alg=_GENERATOR) >= rate
 
 
 def survivors_in_blocks(seed: Tensor, count: Size, shape: Sequence[Size], rate: float) -> Tensor:
@@ -25,10 +27,11 @@ def survivors_in_blocks(seed: Tensor, count: Size, shape: Sequence[Size], rate: 
         return survivors(seed, number, shape, rate)
 
     def draw(number: Tensor, state: list[Tensor]) -> list[Tensor]:
-        return [tf.tensor_scatter_nd_update(state[0], [[number]], block(number)[None])]
+        # Each turn stores the block of the turn before. XLA would fuse the generator into the store, and slow it down.
+        return [tf.tensor_scatter_nd_update(state[0], [[most(number - 1, 0)]], state[1][None]), block(number)]
 
     if order.in_xla():  # given constants to start from, it would set aside the masks of all layers at once
-        [blocks] = loop(count, draw, [tf.fill([count, *shape], seed[0] > 0)])
+        blocks, _ = loop(count + 1, draw, [tf.fill([count, *shape], seed[0] > 0), tf.fill(shape, seed[0] > 0)])
     else:
         blocks = tf.map_fn(block, tf.range(count), fn_output_signature=tf.bool, parallel_iterations=1)
     return tf.reshape(tf.transpose(blocks, [1, 2, 0, 3, 4]), [shape[0], shape[1], count * shape[2], shape[3]])
