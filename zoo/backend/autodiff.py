@@ -101,6 +101,19 @@ def with_gradient(
     return output
 
 
+def reporting(tensor: Tensor, report: Callable[[Tensor], None]) -> Tensor:
+    """The same value. A tape that goes back through it calls `report` with its whole gradient, sparse or dense."""
+
+    def gradient(upstream: Tensor) -> Gradients:
+        report(upstream)
+        return [upstream]
+
+    with unrecorded([tensor]) as inputs:
+        same = copy(*inputs)
+    record.record_operation("Reporting", [same], inputs, gradient)
+    return same
+
+
 def vjp(fn: Callable[[], Sequence[Tensor]], sources: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> Gradients:
     """The gradients of `fn()` with respect to `sources`, which must be distinct, given those of its results."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:

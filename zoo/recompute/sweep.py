@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import autodiff, order, structure
+from zoo.backend import autodiff, order, stragglers, structure
 from zoo.backend.autodiff import Gradients, Tensor
 from zoo.recompute import adapters
 from zoo.recompute.pure import Record, Step, Tensors, in_first_run
@@ -113,15 +113,21 @@ class _Stage:
         outputs = outputs if self.rebuild else {}
         # Nothing of the replay may start before its gradient arrives, so all that it starts from waits for that.
         firm, sources = self.record.step.firm, [*self.kept.values(), *outputs.values()]
-        held = iter(order.barrier([*sources, *(x for _, x in self.record.reads)], given, firm))
+        after = [*given, *stragglers.take()]
+        held = iter(order.barrier([*sources, *(x for _, x in self.record.reads)], after, firm))
         kept, outputs = ({key: next(held) for key in group} for group in (self.kept, outputs))
         reads = list(held)
         inputs = {key: self.rebuild[key](outputs) if key in self.rebuild else kept[key] for key in self.keys}
         del kept, outputs, held, sources
 
+        def replay() -> list[Tensor]:
+            values = [stragglers.followed(x) if i in self.record.trainable else x for i, x in enumerate(reads)]
+            return self.record.replay(inputs, values)
+
         keys = _differentiable(inputs)
         sources = [*(inputs[key] for key in keys), *(reads[i] for i in self.record.trainable), *self.record.captured]
-        gradients = autodiff.vjp(lambda: self.record.replay(inputs, reads), sources, given)
+        with stragglers.collected():
+            gradients = autodiff.vjp(replay, sources, given)
         of_inputs = {key: g for key, g in zip(keys, gradients, strict=False) if g is not None}
         of_parameters = gradients[len(keys) :]
         # The next replay waits for these weight gradients, which hold this one's activations. Only the inputs'

@@ -218,6 +218,42 @@ def test_it_saves_memory(xla):
     assert activation_peak(model, 4096, xla=xla) < share * activation_peak(plain, 4096, xla=xla)
 
 
+def test_a_nested_replay_waits_for_the_weight_gradients_of_the_layers_after_it():
+    """Otherwise a busy machine puts them off and the peak rises, which only some runs would show."""
+    first, last = layers.Dense(3, use_bias=False), layers.Dense(7, use_bias=False)
+    model = zoo.Recompute(keras.Sequential([keras.Input((5,)), zoo.Recompute(first), layers.ReLU(), last]))
+
+    @tf.function(autograph=False)
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            y = model(x, training=True)
+        return tape.gradient(y, first.kernel)
+
+    needed, front = set(), [gradient.get_concrete_function(normal(2, 5)).outputs[0].op]
+    while front:
+        if (op := front.pop()) not in needed:
+            needed.add(op)
+            front += [*(x.op for x in op.inputs), *op.control_inputs]
+    assert last.kernel.shape in [op.outputs[0].shape for op in needed if op.type == "MatMul"]
+
+
+def test_nested_replays_in_a_loop_and_beside_sparse_gradients():
+    class Looped(keras.Layer):
+        def __init__(self, wrap):
+            super().__init__()
+            self.inner, self.table, self.head = wrap(inner), table, head
+
+        def call(self, x):
+            body = lambda turn, x: (turn + 1, self.inner(x))  # noqa: E731
+            _, x = tf.while_loop(lambda turn, _: turn < 2, body, (0, self.inner(x)), maximum_iterations=2)
+            return self.head(x) + self.table(ops.argmax(x, axis=-1))
+
+    inner, table, head, x = layers.Dense(5, "tanh"), layers.Embedding(5, 3), layers.Dense(3), keras.Input((5,))
+    inner.build(x.shape)
+    plain = keras.Model(x, Looped(lambda layer: layer)(x))
+    assert_same(keras.Model(x, zoo.Recompute(Looped(zoo.Recompute))(x)), normal(4, 5), "graph", plain)
+
+
 def test_it_is_saved_and_loaded(tmp_path):
     model, _ = pair(stateful_block(), keras.Input((5,)))
     model.save(tmp_path / "model.keras")
