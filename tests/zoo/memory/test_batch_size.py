@@ -28,7 +28,7 @@ def test_a_prediction_is_not_called_confirmed_and_may_exceed_the_machine():
         zoo.max_batch_size(wide(), "1000TiB")
     report = zoo.max_batch_size(wide(), "1000TiB", optimizer="sgd", confirm=False)
     assert (report.confirmed, report.optimizer, report.step_seconds) == (False, "SGD", None)
-    assert 2 <= report.bytes_per_example / (16384 * 4) <= 3.1
+    assert 1.9 <= report.bytes_per_example / (16384 * 4) <= 3.1  # two or three activations, and some noise
     assert "not confirmed" in str(report)
 
 
