@@ -245,4 +245,5 @@ def test_true_saves_memory_where_the_first_layers_are_the_largest():
         parts += [keras.layers.Conv2D(width, 1, activation="relu") for _ in range(count)]
         parts.append(keras.layers.MaxPooling2D())
     plain = keras.Sequential(parts)
-    assert activation_peak(zoo.checkpoint(plain), 64) < 0.9 * activation_peak(plain, 64)
+    # XLA's order is fixed. In a graph, each of these peaks varies by as much as the saving.
+    assert activation_peak(zoo.checkpoint(plain), 64, xla=True) < 0.9 * activation_peak(plain, 64, xla=True)
