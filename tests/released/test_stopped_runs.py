@@ -1,0 +1,44 @@
+"""Runs that version 0.1.0 stopped go on to the result that it reached."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import training
+from tests.released import cases
+
+TOLERANCE = 2e-4
+
+
+@pytest.fixture(params=cases.RECIPES)
+def recipe(request, tmp_path, monkeypatch):
+    """Works in a copy of the recipe's folder, to which the paths in its config.json are relative."""
+    monkeypatch.chdir(shutil.copytree(cases.STOPPED_RUNS / request.param, tmp_path / "copy"))
+    return request.param
+
+
+def recorded(part):
+    return json.loads(Path("result.json").read_text())[part]
+
+
+def assert_rows(actual, expected):
+    assert len(actual) == len(expected)
+    for row, wanted in zip(actual, expected, strict=True):
+        close = {name: pytest.approx(value, rel=TOLERANCE) for name, value in wanted.items() if type(value) is float}
+        assert row | {"seconds": 0} == wanted | close | {"seconds": 0}
+
+
+def test_a_run_resumes_to_the_recorded_result(recipe):
+    run = training.Run("run")
+    assert len(run.steps()) < len(recorded("steps"))
+    training.train(recipe, out=run.folder, resume=True, max_steps=99)
+    assert_rows(run.steps(), recorded("steps"))
+    assert_rows(run.metrics(), recorded("metrics"))
+
+
+def test_a_runs_model_has_the_recorded_score(recipe):
+    report, expected = training.evaluate("run"), recorded("stopped")
+    assert_rows(report.pop("classes", []), expected.pop("classes", []))
+    assert_rows([report], [expected])
