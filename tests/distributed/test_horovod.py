@@ -4,8 +4,10 @@ import json
 import re
 
 import keras
+import numpy as np
 import pytest
 
+import training
 from tests.networks import assert_close, mlp, normal, residual
 
 pytestmark = [pytest.mark.distributed, pytest.mark.timeout(900)]
@@ -46,6 +48,12 @@ for subject, optimizer, options, cause in [
     with pytest.raises(ValueError, match=cause):
         subject.fit(x, y, verbose=0, callbacks=[Broadcast()])
 """
+UNDER_GLOBAL_POLICY = """
+import json, sys, keras, training
+
+keras.config.set_dtype_policy("mixed_float16")
+training.train("cifar10", distribute="horovod", out=sys.argv[1], **json.loads(sys.argv[2]))
+"""
 
 
 def test_the_manuals_example_runs(launch, tmp_path):
@@ -68,6 +76,17 @@ def test_fit_equals_one_process_and_mistakes_are_named(launch, tmp_path):
         assert_close(loaded.optimizer.variables, model.optimizer.variables)
     losses = list(map(float, re.findall(r"LOSS (\S+)", printed)))
     assert losses == pytest.approx([history.history["loss"][-1]] * 2, rel=1e-4)
+
+
+def test_ranks_average_under_a_global_float16_policy(tiny, launch, tmp_path):
+    settings = {**tiny, "dropout": 0.0, "checkpoint": False, "sync_norm": True, "max_steps": 2}
+    (tmp_path / "train.py").write_text(UNDER_GLOBAL_POLICY)
+    launch("horovod", tmp_path / "train.py", tmp_path / "two", json.dumps(settings))
+    training.train("cifar10", out=tmp_path / "one", **settings)
+    two, one = (np.load(tmp_path / name / "snapshot.npz") for name in ("two", "one"))
+    names = [name for name in one if name != "progress"]  # the weights, the learning rate and the momenta
+    assert list(two) == list(one)
+    assert_close([two[name] for name in names], [one[name] for name in names], 1e-2)
 
 
 def test_max_batch_finds_the_global_batch(launch, tmp_path):

@@ -35,9 +35,11 @@ class Update:
     ) -> None:
         self._weights, self._optimizer, self._gradients = model.trainable_weights, optimizer, gradients
         self._coupled_decay, self._accumulate, self._is_shared = coupled_decay, accumulate, team.size > 1
-        if self._is_shared:
-            distribute.DistributedOptimizer(optimizer, team.compression)
+        # It is built first, or a global float16 policy would have it wrapped in loss scaling that `gradients` does not
+        # apply and the snapshot does not hold.
         optimizer.build(self._weights)
+        if self._is_shared:
+            self._optimizer = distribute.DistributedOptimizer(optimizer, team.compression)
         self._seeds = replicas.seeds_of(model)
         norms = batch_norms(model)
         self._statistics = [v for norm in norms if norm.trainable for v in (norm.moving_mean, norm.moving_variance)]
