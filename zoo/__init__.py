@@ -14,10 +14,9 @@ from zoo.models.translation import translate
 from zoo.pretrained.preprocess import Preprocessing, preprocessing
 from zoo.pretrained.wordpiece import Tokenizer, tokenizer
 from zoo.recompute.budget import Budget, BudgetError
+from zoo.recompute.errors import KeptLayerWarning, NotReplayableError
 from zoo.recompute.layer import Recompute
 from zoo.recompute.model import checkpoint, stream
-from zoo.recompute.planner import KeptLayerWarning
-from zoo.recompute.pure import NotReplayableError
 
 __all__ = [
     "Budget",

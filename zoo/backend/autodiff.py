@@ -1,6 +1,7 @@
 """Defining gradients, and taking them."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -12,7 +13,7 @@ from tensorflow.python.ops import custom_gradient
 Tensor = Any
 Gradients = list[Tensor | None]
 
-OWN_GRADIENT = "own_gradient"  # in the names of the operations that `with_gradient` runs
+in_own_kernel = contextvars.ContextVar("in_own_kernel", default=False)  # while `with_gradient` runs its function
 
 
 def is_differentiable(value: Any) -> bool:
@@ -46,32 +47,18 @@ def read(variable: Any) -> Tensor:
     return tf.convert_to_tensor(variable)
 
 
-def attach(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], backward: Callable[[Gradients], Gradients]
-) -> list[Tensor]:
-    """Declare that `outputs`, which are already computed, depend on `inputs` as `backward` says.
+def attach(output: Tensor, inputs: Sequence[Tensor], backward: Callable[[Tensor], Gradients]) -> Tensor:
+    """Declare that `output`, which is already computed, depends on `inputs` as `backward` says.
 
-    `backward` gets None for an output that the loss does not use. TensorFlow would pass zeros, which cost memory and
-    turn a weight's missing gradient into a zero one, on which weight decay and momentum then act. So each of several
-    outputs goes through a marker whose own gradient runs only if the output is used.
+    This holds on tapes, and also where a whole graph is differentiated. `tf.custom_gradient` does the same, but it
+    registers `backward` for the life of the process, and with it the model.
     """
-    used: set[int] = set()
-
-    def gradient(*upstream: Tensor) -> Gradients:
-        given = [g if i in used or not used else None for i, g in enumerate(upstream)]
-        used.clear()
-        return backward(given)
-
-    def marked(index: int, output: Tensor) -> Tensor:
-        def mark(upstream: Tensor) -> Tensor:
-            used.add(index)
-            return upstream
-
-        return tf.custom_gradient(lambda x: (tf.stop_gradient(x), mark))(output)
-
-    # stop_gradient also ends custom_gradient's search for variables, which would otherwise walk the whole graph.
-    attached = tf.custom_gradient(lambda *_: ([tf.stop_gradient(y) for y in outputs], gradient))(*inputs)
-    return attached if len(attached) == 1 else [marked(i, y) for i, y in enumerate(attached)]
+    with unrecorded(inputs) as inputs:
+        output = tf.identity_n([tf.stop_gradient(output), *inputs])[0]
+    if is_tracing():
+        output.op._gradient_function = lambda _, upstream, *__: [None, *backward(upstream)]
+    _record(output, inputs, backward)
+    return output
 
 
 @contextlib.contextmanager
@@ -88,30 +75,31 @@ def with_gradient(
     fn: Callable[..., Tensor], inputs: Sequence[Tensor], backward: Callable[[Tensor], Gradients]
 ) -> Tensor:
     """`fn(*inputs)`, for which open tapes use `backward(upstream)`: the same gradient by other operations."""
-    with unrecorded(inputs) as inputs, tf.name_scope(OWN_GRADIENT):
-        output = fn(*inputs)
-    shape = output.shape
-
-    def gradient(upstream: Tensor) -> Gradients:
-        upstream = tf.convert_to_tensor(upstream)
-        upstream.set_shape(shape)  # with an unknown batch size, some gradients forget the other sizes too
-        return backward(upstream)
-
-    record.record_operation("Kernel", [output], inputs, gradient)
+    token = in_own_kernel.set(True)
+    try:
+        with unrecorded(inputs) as inputs:
+            output = fn(*inputs)
+    finally:
+        in_own_kernel.reset(token)
+    _record(output, inputs, backward)
     return output
 
 
-def reporting(tensor: Tensor, report: Callable[[Tensor], None]) -> Tensor:
-    """The same value. A tape that goes back through it calls `report` with its whole gradient, sparse or dense."""
+def _record(output: Tensor, inputs: Sequence[Tensor], backward: Callable[[Tensor], Gradients]) -> None:
+    shape = output.shape
 
     def gradient(upstream: Tensor) -> Gradients:
-        report(upstream)
-        return [upstream]
+        with tf.name_scope("gradient_tape/"):  # as a tape names its own operations
+            upstream = tf.convert_to_tensor(upstream)
+            upstream.set_shape(shape)  # with an unknown batch size, some gradients forget the other sizes too
+            return backward(upstream)
 
-    with unrecorded([tensor]) as inputs:
-        same = copy(*inputs)
-    record.record_operation("Reporting", [same], inputs, gradient)
-    return same
+    record.record_operation("Kernel", [output], inputs, gradient)
+
+
+def pass_gradient(copy: Tensor, original: Tensor) -> None:
+    """Tell the open tapes that `copy`, which they did not see being made, equals `original`."""
+    record.record_operation("Copy", [copy], [original], lambda upstream: [upstream], lambda tangent: [tangent])
 
 
 def vjp(fn: Callable[[], Sequence[Tensor]], sources: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> Gradients:

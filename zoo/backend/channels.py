@@ -8,6 +8,8 @@ from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from zoo.backend import autodiff, order, windows
 from zoo.backend.autodiff import Gradients, Tensor
+from zoo.backend.segments import saved
+from zoo.backend.windows import channels
 
 _EPSILON = 2.0**-10  # cuDNN wants one, and this one sums with the variance to exactly 1
 
@@ -44,12 +46,14 @@ def moments(x: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
         return tf.stack([mean, tf.reduce_mean(tf.math.squared_difference(x, mean), [0, 1, 2])])
 
     def backward(upstream: Tensor) -> Gradients:
+        x, mean = kept()
         of_mean, of_variance = tf.unstack(upstream / _positions(x, dtype), 2)
         slope = 2 * of_variance
         late = x if x.dtype == dtype else order.barrier([x], [upstream])[0]  # or the wide copy is made early, and kept
         return [tf.cast(tf.cast(late, dtype) * slope + (of_mean - mean * slope), x.dtype)]
 
     mean, variance = tf.unstack(autodiff.with_gradient(forward, [x], backward))
+    kept = saved(x, mean)
     return mean, variance
 
 
@@ -74,7 +78,7 @@ def rectify_part(x: Tensor, scale: Tensor, shift: Tensor, whole: Callable[[], Te
 
     def backward(dy: Tensor) -> Gradients:
         part = channels(order.barrier([whole()], [dy])[0], 0, scale.shape[0])
-        active = y
+        [active] = kept()
         if order.in_xla():
             # On a CPU it drops the barrier and takes every slice at once, unless each really depends on `dy`. And given
             # `y`, it would fuse the code that made `y` into this gradient, and keep `x` for that.
@@ -87,6 +91,7 @@ def rectify_part(x: Tensor, scale: Tensor, shift: Tensor, whole: Callable[[], Te
         return list(tf.raw_ops.FusedBatchNormGradV3(y_backprop=dy, x=part, scale=scale, **options)[:3])
 
     y = autodiff.with_gradient(rectify, [x, scale, shift], backward)
+    kept = saved(y)
     return y
 
 
@@ -101,12 +106,6 @@ def append(features: Tensor, new: Tensor) -> Tensor:
         [features, new],
         lambda upstream: [channels(upstream, 0, old), channels(upstream, old, -1)],
     )
-
-
-def channels(x: Tensor, start: int, count: int) -> Tensor:
-    """A slice of the last axis; a count of -1 takes the rest. On a CPU this is faster than `x[..., start:stop]`."""
-    before = len(x.shape) - 1
-    return tf.slice(x, [0] * before + [start], [-1] * before + [count])
 
 
 def _positions(x: Tensor, dtype: tf.DType) -> Tensor:

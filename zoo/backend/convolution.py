@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from zoo.backend import autodiff, order
 from zoo.backend.autodiff import Gradients, Tensor
+from zoo.backend.segments import saved
 from zoo.backend.windows import sizes
 
 SCRATCH_BYTES = 30 * 2**20  # what the kernel's gradient unfolds at once anyway, if images are small
@@ -29,7 +30,8 @@ def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
 
     # A graph prunes a gradient that nobody uses. Eagerly, the image's would be computed for nothing.
     wants_input = autodiff.is_tracing() or autodiff.is_watched(x)
-    return autodiff.with_gradient(forward, [x, kernel], lambda dy: _gradients(dy, x, kernel, stride, pad, wants_input))
+    kept = saved(x, kernel)
+    return autodiff.with_gradient(forward, [x, kernel], lambda dy: _gradients(dy, *kept(), stride, pad, wants_input))
 
 
 def upsample(x: Tensor, kernel: Tensor) -> Tensor:
@@ -41,6 +43,7 @@ def upsample(x: Tensor, kernel: Tensor) -> Tensor:
         return tf.nn.conv2d_transpose(x, kernel, [batch, 2 * height, 2 * width, kernel.shape[2]], 2, padding)
 
     def backward(dy: Tensor) -> Gradients:
+        x, kernel = kept()
         late, dy = _late(x, dy), _wide(dy)
         of_input, of_kernel = tf.nn.conv2d(dy, _wide(kernel), 2, padding), _correlate(dy, _wide(late), 3, 2, 1)
         return _narrowed(of_input, of_kernel, x.dtype)
@@ -48,6 +51,7 @@ def upsample(x: Tensor, kernel: Tensor) -> Tensor:
     if tf.config.list_logical_devices("GPU"):
         y = transposed(x, kernel)
     else:
+        kept = saved(x, kernel)
         y = autodiff.with_gradient(lambda *both: tf.cast(transposed(*map(_wide, both)), x.dtype), [x, kernel], backward)
     y.set_shape([x.shape[0], *(side and 2 * side for side in x.shape[1:3]), kernel.shape[2]])
     return y

@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from zoo.backend.autodiff import OWN_GRADIENT, Tensor, is_differentiable
 from zoo.backend.convolution import SCRATCH_BYTES
-from zoo.backend.tracing import Op
+from zoo.backend.tracing import Op, Symbol
 
 # Stands in for an unknown height, width or length. It can be halved often, as U-Nets need, and only proportions matter.
 NOMINAL_SIZE = 256
 
+WEIGHT_OPS = {"Placeholder", "ReadVariableOp"}  # their results exist already
 _VIEWS = {"Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
 _NEED_NOTHING = {
     *("Add", "AddV2", "AddN", "Sub", "Neg", "BiasAdd", "Cast", "Transpose", "ConcatV2", "Pack", "Unpack", "Split"),
@@ -40,8 +40,8 @@ class Usage:
     overwritten: set[int] = dataclasses.field(default_factory=set)  # by a ReLU, and by the bias before it
     views: dict[int, int] = dataclasses.field(default_factory=dict)
 
-    def buffer(self, tensor: Tensor) -> int:
-        return self.views.get(id(tensor), id(tensor))
+    def buffer(self, tensor: Symbol) -> int:
+        return self.views.get(tensor.number, tensor.number)
 
     def kept(self, besides: Collection[int] = ()) -> float:
         """The bytes of the new activations that the backward pass needs."""
@@ -52,32 +52,34 @@ def usage(ops: Sequence[Op], xla: bool = False) -> Usage:
     found = Usage()
     constants: set[int] = set()  # tensors that no gradient reaches: numbers, masks, noise, and what is made of those
     widened: dict[int, int] = {}  # float32 copies that our own gradients make again, and their originals
+    biased: dict[int, Sequence[Symbol]] = {}  # sums, and what each was before its bias
 
-    def varies(tensor: Tensor) -> bool:
-        return is_differentiable(tensor) and id(tensor) not in constants
+    def varies(tensor: Symbol) -> bool:
+        return tensor.is_differentiable and tensor.number not in constants
 
     for op in ops:
-        if not op.outputs or op.type == "Placeholder":
+        if op.type in WEIGHT_OPS:
             continue
         if op.type == "StopGradient" or not any(map(varies, op.inputs)):
-            constants.update(map(id, op.outputs))
+            constants.update(y.number for y in op.outputs)
         if op.type in _VIEWS:
-            found.views[id(op.outputs[0])] = found.buffer(op.inputs[0])
+            found.views[op.outputs[0].number] = found.buffer(op.inputs[0])
             continue
-        found.made.update({id(y): bytes_of(y) for y in op.outputs})
-        found.multiplications += _multiplications(op)
-        copies = sum(bytes_of(x) for x in op.inputs if found.buffer(x) in widened) if _multiplications(op) else 0
+        found.made.update({y.number: bytes_of(y) for y in op.outputs})
+        found.multiplications += multiplications(op)
+        copies = sum(bytes_of(x) for x in op.inputs if found.buffer(x) in widened) if multiplications(op) else 0
         found.scratch = max(found.scratch, _scratch(op) + copies)
         if op.type.startswith(_LOOPS):
             found.hidden += _LOOP_COPIES * max(found.made.values())
         if op.type == "Relu":
-            biased = op.inputs[0].op.type in ("BiasAdd", "AddV2")
-            found.overwritten.update(map(found.buffer, [op.inputs[0], *op.inputs[0].op.inputs[:biased]]))
+            found.overwritten.update(map(found.buffer, [op.inputs[0], *biased.get(op.inputs[0].number, ())]))
+        if op.type in ("BiasAdd", "AddV2"):
+            biased[op.outputs[0].number] = op.inputs[:1]
         if op.type == "SquaredDifference":
             found.early += bytes_of(op.outputs[0])
         # XLA's CPU compiler keeps the wide copy, whatever the gradient asks for.
-        if op.type == "Cast" and not xla and OWN_GRADIENT in op.outputs[0].name and op.inputs[0].dtype.size < 4:
-            widened[id(op.outputs[0])] = found.buffer(op.inputs[0])
+        if op.type == "Cast" and not xla and op.in_own_kernel and op.inputs[0].dtype.size < 4:
+            widened[op.outputs[0].number] = found.buffer(op.inputs[0])
         found.saved.update(widened.get(buffer, buffer) for buffer in map(found.buffer, _needed(op, varies)))
     return found
 
@@ -96,7 +98,7 @@ def _count(tensor: Any) -> int:
     return 0 if getattr(tensor.shape, "rank", 0) is None else math.prod(nominal(tensor.shape))
 
 
-def _needed(op: Op, varies: Callable[[Tensor], bool]) -> Sequence[Tensor]:
+def _needed(op: Op, varies: Callable[[Symbol], bool]) -> Sequence[Symbol]:
     if op.type in _NEED_NOTHING or not varies(op.outputs[0]):
         return []
     if op.type in ("Mul", "RealDiv") and not varies(op.inputs[1]):  # linear: only the constant factor is needed
@@ -110,7 +112,7 @@ def _needed(op: Op, varies: Callable[[Tensor], bool]) -> Sequence[Tensor]:
     return [*op.inputs, *op.outputs] if op.type in _NEED_BOTH else op.inputs
 
 
-def _multiplications(op: Op) -> float:
+def multiplications(op: Op) -> float:
     if op.type in ("Conv2D", "Conv3D", "DepthwiseConv2dNative"):
         return _count(op.outputs[0]) / (op.outputs[0].shape[-1] or 1) * _count(op.inputs[1])
     if op.type in ("Conv2DBackpropInput", "Conv3DBackpropInputV2"):  # transposed convolutions
@@ -131,8 +133,8 @@ def _scratch(op: Op) -> float:
     positions, filters = math.prod(nominal(narrow.shape)[1:3]), kernel.shape[-1]
     unfolded = 4 * positions * _count(kernel) / filters
     images = math.ceil(SCRATCH_BYTES / (unfolded + 4 * positions * filters + 4 * _count(kernel)))
-    if OWN_GRADIENT not in op.outputs[0].name:
+    if not op.in_own_kernel:
         return 2 * images * unfolded
     in_strips = unfolded > SCRATCH_BYTES
     for_kernel = SCRATCH_BYTES + 2 * bytes_of(op.inputs[0]) if in_strips else images * unfolded
-    return for_kernel + (images * unfolded if op.outputs[0].op.get_attr("strides")[1] > 1 else 0)
+    return for_kernel + (images * unfolded if op.is_strided else 0)

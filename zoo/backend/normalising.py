@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from zoo.backend import autodiff, order
 from zoo.backend.autodiff import Gradients, Tensor
+from zoo.backend.segments import saved
 
 
 def normalise(x: Tensor, axes: Sequence[int], epsilon: float, affine: Sequence[Tensor] = ()) -> Tensor:
@@ -26,10 +27,12 @@ def normalise(x: Tensor, axes: Sequence[int], epsilon: float, affine: Sequence[T
         return tf.cast(y * affine[0] + affine[1] if affine else y, x.dtype)
 
     def backward(dy: Tensor) -> Gradients:
+        [x] = kept()
         y, factor = normalised(order.barrier([x], [dy])[0])  # or this is merged with the forward pass, and kept
         dy, outer = tf.cast(dy, dtype), list(range(len(x.shape) - 1))
         of_affine = [tf.reduce_sum(dy * y, outer), tf.reduce_sum(dy, outer)] if affine else []
         dy = dy * affine[0] if affine else dy
         return [tf.cast((dy - mean(dy) - y * mean(dy * y)) * factor, x.dtype), *of_affine]
 
+    kept = saved(x)
     return autodiff.with_gradient(forward, [x, *affine], backward)

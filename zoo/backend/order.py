@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.ops import control_flow_util_v2
 
-from zoo.backend.autodiff import Tensor, attach, is_differentiable, is_tracing, is_watched, unrecorded
+from zoo.backend.autodiff import Tensor, is_differentiable, is_tracing, pass_gradient, unrecorded
 
 _DEVICES = ["CPU", "GPU"]
 
@@ -26,7 +26,7 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
     On a CPU, XLA drops its barriers before it orders the work. It then mostly finds a good order, but it starts on
     every loop's inputs, and every random mask, at once. A `firm` barrier holds there too, at the price of real copies.
     """
-    held = [i for i, x in enumerate(tensors) if _can_wait(x)] if is_tracing() else []
+    held = [i for i, x in enumerate(tensors) if can_wait(x)] if is_tracing() else []
     copies: dict[int, Tensor] = {}
     if held:
         waited = [g.values if isinstance(g, tf.IndexedSlices) else g for g in after if g is not None]
@@ -35,12 +35,9 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
             if firm:
                 passed = firmly_after(passed[: len(held)], passed[len(held) :])
             copies.update(zip(held, passed, strict=False))
-        for i in held:
+        for i, original in zip(held, inputs, strict=False):
             copies[i].set_shape(tensors[i].shape)
-        floats = [i for i in held if is_differentiable(tensors[i])]
-        if is_watched(*(tensors[i] for i in floats)):  # second order
-            passed = attach([copies[i] for i in floats], [tensors[i] for i in floats], list)
-            copies.update(zip(floats, passed, strict=True))
+            pass_gradient(copies[i], original)  # for gradients of gradients
     return [copies[i] if i in copies else tf.identity(x) for i, x in enumerate(tensors)]
 
 
@@ -50,7 +47,7 @@ def firmly_after(tensors: list[Tensor], others: Sequence[Tensor]) -> list[Tensor
     if not (others and in_xla()) or tf.config.list_logical_devices("GPU"):
         return tensors
     never = tf.square(sum(tf.reduce_sum(tf.cast(tf.reshape(x, [-1])[:1], tf.float32)) for x in others)) < -1
-    return [tf.where(never, tf.ones((), x.dtype), x) if _can_wait(x) else x for x in tensors]
+    return [tf.where(never, tf.ones((), x.dtype), x) if can_wait(x) else x for x in tensors]
 
 
 def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
@@ -67,7 +64,7 @@ def in_xla_loop() -> bool:
     return in_xla() and getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
 
 
-def _can_wait(x: Tensor) -> bool:
+def can_wait(x: Tensor) -> bool:
     """Scalars and int32 tensors may be shapes, which XLA must know as it compiles and cannot see through a barrier."""
     return isinstance(x, tf.Tensor) and x.shape.rank != 0 and (is_differentiable(x) or x.dtype == tf.int64)
 

@@ -1,5 +1,6 @@
 """Operations for transformers: dropout masks that can be drawn block by block, and a lean GELU."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ import tensorflow as tf
 
 from zoo.backend import autodiff, order
 from zoo.backend.autodiff import Gradients, Tensor
+from zoo.backend.segments import saved
 from zoo.backend.windows import Size, loop, most
 
 _GENERATOR = "philox"  # a graph's own. Left to choose on a CPU, XLA takes several times as long over each mask
@@ -44,9 +46,10 @@ def gelu(x: Tensor) -> Tensor:
         return 0.5 + 0.5 * tf.math.erf(x * math.sqrt(0.5))
 
     def backward(dy: Tensor) -> Gradients:
-        late, dy = order.barrier([x, dy])  # or the slope is worked out in the forward pass, and kept
+        late, dy = order.barrier([*kept(), dy])  # or the slope is worked out in the forward pass, and kept
         return [dy * (cdf(late) + late * tf.exp(late * late * -0.5) * math.sqrt(0.5 / math.pi))]
 
+    kept = saved(x)
     return autodiff.with_gradient(lambda x: x * cdf(x), [x], backward)
 
 
@@ -73,12 +76,14 @@ def dropped_product(weights: Tensor, survivors: Tensor, values: Tensor) -> Tenso
     """`(weights * survivors) @ values`, whose gradient keeps no second copy of the weights."""
 
     def backward(dy: Tensor) -> Gradients:
+        weights, survivors, values = kept()
         late, dy = order.barrier([weights, dy])
         of_values = tf.matmul(tf.where(survivors, late, tf.zeros((), dy.dtype)), dy, transpose_a=True)
         dy, of_values = order.barrier([dy, of_values])  # one matrix at a time
         return [tf.where(survivors, products(dy, values), tf.zeros((), dy.dtype)), of_values]
 
-    def forward(weights: Tensor, values: Tensor) -> Tensor:
+    def forward(survivors: Tensor, weights: Tensor, values: Tensor) -> Tensor:
         return tf.matmul(tf.where(survivors, weights, tf.zeros((), weights.dtype)), values)
 
-    return autodiff.with_gradient(forward, [weights, values], backward)
+    kept = saved(weights, survivors, values)
+    return autodiff.with_gradient(functools.partial(forward, survivors), [weights, values], backward)

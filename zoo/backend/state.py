@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, ValuesView
 from typing import Any
 from unittest import mock
 
@@ -70,6 +70,27 @@ def keeping_losses(*models: keras.Layer) -> Iterator[None]:
     finally:
         for layer, losses in before:
             layer._losses[:] = losses
+
+
+@contextlib.contextmanager
+def intercepting_updates(model: keras.Model) -> Iterator[list[tuple[Any, keras.Variable]]]:
+    """A context in which the model's optimizers do nothing. It collects the (gradient, weight) pairs that they get."""
+    groups = (each.values() if isinstance(each, dict) else each for each in vars(model).values())
+    values = (
+        value for group in groups for value in (group if isinstance(group, list | tuple | ValuesView) else [group])
+    )
+    found = [value for value in values if isinstance(value, keras.Optimizer)]
+    if not found:
+        raise ValueError(f"{model.name!r} has only a train_step, which needs an optimizer. Compile the model first.")
+    pairs: list[tuple[Any, keras.Variable]] = []
+
+    def apply(gradients: Any, weights: Any = None) -> None:
+        pairs.extend(zip(gradients, weights or model.trainable_weights, strict=True))
+
+    with contextlib.ExitStack() as patches:
+        for optimizer in {id(each): each for each in found}.values():
+            patches.enter_context(mock.patch.dict(vars(optimizer), apply=apply))
+        yield pairs
 
 
 def global_seed() -> keras.Variable:

@@ -2,89 +2,79 @@
 
 import contextlib
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.framework import op_callbacks, op_def_registry
-from tensorflow.python.framework import ops as tf_ops
+from tensorflow.python.framework import op_callbacks
 
-from zoo.backend.autodiff import Tensor, is_differentiable, is_watched
+from zoo.backend import autodiff, effects
+from zoo.backend.autodiff import Tensor
 
-# Marked stateful, yet a second run gives the same result. The body of a branch or loop is seen as it is traced.
-_REPEATABLE = (
-    *("Assert", "CheckNumerics", "Print", "If", "Case", "While", "TensorArray", "CudnnRNN", "LookupTableFind"),
-    *("LookupTableSize", "VarHandleOp", "VarIsInitializedOp", "CollectiveReduce"),
-)
+
+@dataclasses.dataclass(frozen=True)
+class Symbol:
+    """What is known of a tensor, without its memory. Later tensors have higher numbers."""
+
+    number: int
+    shape: tf.TensorShape
+    dtype: tf.DType
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Symbol":
+        return cls(tensor._id, tensor.shape, tensor.dtype)
+
+    def with_shape(self, shape: Sequence[int]) -> "Symbol":
+        return Symbol(self.number, tf.TensorShape(shape), self.dtype)
+
+    @property
+    def is_differentiable(self) -> bool:
+        return self.dtype.is_floating or self.dtype.is_complex
 
 
 @dataclasses.dataclass(frozen=True)
 class Op:
     type: str
-    inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
+    inputs: Sequence[Symbol]
+    outputs: Sequence[Symbol]
+    is_strided: bool
+    in_own_kernel: bool  # its gradient is one of the zoo's own
+    is_kept_loop: bool  # a loop that cannot be recomputed, because it changes state
+    is_gradient: bool  # a tape is tracing it
 
 
-@functools.cache
-def _is_stateful(op_type: str) -> bool:
-    definition = op_def_registry.get(op_type)
-    if definition is None:  # an eager call of a tf.function
-        definition = context.context().get_function_def(op_type).signature
-    return definition.is_stateful and not op_type.startswith(_REPEATABLE)
+@contextlib.contextmanager
+def watch(observe: Callable[[Op], None]) -> Iterator[None]:
+    """A context that shows each operation to `observe`, also those in the bodies of branches, loops and functions."""
+    thread = threading.get_ident()  # the threads of a strategy's replicas share their callbacks
+
+    def callback(op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+        if not outputs:
+            return None
+        is_traced, op_type = autodiff.is_tracing(), tf.compat.as_str(op_type)
+        if threading.get_ident() == thread:
+            op = Op(
+                op_type,
+                [Symbol.of(x) for x in tf.nest.flatten(inputs) if isinstance(x, tf.Tensor)],
+                [Symbol.of(y) for y in outputs],
+                is_strided=op_type.startswith("Conv2D") and _strides(attrs, outputs[0])[1] > 1,
+                in_own_kernel=autodiff.in_own_kernel.get(),
+                is_kept_loop=op_type == "While" and not effects.only_reads(outputs[0].op),
+                is_gradient=is_traced and "gradient_tape/" in outputs[0].name,
+            )
+            observe(op)
+        return list(outputs) if is_traced else None  # a graph hands this to the next callback
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
 
 
-def side_effect(op: Op) -> str | None:
-    """Why running `op` again would not repeat it exactly, as a phrase about its caller; None if it would."""
-    if not _is_stateful(op.type):
-        return None
-    if "Random" in op.type or op.type in ("TruncatedNormal", "Multinomial", "RngReadAndSkip"):
-        return f"draws from tf.random ({op.type}) instead of keras.random with a SeedGenerator"
-    if "Variable" in op.type or op.type.startswith("Resource"):
-        return f"uses a raw tf.Variable ({op.type}) instead of a weight from add_weight"
-    if op.type == "StatefulPartitionedCall" or op_def_registry.get(op.type) is None:
-        return "calls a tf.function that uses variables or randomness"
-    return f"runs the stateful operation {op.type}"
-
-
-class Watch:
-    """A context that shows each operation to `observe`, and collects the older tensors that they use."""
-
-    def __init__(self, observe: Callable[[Op], None]) -> None:
-        self.captured: dict[int, Tensor] = {}
-        self._observe = observe
-        self._paused = False
-
-    def __enter__(self) -> "Watch":
-        self._first_id = tf_ops.uid()
-        self._thread = threading.get_ident()  # the threads of a strategy's replicas share their callbacks
-        op_callbacks.add_op_callback(self._callback)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        op_callbacks.remove_op_callback(self._callback)
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = before
-
-    def is_new(self, value: Any) -> bool:
-        return isinstance(value, tf.Tensor) and value._id > self._first_id
-
-    def _callback(self, op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
-        if not self._paused and threading.get_ident() == self._thread:
-            inputs = tf.nest.flatten(inputs)
-            for x in inputs:
-                if is_differentiable(x) and not self.is_new(x) and (tf.is_symbolic_tensor(x) or is_watched(x)):
-                    self.captured[id(x)] = x
-            self._observe(Op(tf.compat.as_str(op_type), inputs, outputs or ()))
-        return list(outputs) if outputs and not tf.executing_eagerly() else None  # a graph hands this to the next one
+def _strides(attrs: Sequence[Any], output: Tensor) -> Sequence[int]:
+    return output.op.get_attr("strides") if autodiff.is_tracing() else attrs[attrs.index("strides") + 1]
 
 
 def current_graph() -> Any:
@@ -92,12 +82,11 @@ def current_graph() -> Any:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
-def in_control_flow_of(graph: Any) -> bool:
-    """Whether only branches and loop bodies lie between `graph` and the graph being traced."""
-    inner = current_graph()
-    while inner is not graph and getattr(inner, "is_control_flow_graph", False):
-        inner = inner.outer_graph
-    return inner is graph
+def inside(graph: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context that adds operations to `graph`, which is the current one or one around it."""
+    if graph is current_graph():
+        return contextlib.nullcontext()
+    return tf.init_scope() if graph is None else graph.as_default()
 
 
 @contextlib.contextmanager
@@ -113,10 +102,3 @@ def placeholder(shape: Sequence[int | None], dtype: Any) -> Tensor:
 
 def is_dense(value: Any) -> bool:
     return isinstance(value, tf.Tensor)
-
-
-def fingerprint(ops: Sequence[Op]) -> list[tuple[str, bytes]]:
-    """What two traces of the same computation have in common: the operations and the values of their constants."""
-    return [
-        (op.type, op.outputs[0].op.get_attr("value").SerializeToString() if op.type == "Const" else b"") for op in ops
-    ]

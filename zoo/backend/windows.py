@@ -44,6 +44,12 @@ def take(x: Tensor, starts: Sequence[Size], lengths: Sequence[Size]) -> Tensor:
     return window
 
 
+def channels(x: Tensor, start: int, count: int) -> Tensor:
+    """A slice of the last axis; a count of -1 takes the rest. On a CPU this is faster than `x[..., start:stop]`."""
+    before = len(x.shape) - 1
+    return tf.slice(x, [0] * before + [start], [-1] * before + [count])
+
+
 def add(total: Tensor, window: Tensor, starts: Sequence[Size]) -> Tensor:
     """`total` with `window` added to it at `starts`. Inside a loop this takes no copy of `total`."""
     ranges = [start + tf.range(length) for start, length in zip([0, *starts], sizes(window), strict=False)]

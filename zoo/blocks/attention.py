@@ -10,8 +10,8 @@ from zoo.backend import sequences
 from zoo.backend.windows import sizes
 from zoo.blocks.layers import Dense, check_rate
 from zoo.recompute.composite import work
-from zoo.recompute.pure import Tensors
 from zoo.recompute.rowwise import Needs, RowWise, Stage, row_axis
+from zoo.recompute.sweep import Tensors
 from zoo.recompute.tiled import KEY, ORIGIN
 from zoo.units import check_count
 

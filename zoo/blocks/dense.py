@@ -23,11 +23,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend.channels import append, channels, rectify, rectify_part
+from zoo.backend.channels import append, rectify, rectify_part
 from zoo.blocks.conv import Norm, conv
 from zoo.recompute.composite import Composite, Cost, UnitPolicy, work
-from zoo.recompute.pure import Step, Tensors
-from zoo.recompute.sweep import Restore, sweep
+from zoo.recompute.sweep import Slices, Step, Tensors, sweep
 
 _MOMENTS = ("mean", "variance")
 
@@ -116,7 +115,8 @@ class DenseBlock(Composite):
         for layer, width in zip(self.dense_layers, self._widths(input_shape[-1]), strict=True):
             layer.build((*input_shape[:-1], width))
 
-    def call(self, x: Any, training: bool | None = None, policy: UnitPolicy = False) -> Any:
+    def call(self, x: Any, training: bool | None = None, policy: UnitPolicy | None = None) -> Any:
+        policy = self.resolve(policy, x)
         shares = any(layer.stages[0][0].uses_batch(training) for layer in self.dense_layers)
         carry: Tensors = {"features": x, "newest": x} if shares else {"features": x}
         if not policy:
@@ -126,22 +126,17 @@ class DenseBlock(Composite):
                 carry = layer.grow(layer.mix(carry, training, activate), training)
             return carry["features"]
         steps: list[Step] = []
-        restore: list[Restore] = []
+        slices: list[Slices] = []
         for index, (layer, width) in enumerate(zip(self.dense_layers, self._widths(x.shape[-1]), strict=True)):
-            older = width - self.growth_rate if index else 0
-            slices = {
-                "features": _slice("features", 0, width),
-                "newest": _slice("features", older, width - older),
-                **{key: _slice(key, 0, older) for key in _MOMENTS},
-            }
-            if policy == "speed":  # "mixed" is not rebuilt, so it is kept
-                passed = {"features": slices["features"], **{key: _slice(key, 0, width) for key in _MOMENTS}}
-                parts = [(layer.mix, slices), (layer.grow, passed)]
+            prefixes = {key: (key, 0) for key in ("features", *_MOMENTS)}
+            newest = {"newest": ("features", width - self.growth_rate)} if index else {}
+            if policy == "speed":  # "mixed" is no slice, so it is kept
+                parts = [(layer.mix, prefixes | newest), (layer.grow, prefixes)]
             else:
-                parts = [(layer.whole, slices)]
-            steps += [Step(functools.partial(part, training=training), [layer], layer.name) for part, _ in parts]
-            restore += [rebuild for _, rebuild in parts]
-        return sweep(steps, carry, restore)["features"]
+                parts = [(layer.whole, prefixes | newest)]
+            steps += [functools.partial(part, training=training) for part, _ in parts]
+            slices += [own for _, own in parts]
+        return sweep(steps, carry, slices)["features"]
 
     def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[UnitPolicy, Cost]]:
         positions = math.prod(shape[:-1])
@@ -173,7 +168,3 @@ class DenseBlock(Composite):
     def _widths(self, first: Any) -> range:
         """The channels that enter each layer."""
         return range(first, first + self.depth * self.growth_rate, self.growth_rate)
-
-
-def _slice(key: str, start: int, count: int) -> Any:
-    return lambda outputs: channels(outputs[key], start, count)

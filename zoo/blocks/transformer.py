@@ -12,8 +12,8 @@ from zoo.backend.windows import sizes
 from zoo.blocks.attention import Attention
 from zoo.blocks.layers import Dense, LayerNormalization, check_rate
 from zoo.recompute.composite import work
-from zoo.recompute.pure import Tensors
 from zoo.recompute.rowwise import Needs, RowWise, Stage, own_rows
+from zoo.recompute.sweep import Tensors
 from zoo.recompute.tiled import KEY
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {

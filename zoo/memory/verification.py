@@ -9,11 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from zoo.backend import autodiff, state, structure
+from zoo.backend import autodiff, replay_count, state, structure
 from zoo.backend.autodiff import Tensor
 from zoo.memory.difference import PRECISIONS, Arrays, Difference, Precision, difference
 from zoo.memory.trace import arbitrary_loss
-from zoo.recompute import adapters, sweep
+from zoo.recompute import adapters, dry_run, sweep
 
 Mode = Literal["eager", "graph", "xla"]
 Results = dict[str, Arrays]
@@ -33,6 +33,8 @@ class Verification:
     input_gradients: Difference
     losses: Difference
     state: Difference
+    replayed_segments: int = 0  # by the zoo, in the model's pass
+    note: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -44,7 +46,16 @@ class Verification:
     def __repr__(self) -> str:
         verdict = "equals the plain pass up to rounding" if self.ok else "FAILS against the plain pass"
         lines = (f"  {kind.replace('_', ' '):<17} {getattr(self, kind)}" for kind in _KINDS)
-        return "\n".join([f"{self.model} {verdict} ({self.mode} mode)", *lines])
+        notes = [f"  {self.note}"] if self.note else []
+        return "\n".join([f"{self.model} {verdict} ({self.mode} mode)", *lines, f"  {self._replays()}", *notes])
+
+    def _replays(self) -> str:
+        if self.replayed_segments:
+            return f"{'replayed':<17} {self.replayed_segments} segment{'s' * (self.replayed_segments > 1)}"
+        return (
+            "The zoo recomputed nothing, so there was no policy to verify. A model that is rebuilt from the layers of a "
+            "checkpointed one has none: call zoo.checkpoint on it."
+        )
 
 
 def verify(
@@ -60,7 +71,8 @@ def verify(
     The plain pass is that of the same model with all recomputation off, `tf.recompute_grad` and `keras.remat` included.
 
     Args:
-        x: A batch of inputs. A small one will do, but the plain pass must fit in memory.
+        x: A batch of inputs. A small one will do, but the plain pass must fit in memory. A model that has a
+            `train_step` and no `call` gets it as that step's data, and its optimizers' gradients are compared.
         reference: A model to compare with instead. It is run on `model`'s weights and seeds, paired in order.
         mode: "eager", "graph" or "xla"; by default, as `fit` would run the model.
 
@@ -80,7 +92,7 @@ def verify(
 
     with state.keeping_losses(*models), state.Snapshot() as snapshot:
         for each in models:
-            if not each.built:
+            if not each.built and not _has_only_a_step(each):
                 adapters.symbolic_result(each, (x,), {})
         own = _named(model.variables)
         theirs = own if reference is None else _paired(own, model, reference)
@@ -88,7 +100,14 @@ def verify(
             snapshot.add(adapters.stored_value(variable))
         values = {name: variable.numpy() for name, variable in own.items()}
 
-        actual = _Pass(model, own, x, mode, training, snapshot).run(values)
+        remat = adapters.built_in_remat_scope(model)
+        with replay_count.counting() as replayed:
+            try:
+                actual = _Pass(model, own, x, mode, training, snapshot).run(values)
+            except ValueError as error:
+                if remat:
+                    raise ValueError(f"{model.name!r} cannot run in {mode} mode. {remat}") from error
+                raise
         with contextlib.ExitStack() as switches:
             if reference is None:
                 switches.enter_context(sweep.disabled())
@@ -99,7 +118,9 @@ def verify(
             while True:
                 found = _differences(actual, expected, precision, nudged)
                 if all(each.ok for each in found.values()) or len(nudged) == _NUDGES:
-                    return Verification(model=model.name, mode=mode, **found)
+                    return Verification(
+                        model=model.name, mode=mode, replayed_segments=len(replayed), note=remat, **found
+                    )
                 nudged.append(plain.run(_nudged(values, precision, seed=len(nudged))))
 
 
@@ -115,7 +136,7 @@ class _Pass:
         training: bool,
         snapshot: state.Snapshot,
     ) -> None:
-        self._variables, self._snapshot = variables, snapshot
+        self._model, self._variables, self._snapshot = model, variables, snapshot
         skeleton, self._inputs = structure.split(x)
         trainable = set(map(id, model.trainable_weights))
         weights = {name: adapters.stored_value(v) for name, v in variables.items() if id(v) in trainable}
@@ -132,16 +153,25 @@ class _Pass:
             gradients = tape.gradient(total, sources) if weights or watched else sources
             return {**gradients, "outputs": _by_path("output", outputs), "losses": _by_path("loss", losses)}
 
-        self._compute = compute
+        def take_step(*inputs: Tensor) -> dict[str, dict[str, Tensor | None]]:
+            with state.intercepting_updates(model) as updates:
+                logs = model.train_step(structure.join(skeleton, inputs))
+            names = {id(variable): name for name, variable in variables.items()}
+            gradients = {f"{names.get(id(w), w.name)} (update {i})": g for i, (g, w) in enumerate(updates)}
+            outputs = _by_path("result", logs)
+            return {"weight_gradients": gradients, "input_gradients": {}, "outputs": outputs, "losses": {}}
+
+        self._compute = take_step if _has_only_a_step(model) else compute
         if mode != "eager":
-            with snapshot.adding_all_used():
-                self._compute = tf.function(compute, jit_compile=mode == "xla").get_concrete_function(*self._inputs)
+            with snapshot.adding_all_used(), dry_run.python_undone([model]):
+                traced = tf.function(self._compute, jit_compile=mode == "xla")
+                self._compute = traced.get_concrete_function(*self._inputs)
 
     def run(self, values: dict[str, np.ndarray]) -> Results:
         self._snapshot.restore()
         for name, variable in self._variables.items():
             variable.assign(values[name])
-        with self._snapshot.adding_all_used():
+        with self._snapshot.adding_all_used(), dry_run.python_undone([self._model]):
             results = self._compute(*self._inputs)
         arrays = {kind: {name: _as_array(x) for name, x in group.items()} for kind, group in results.items()}
         return {**arrays, "state": self._changes(values)}
@@ -166,6 +196,10 @@ def _differences(
     zeros = {name: np.zeros_like(change) for name, change in changes.items()}
     actual, expected, *nudged = ({**each, "state": {**zeros, **each["state"]}} for each in (actual, expected, *nudged))
     return {kind: difference(actual[kind], expected[kind], precision, [n[kind] for n in nudged]) for kind in _KINDS}
+
+
+def _has_only_a_step(model: keras.Layer) -> bool:
+    return isinstance(model, keras.Model) and not adapters.has_call(model)
 
 
 def _mode_of(model: keras.Layer) -> Mode:

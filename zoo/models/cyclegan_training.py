@@ -11,7 +11,7 @@ import keras
 from keras import ops
 
 from zoo.models.image_pool import ImagePool
-from zoo.recompute.pure import Tensors
+from zoo.recompute.sweep import Tensors
 from zoo.recompute.turns import LOSS, InTurns, Turn
 
 LEARNING_RATE, FLAT_EPOCHS, DECAY_EPOCHS = 2e-4, 100, 100

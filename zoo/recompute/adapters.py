@@ -4,13 +4,12 @@ import contextlib
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.backend.common.name_scope import current_path
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.layers.layer import CallContext
@@ -21,7 +20,6 @@ from keras.src.utils import tracking
 
 __all__ = [
     "Functional",
-    "current_path",
     "get_keras_mask",
     "global_seed_generator",
     "in_symbolic_scope",
@@ -44,14 +42,14 @@ def _globals(values: dict[str, Any]) -> Iterator[None]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Ambience:
+class CallState:
     """What a layer inherits from its callers without an argument: `training` and its like, and the autocast dtype."""
 
     arguments: dict[str, Any]
     autocast: Any = None
 
     @classmethod
-    def current(cls) -> "Ambience":
+    def current(cls) -> "CallState":
         call = global_state.get_global_attribute(_CALL)
         arguments = {name: value for name, value in vars(call).items() if name != "entry_layer"} if call else {}
         return cls(arguments, global_state.get_global_attribute(_AUTOCAST))
@@ -84,17 +82,65 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
+def built_in_remat_scope(layer: keras.Layer) -> str | None:
+    """A sentence about the first of its layers that Keras runs through `tf.recompute_grad`, if there is one."""
+    for each in sublayers(layer):
+        if each._remat_mode and each._remat_mode.mode:
+            return (
+                f"{each.name!r} was built inside keras.RematScope, so tf.recompute_grad runs its Python twice. That "
+                "draws dropout masks twice, and fails on keyword arguments in a graph. Build the model outside the "
+                "scope, then use zoo.checkpoint."
+            )
+    return None
+
+
 def batch_norms(layer: keras.Layer) -> list[keras.Layer]:
     return [each for each in sublayers(layer) if isinstance(each, keras.layers.BatchNormalization)]
 
 
-def pop_loss_owner(loss: Any, layers: list[keras.Layer]) -> keras.Layer | None:
-    """The layer that called `add_loss(loss)` inside a stateless scope. Keras notes only the id, and that is erased."""
-    for layer in (inner for outer in layers for inner in sublayers(outer)):
-        if id(loss) in layer._loss_ids:
-            layer._loss_ids.remove(id(loss))
-            return layer
-    return None
+def layers_being_called() -> list[Any]:
+    """From the outermost, an object for each call of a layer that is under way. Its `caller` is the layer."""
+    scopes = global_state.get_global_attribute("name_scope_stack") or ()
+    return [scope for scope in scopes if isinstance(scope.caller, keras.Layer)]
+
+
+def own_trainable_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Without those of its sublayers."""
+    return [weight for weight in layer._trainable_variables if weight.trainable]
+
+
+def has_call(model: keras.Layer) -> bool:
+    """A VAE or a GAN may have only a `train_step`."""
+    return type(model).call is not keras.Model.call
+
+
+def built_for(model: keras.Model) -> Any:
+    """Float inputs of the shapes that a subclassed model was first called with."""
+    [shapes] = model._build_shapes_dict.values()
+    return keras.tree.map_shape_structure(lambda shape: keras.KerasTensor((None, *shape[1:])), shapes)
+
+
+class Attributes:
+    """The attributes that some layers and their sublayers have now, if they are built."""
+
+    def __init__(self, layers: Iterable[keras.Layer]) -> None:
+        self.layers = list({id(inner): inner for layer in layers for inner in sublayers(layer) if inner.built}.values())
+        self._values = [dict(vars(layer)) for layer in self.layers]
+
+    def restore(self) -> None:
+        for layer, values in zip(self.layers, self._values, strict=True):
+            vars(layer).clear()
+            vars(layer).update(values)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """A context in which the layers have these attributes again."""
+        present = Attributes(self.layers)
+        self.restore()
+        try:
+            yield
+        finally:
+            present.restore()
 
 
 def functional_of(layer: Any) -> Any:
@@ -229,6 +275,7 @@ class _AnyArguments(inspect.Signature):
 
 def pass_arguments_untouched(wrapper: keras.Layer) -> None:
     """Leave the checking of arguments to what `wrapper` wraps: Keras refuses `**kwargs` that mix tensors and flags."""
+    wrapper._convert_input_args = False  # converting copies each dict and list, so the callee would fill a copy
     wrapper._allow_non_tensor_positional_args = True
     wrapper._call_signature = _AnyArguments.from_callable(lambda inputs, training=None: None)
 

@@ -1,7 +1,8 @@
 """How a layer that sweeps over steps of its own shows them to the planner."""
 
+import contextvars
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -9,6 +10,9 @@ import keras
 # False keeps everything, "speed" keeps convolution and matmul outputs, True keeps as little as the layer can.
 # "memory" keeps as little, and also works piece by piece. A layer with no such way takes it for True.
 UnitPolicy = bool | str
+
+# While a subclassed model runs, this gives the policy for a call of a composite layer on an input.
+policy_source = contextvars.ContextVar[Callable[["Composite", Any], UnitPolicy] | None]("policy_source", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +54,12 @@ class Composite(keras.Layer):
     def call(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """It takes `training` and `policy` by name."""
         raise NotImplementedError
+
+    def resolve(self, policy: UnitPolicy | None, x: Any) -> UnitPolicy:
+        """The policy for this call: the one given, or else the one that a subclassed model's plan has for it."""
+        source = policy_source.get()
+        planned = source(self, x) if source else False
+        return planned if policy is None else policy
 
     def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[UnitPolicy, Cost]]:
         """For an input of this shape: the work of a forward pass, and the cost of each policy."""

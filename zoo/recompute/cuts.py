@@ -32,8 +32,7 @@ def ends_by_name(graph: Graph) -> dict[str, set[int]]:
 
 def after_names(graph: Graph, names: Sequence[str]) -> set[int]:
     ends = ends_by_name(graph)
-    require_names(names, ends)
-    return {end for name in names for end in ends[name]}
+    return {end for name in names for end in ends.get(name, ())}
 
 
 def require_names(names: Iterable[str], known: Iterable[str]) -> None:

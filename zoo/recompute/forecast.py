@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from zoo.recompute import adapters, planner, streaming, subclassed_budget
+from zoo.recompute import adapters, planner, streaming, traces
 from zoo.recompute.budget import Budget
 from zoo.recompute.composite import UnitPolicy
 from zoo.recompute.estimate import Estimator
@@ -32,5 +32,7 @@ class Forecast:
         """In bytes. The keywords are those of `Budget`."""
         room = Room.of(resolved(Budget(1, batch_size, **step), self._model), self._model)
         if not adapters.functional_of(self._model):
-            return subclassed_budget.peak(self._model, room, self._policy)
+            found = traces.of_model(self._model, room.workload.inputs).values()
+            passes = [estimator for trace in found for _, estimator in trace.passes(room.workload)]
+            return room.peak(max(each.cost(planner.by_name(each, self._policy)).working for each in passes))
         return room.peak(Estimator(self._graph, survey(self._graph, room.workload)).cost(self._segments).working)

@@ -22,6 +22,7 @@ class Node:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     is_entry: bool = False  # into a nested model: it returns its inputs, cast as that model would
+    weights: tuple[keras.Variable, ...] = ()  # the trainable ones
 
     @property
     def name(self) -> str:
@@ -46,7 +47,7 @@ class Graph:
     nodes: tuple[Node, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    symbols: tuple[keras.KerasTensor, ...]  # by tensor number
+    symbols: tuple[keras.KerasTensor, ...] = ()  # by tensor number, in a graph of layers
 
     @functools.cached_property
     def last_use(self) -> dict[int, int]:
@@ -86,7 +87,8 @@ def graph_of(model: keras.Model) -> Graph:
                 made = add(inner, entered, name)
             else:
                 made = number(call.outputs)
-                nodes.append(Node(name, operation, call, used, made))
+                weights = tuple(getattr(operation, "trainable_weights", ()))
+                nodes.append(Node(name, operation, call, used, made, weights=weights))
             numbers.update(zip(map(id, call.outputs), made, strict=True))
         return tuple(numbers[id(symbol)] for symbol in functional.outputs)
 
@@ -104,3 +106,11 @@ def _can_open(operation: Any) -> bool:
         and operation.activity_regularizer is None
         and getattr(getattr(operation, "_applied", None), "tiling", None) is None  # opening it would undo `stream`
     )
+
+
+def is_foreign(operation: Any) -> bool:
+    """Whether calling it runs code that is neither Keras's nor ours."""
+    if isinstance(operation, keras.layers.Lambda):
+        return True
+    code = [type(operation), getattr(operation, "activation", None)]
+    return any(callable(c) and not str(getattr(c, "__module__", "")).startswith(("keras.", "zoo.")) for c in code)

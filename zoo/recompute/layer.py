@@ -1,24 +1,22 @@
 """`zoo.Recompute`: one layer or function, recomputed."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 
 from zoo.recompute import adapters, sweep
-from zoo.recompute.audit import hazard_of_call
-from zoo.recompute.pure import refusal
 
 
 @keras.saving.register_keras_serializable("zoo")
 class Recompute(keras.Layer):
-    """Calls a layer or function, keeps only its inputs, and runs it again in the backward pass.
+    """Calls a layer or function, keeps only its inputs, and computes its activations again in the backward pass.
 
-    Every argument is passed on. Outputs, gradients, state, masks and added losses are those of the plain call;
-    code that cannot be replayed exactly raises `NotReplayableError`. To checkpoint a whole model, use `checkpoint`.
+    Every argument is passed on. Its Python runs once, so outputs, gradients, state, masks and added losses are those of
+    the plain call. To checkpoint a whole model, use `checkpoint`.
 
     >>> block = keras.Sequential([keras.layers.Dense(64), keras.layers.Dropout(0.1), keras.layers.Dense(8)])
     >>> Recompute(block)(keras.ops.ones((2, 8)), training=True).shape
@@ -35,7 +33,6 @@ class Recompute(keras.Layer):
         adapters.pass_arguments_untouched(self)
         self.layer = layer
         self.supports_masking = True
-        self._audited: set[bool] = set()
 
     def build(self, *_: Any) -> None:
         """The wrapped layer is built by its first call, which knows all of the arguments."""
@@ -44,25 +41,12 @@ class Recompute(keras.Layer):
             self.used = [used for used in _layers_in(self.layer) if self not in adapters.sublayers(used)]
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
-        def run(arguments: Any) -> Any:
-            return self.layer(*arguments[0], **arguments[1])
-
-        if training is not None and not isinstance(self.layer, keras.Layer) and _takes(self.layer, "training"):
-            kwargs["training"] = training
-        if sweep.is_wanted():
-            self._check(run, (args, kwargs), training is True)
-        return sweep.recomputed(run, (args, kwargs), [self], self.name)
-
-    def _check(self, run: Callable[[Any], Any], arguments: Any, training: bool) -> None:
-        if training in self._audited:
-            return
-        if isinstance(self.layer, keras.Layer) and not self.layer.built:
-            # If this fails, so will the real call, with a better message.
-            with contextlib.suppress(Exception), adapters.Ambience.current().restored():
-                adapters.symbolic_result(self.layer, *arguments)
-        if hazard := hazard_of_call(run, arguments, [self, self.layer]):
-            raise refusal(str(getattr(self.layer, "name", getattr(self.layer, "__name__", self.name))), hazard)
-        self._audited.add(training)
+        if not isinstance(self.layer, keras.Layer):  # a layer does both of these itself
+            args, kwargs = tuple(map(_with_tensors, args)), {name: _with_tensors(x) for name, x in kwargs.items()}
+            if training is not None and _takes(self.layer, "training"):
+                kwargs["training"] = training
+        with sweep.recomputed():
+            return self.layer(*args, **kwargs)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self.layer, keras.Layer):
@@ -94,6 +78,16 @@ class Recompute(keras.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Recompute":
         return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})
+
+
+def _with_tensors(argument: Any) -> Any:
+    """The argument with tensors in place of NumPy's arrays. One that has none stays the same object."""
+
+    def converted(leaf: Any) -> Any:
+        return keras.ops.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+    has_arrays = any(isinstance(leaf, np.ndarray) for leaf in keras.tree.flatten(argument))
+    return keras.tree.map_structure(converted, argument) if has_arrays else argument
 
 
 def _takes(fn: Callable[..., Any], name: str) -> bool:

@@ -2,14 +2,19 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from zoo.recompute import adapters, plan, planner, report, streaming, subclassed, subclassed_budget, sweep, twins
+from zoo.recompute import adapters, cuts, plan, planner, report, streaming, subclassed, sweep, traces, twins
 from zoo.recompute.budget import Budget, BudgetError, Workload
+from zoo.recompute.errors import KeptLayerWarning
+from zoo.recompute.estimate import Estimator
 from zoo.recompute.graph import graph_of
 from zoo.recompute.policy import Policy, check_policy
+from zoo.recompute.survey import NOMINAL_BATCH, survey
+from zoo.recompute.turns import InTurns
 from zoo.recompute.workload import Room, resolved
 
 
@@ -33,11 +38,13 @@ def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
     True
     """
     result = _planned(model, check_policy(policy), _applied_to(model).tiling)
-    idle = all(row.action.startswith(report.ACTIONS[False]) for row in _applied_to(result).plan.rows)
-    if idle and policy is not False and not isinstance(policy, Budget):
-        advice = "" if adapters.functional_of(model) else " Group its layers into blocks, or build it as a graph."
+    if policy is not False and (remat := adapters.built_in_remat_scope(model)):
+        warnings.warn(remat, KeptLayerWarning, stacklevel=2)
+    if policy is False or isinstance(policy, Budget) or isinstance(model, InTurns):
+        return result
+    if all(row.action.startswith(report.ACTIONS[False]) for row in _applied_to(result).plan.rows):
         message = f"The policy {policy!r} finds nothing in {model.name!r} whose recomputation would save memory."
-        warnings.warn(message + advice, planner.KeptLayerWarning, stacklevel=2)
+        warnings.warn(message, KeptLayerWarning, stacklevel=2)
     return result
 
 
@@ -64,7 +71,11 @@ def stream(model: keras.Model, tile: int = 512, until: str | None = None) -> ker
 class _Applied:
     policy: Policy = False
     tiling: streaming.Tiling | None = None
-    plan: report.Plan = dataclasses.field(default_factory=lambda: report.Plan(()))
+    summary: Callable[[], report.Plan] = lambda: report.Plan(())
+
+    @property
+    def plan(self) -> report.Plan:
+        return self.summary()
 
 
 @keras.saving.register_keras_serializable("zoo")
@@ -79,7 +90,7 @@ class Checkpointed(adapters.FrozenWithOriginal):
 
     def __getattr__(self, name: str) -> Any:
         """`policy`, `tiling` and `plan`, unless the model has its own: an actor-critic may well have a `policy`."""
-        return getattr(self._applied, name) if name in _Applied.__annotations__ else super().__getattribute__(name)
+        return getattr(self._applied, name) if name in ("policy", "tiling", "plan") else super().__getattribute__(name)
 
     def get_config(self) -> dict[str, Any]:
         plain = keras.saving.serialize_keras_object(_plain(self))
@@ -137,41 +148,38 @@ def _planned(model: keras.Model, policy: Policy, tiling: streaming.Tiling | None
     room = Room.of(policy, plain) if isinstance(policy, Budget) else None
     mixin = _FixedSequence if isinstance(plain, keras.Sequential) else Checkpointed
     cls = adapters.saved_as(Checkpointed, twins.with_mixin(mixin, type(plain)))
-    result, chosen = _on_graph(plain, cls, policy, room, tiling) if has_graph else _on_parts(plain, cls, policy, room)
-    vars(result).update(_applied=_Applied(policy, tiling, chosen), _origin=adapters.Origin(subclassed.original(model)))
+    if has_graph:
+        result, chosen = _on_graph(plain, cls, policy, room, tiling)
+    else:
+        plans = subclassed.Plans(plain, policy, room)
+        result, chosen = subclassed.planned(plain, cls, plans), plans.summary
+    vars(result).update(_applied=_Applied(policy, tiling, chosen), _origin=adapters.Origin(_original(model)))
     return result
 
 
 def _on_graph(
     plain: keras.Model, cls: type, policy: Policy, room: Room | None, tiling: streaming.Tiling | None
-) -> tuple[keras.Model, report.Plan]:
+) -> tuple[keras.Model, Callable[[], report.Plan]]:
     graph = graph_of(plain)
     if tiling is not None:
         graph, policy = streaming.streamed(graph, tiling, policy)
-    segments, chosen = planner.plan(graph, policy, room)
+    if isinstance(policy, tuple):
+        cuts.require_names(policy, cuts.ends_by_name(graph))
+    passes = [Estimator(graph, survey(graph, room.workload if room else None))]
+    [segments] = planner.plan(passes, policy, room)
+    chosen = report.of(passes, [segments], graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH, room)
     outputs, has_tiles = adapters.functional_of(plain).output, tiling is not None or plan.has_tiles(segments)
 
     def run(inputs: list[Any]) -> Any:
         # Without a gradient there is nothing to recompute, but tiles still save memory.
         if not (sweep.is_enabled() if has_tiles else sweep.is_wanted()):
             return None
+        if traces.is_recording() and tiling is None:  # the policy of a subclassed model around it takes over
+            return None
         values = plan.run(graph, segments, dict(zip(graph.inputs, inputs, strict=True)))
         return keras.tree.pack_sequence_as(outputs, [values[tensor] for tensor in graph.outputs])
 
-    return adapters.with_graph_runner(plain, run, cls), chosen
-
-
-def _on_parts(plain: keras.Model, cls: type, policy: Policy, room: Room | None) -> tuple[keras.Model, report.Plan]:
-    def on_part(part: keras.Model, own: Policy) -> tuple[keras.Model, report.Plan]:
-        planned = _planned(part, own, _applied_to(part).tiling)
-        return planned, _applied_to(planned).plan
-
-    if room is None:
-        result, rows = subclassed.rebuilt(plain, cls, subclassed.choose(plain, policy), on_part)
-        return result, report.Plan(tuple(rows))
-    choices, peak, extra = subclassed_budget.choose(plain, room)
-    result, rows = subclassed.rebuilt(plain, cls, choices, on_part)
-    return result, report.Plan(tuple(rows), room.budget.batch_size, extra, peak)
+    return adapters.with_graph_runner(plain, run, cls), lambda: chosen
 
 
 def _check_subclassed(model: keras.Model, tiling: streaming.Tiling | None) -> None:
@@ -182,18 +190,19 @@ def _check_subclassed(model: keras.Model, tiling: streaming.Tiling | None) -> No
         raise ValueError(f"{model.name!r} is subclassed, and has no graph of layers to stream. Stream its backbone.")
 
 
+def _original(model: keras.Model) -> keras.Model:
+    return model._origin.layer if isinstance(model, Checkpointed) else model
+
+
 def _plain(model: Any) -> keras.Model:
     """A twin of `model` without a policy."""
     if not isinstance(model, Checkpointed):
         return adapters.with_graph_runner(model, None) if adapters.functional_of(model) else adapters.twin(model)
-    source = subclassed.original(model)
+    source = _original(model)
     if adapters.functional_of(model):
         plain = adapters.with_graph_runner(model, None, type(source))
     else:
-        own = set(map(id, adapters.children(source)))  # some may have had a policy before the model did
-        plain = twins.with_children(
-            model, type(source), lambda part: part if id(part) in own else subclassed.original(part)
-        )
+        plain = subclassed.unplanned(model, source)
     del vars(plain)["_applied"], vars(plain)["_origin"]
     adapters.copy_frozen(source, plain)
     return plain

@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import keras
-
 from zoo.recompute import sweep
 from zoo.recompute.composite import UnitPolicy
 from zoo.recompute.graph import Graph, Values
@@ -56,8 +54,8 @@ def run(graph: Graph, segments: Sequence[Segment], values: Values) -> Values:
     """Run consecutive segments on `values`, which is used up. Returns the tensors that later nodes need."""
     for segment in segments:
         if isinstance(segment, Replay):
-            values.update(_replayed(graph, segment, values))
-            _drop_dead(graph, values, segment.stop)
+            with sweep.recomputed(firm=has_tiles(segment.inside)):
+                run(graph, segment.inside, values)
             continue
         options = {"policy": segment.policy} if isinstance(segment, Unit) else {}
         for index in range(segment.start, segment.stop):
@@ -70,16 +68,3 @@ def _drop_dead(graph: Graph, values: Values, position: int) -> None:
     """In eager mode this dictionary would keep every activation alive."""
     for tensor in [t for t in values if graph.last_use.get(t, -1) < position]:
         del values[tensor]
-
-
-def _replayed(graph: Graph, segment: Replay, values: Values) -> Values:
-    nodes = graph.nodes[segment.start : segment.stop]
-    exports = graph.exports(segment.start, segment.stop)
-
-    def inside(imported: Values) -> Values:
-        results = run(graph, segment.inside, dict(imported))
-        return {tensor: results[tensor] for tensor in exports}
-
-    layers = [node.operation for node in nodes if isinstance(node.operation, keras.Layer)]
-    imported = {tensor: values[tensor] for tensor in graph.imports(segment.start, segment.stop)}
-    return sweep.recomputed(inside, imported, layers, f"{nodes[0].name} to {nodes[-1].name}", has_tiles(segment.inside))

@@ -1,52 +1,45 @@
 """Policies are ways to choose the cuts."""
 
-import collections
 import itertools
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
-from zoo.recompute import cuts, nesting, report
+from zoo.recompute import cuts, nesting
+from zoo.recompute.budget import BudgetError
 from zoo.recompute.composite import UnitPolicy
+from zoo.recompute.errors import KeptLayerWarning
 from zoo.recompute.estimate import Estimator
-from zoo.recompute.graph import Graph
 from zoo.recompute.plan import Keep, Replay, Segment, Unit
 from zoo.recompute.policy import Policy
-from zoo.recompute.survey import NOMINAL_BATCH, survey
 from zoo.recompute.workload import Room
 
 
-class KeptLayerWarning(UserWarning):
-    """Activations are kept although a policy asks for recomputation. The results are still exact."""
-
-
-def warn_kept(name: str, hazard: str, others: int = 0) -> None:
-    more = f" The same goes for {others} more, which the model's `plan` names." if others else ""
-    warnings.warn(f"{name!r} is kept, not recomputed: it {hazard}.{more}", KeptLayerWarning, stacklevel=2)
-
-
-def plan(graph: Graph, policy: Policy, room: Room | None = None) -> tuple[list[Segment], report.Plan]:
-    """What happens to each node, and the same for people to read. A budget comes with its `room`."""
-    named = cuts.after_names(graph, policy) if isinstance(policy, tuple) else None
-    estimator = Estimator(graph, survey(graph, room.workload if room else None))
-    kept = collections.defaultdict(list)
-    for node, facts in zip(graph.nodes, estimator.facts, strict=True):
-        if facts.hazard and policy is not False:
-            kept[facts.hazard].append(node.name)
-    for hazard, (first, *others) in kept.items():
-        warn_kept(first, hazard, len(others))
-    if room is not None:
-        segments = within(estimator, room)
-    else:
-        segments = by_name(estimator, policy) if named is None else _between_names(estimator, named)
-    cost = estimator.cost(segments)
-    return segments, report.Plan(
-        tuple(report.rows(estimator, segments)),
-        batch_size=room.budget.batch_size if room else graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH,
-        extra_passes=cost.extra / (estimator.work(0, len(graph.nodes)) or 1),
-        peak_bytes=room.peak(cost.working) if room else None,
-    )
+def plan(passes: Sequence[Estimator], policy: Policy, room: Room | None = None) -> list[list[Segment]]:
+    """What happens to each node, for each forward and backward pass of a step. A budget comes with its `room`."""
+    kept = [
+        (node.name, facts.hazard)
+        for estimator in passes
+        for node, facts in zip(estimator.graph.nodes, estimator.facts, strict=True)
+        if facts.hazard and policy is not False
+    ]
+    if kept:
+        more = f" The same goes for {len(kept) - 1} more, which the model's `plan` names." if kept[1:] else ""
+        warnings.warn(f"{kept[0][0]!r} is kept, not recomputed: it {kept[0][1]}.{more}", KeptLayerWarning, stacklevel=2)
+    if isinstance(policy, tuple):
+        return [_between_names(estimator, cuts.after_names(estimator.graph, policy)) for estimator in passes]
+    if room is None:
+        return [by_name(estimator, policy) for estimator in passes]
+    plans, refusals = [], []
+    for estimator in passes:
+        try:
+            plans.append(within(estimator, room))
+        except BudgetError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise max(refusals, key=lambda refusal: refusal.smallest)
+    return plans
 
 
 def by_name(estimator: Estimator, policy: Policy) -> list[Segment]:

@@ -7,9 +7,8 @@ import keras
 from keras import layers
 
 from zoo.recompute import adapters
-from zoo.recompute.audit import is_foreign
 from zoo.recompute.composite import Composite
-from zoo.recompute.graph import Node
+from zoo.recompute.graph import Node, is_foreign
 
 _POINTWISE = (
     *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity, layers.Rescaling, layers.Dense),

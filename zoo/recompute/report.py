@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from zoo.recompute.estimate import Estimator
 from zoo.recompute.plan import Keep, Replay, Segment, Unit
+from zoo.recompute.workload import Room
 from zoo.units import format_bytes
 
 ACTIONS = {False: "keep", "speed": "recompute the cheap operations", True: "recompute", "memory": "recompute, nested"}
@@ -39,6 +40,19 @@ class Plan:
             peak = f", with a peak of {format_bytes(self.peak_bytes)} for the whole step" if self.peak_bytes else ""
             lines.append(f"Estimated at batch {self.batch_size}: {self.extra_passes:.2f} extra forward passes{peak}.")
         return "\n".join(lines)
+
+
+def of(passes: Sequence[Estimator], plans: Sequence[Sequence[Segment]], batch_size: int, room: Room | None) -> Plan:
+    """For the plans of the passes of one step."""
+    pairs = list(zip(passes, plans, strict=True))
+    costs = [estimator.cost(segments) for estimator, segments in pairs]
+    forward = sum(estimator.work(0, len(estimator.facts)) for estimator in passes)
+    return Plan(
+        tuple(row for estimator, segments in pairs for row in rows(estimator, segments)),
+        batch_size=room.budget.batch_size if room else batch_size,
+        extra_passes=sum(cost.extra for cost in costs) / (forward or 1),
+        peak_bytes=room.peak(max((cost.working for cost in costs), default=0)) if room else None,
+    )
 
 
 def rows(estimator: Estimator, segments: Sequence[Segment], depth: int = 0) -> Iterator[Row]:

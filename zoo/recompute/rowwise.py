@@ -22,9 +22,9 @@ from keras import ops
 from zoo.backend import windows
 from zoo.backend.windows import Size
 from zoo.recompute.composite import Composite, Cost, UnitPolicy
-from zoo.recompute.pure import Step, Tensors
-from zoo.recompute.sweep import sweep
+from zoo.recompute.sweep import Tensors, sweep
 from zoo.recompute.tiled import KEY, ORIGIN, Axis, tiled
+from zoo.recompute.weights import Weights
 
 # The most rows in a tile. Attention's dropout masks are drawn tile by tile under every policy, so they depend on it.
 ROWS = 64
@@ -73,7 +73,8 @@ class RowWise(Composite):
     def needs(self, length: int, width: int) -> Needs:
         raise NotImplementedError
 
-    def call(self, x: Any, mask: Any = None, training: bool | None = None, policy: UnitPolicy = False) -> Any:
+    def call(self, x: Any, mask: Any = None, training: bool | None = None, policy: UnitPolicy | None = None) -> Any:
+        policy = self.resolve(policy, x)
         if mask is not None and len(mask.shape) != 2:
             raise ValueError(f"{self.name!r} takes a mask of shape (batch, length), not {tuple(mask.shape)}.")
 
@@ -90,13 +91,13 @@ class RowWise(Composite):
             shared = prepare(inputs)
             x = shared.pop(KEY)
             axes = [row_axis(windows.sizes(x)[1])]
-            return {KEY: tiled(Step(rows, [self], self.name), x, axes, x.shape[2:], self.compute_dtype, shared)}
+            return {KEY: tiled(rows, Weights([self], self.name), x, axes, x.shape[2:], self.compute_dtype, shared)}
 
         inputs = {KEY: x} if mask is None else {KEY: x, "mask": ops.cast(mask, "bool")}
         if not policy:
             return whole(inputs)[KEY]
         parts = [prepare, *self.stages()] if policy == "speed" else [in_tiles if policy == "memory" else whole]
-        return sweep([Step(part, [self], self.name, firm=True) for part in parts], inputs)[KEY]
+        return sweep(parts, inputs, firm=True)[KEY]
 
     def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[UnitPolicy, Cost]]:
         batch, length, width = shape

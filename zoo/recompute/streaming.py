@@ -14,10 +14,11 @@ from zoo.recompute.composite import Composite, Cost, UnitPolicy
 from zoo.recompute.estimate import Estimator
 from zoo.recompute.graph import Graph, Node
 from zoo.recompute.policy import Policy
-from zoo.recompute.pure import Step, Tensors
 from zoo.recompute.reach import Reach, Reaches
 from zoo.recompute.survey import survey
+from zoo.recompute.sweep import Tensors
 from zoo.recompute.tiled import KEY, Axis, tiled
+from zoo.recompute.weights import Weights
 
 # By default the overlap adds at most this share to a tile's side, and so about 60% to the streamed layers' work.
 MAX_OVERLAP = 0.27
@@ -54,12 +55,14 @@ def streamed(graph: Graph, tiling: Tiling, policy: Policy) -> tuple[Graph, Polic
     end = _chosen_end(graph, tiling)
     inputs, outputs = tuple(graph.imports(0, end.stop)), tuple(graph.exports(0, end.stop))
     early = Graph(graph.nodes[: end.stop], inputs, outputs, graph.symbols)
-    first = Node(
-        (f"{early.nodes[0].name} to {early.nodes[-1].name}",), _Streamed(early, end, tiling.tile), None, inputs, outputs
+    name, weights = (
+        f"{early.nodes[0].name} to {early.nodes[-1].name}",
+        [w for node in early.nodes for w in node.weights],
     )
+    first = Node((name,), _Streamed(early, end, tiling.tile), None, inputs, outputs, weights=tuple(weights))
     shorter = dataclasses.replace(graph, nodes=(first, *graph.nodes[end.stop :]))
     if isinstance(policy, tuple):
-        cuts.after_names(graph, policy)
+        cuts.require_names(policy, cuts.ends_by_name(graph))
         later = cuts.ends_by_name(shorter)
         policy = (first.name, *(name for name in policy if name in later))
     return shorter, policy
@@ -75,11 +78,6 @@ class _Streamed(Composite):
         self.action = f"stream in tiles of {tile}, which overlap by {end.overlap}"
         self.built = True
 
-    @property
-    def trainable_weights(self) -> list[keras.Variable]:
-        own = (node.operation for node in self.graph.nodes if not node.is_entry)
-        return [weight for layer in own for weight in getattr(layer, "trainable_weights", ())]
-
     def call(self, x: Any, training: bool | None = None, policy: UnitPolicy = False) -> Any:
         graph = self.graph
         for node in graph.nodes if training else ():
@@ -91,8 +89,14 @@ class _Streamed(Composite):
             return {KEY: values[graph.outputs[0]]}
 
         layers = [node.operation for node in graph.nodes if isinstance(node.operation, keras.Layer)]
-        step = Step(run, layers, graph.nodes[-1].name)
-        return tiled(step, x, self._axes(windows.sizes(x)), [self.channels], self.compute_dtype)
+        return tiled(
+            run,
+            Weights(layers, graph.nodes[-1].name),
+            x,
+            self._axes(windows.sizes(x)),
+            [self.channels],
+            self.compute_dtype,
+        )
 
     def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[UnitPolicy, Cost]]:
         axes, count = self._axes(shape), len(self.graph.nodes)
@@ -121,6 +125,7 @@ def _chosen_end(graph: Graph, tiling: Tiling) -> _End:
     *ends, blocked = _ends(graph)
     found = [end for end in ends if isinstance(end, _End)]
     if tiling.until is not None:
+        cuts.require_names([tiling.until], cuts.ends_by_name(graph))
         stop = min(cuts.after_names(graph, [tiling.until]))
         for end in found:
             if end.stop == stop:

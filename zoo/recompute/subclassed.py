@@ -1,137 +1,156 @@
-"""Checkpointing a subclassed model, which has no graph to plan on: each of its parts is recomputed by itself.
+"""Checkpointing a subclassed model, which has no graph of layers: the trace of its code is cut instead.
 
-A part is a Functional or Sequential model, which gets a plan of its own, or a block, which is replayed whole.
+An *entry point* is a piece of the model's code that is planned as a whole. It is the model's `call`, or its
+`train_step` if it has no `call`, or the `call` of one of its layers when other code calls that layer directly.
 """
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
-from zoo.recompute import adapters, cuts, planner, report, sweep, twins
-from zoo.recompute.audit import hazard_of_call, is_foreign
-from zoo.recompute.composite import Composite
-from zoo.recompute.graph import graph_of
+from zoo.backend import autodiff, segments
+from zoo.recompute import adapters, cuts, planner, report, samples, sweep, traces, twins
+from zoo.recompute.composite import UnitPolicy
+from zoo.recompute.graph import is_foreign
+from zoo.recompute.plan import Replay, Segment, Unit, has_tiles
 from zoo.recompute.policy import Policy
+from zoo.recompute.survey import NOMINAL_BATCH
+from zoo.recompute.traces import CALL, TRAIN_STEP, Key, Trace
+from zoo.recompute.turns import InTurns, Turn
+from zoo.recompute.workload import Room
 
-Choices = Mapping[int, Policy]  # by the id of a part
-Checkpoint = Callable[[keras.Model, Policy], tuple[keras.Model, report.Plan]]
-
-# Layers without sublayers whose gradients need tensors from inside them.
-_HOARDERS = (keras.layers.BatchNormalization, keras.layers.LayerNormalization, keras.layers.GroupNormalization)
-
-
-def parts_of(model: keras.Layer) -> list[keras.Layer]:
-    """The layers to recompute one by one, from as deep in the model as it takes to find its repeated blocks."""
-    total = _size(model)
-
-    def walk(layer: keras.Layer) -> Iterator[keras.Layer]:
-        for child in adapters.children(layer):
-            yield from walk(child) if _is_container(child, total) else [child]
-
-    return list({id(part): part for part in walk(model)}.values())
+_REPLACED = (CALL, TRAIN_STEP, "turns")
 
 
-def choose(model: keras.Model, policy: Policy) -> Choices:
-    """A policy for each part, from any of the model's but a budget."""
-    if not isinstance(policy, tuple):
-        return {id(part): policy for part in parts_of(model) if _has_inside(part)}
-    choices: dict[int, Policy] = {}
-    known: set[str] = set()
-    for layer in _outside_graphs(model):
-        inner = set(cuts.ends_by_name(graph_of(layer))) if adapters.functional_of(layer) else set()
-        known |= {layer.name, *inner, *(f"{layer.name}/{name}" for name in inner)}
-        inside = tuple(name for name in (name.removeprefix(f"{layer.name}/") for name in policy) if name in inner)
-        if inside or layer.name in policy:
-            choices[id(layer)] = inside or True
-    cuts.require_names(policy, known)
-    return choices
+@dataclasses.dataclass
+class _EntryPoint:
+    """Its plan names layer calls, so that it also fits a trace of the same code at another size."""
+
+    nodes: list[Key] = dataclasses.field(default_factory=list)  # of the trace that the plan was made from
+    replays: list[tuple[Key, Key, bool]] = dataclasses.field(default_factory=list)  # first, last, and whether firm
+    policies: dict[Key, UnitPolicy] = dataclasses.field(default_factory=dict)  # of the composite layers
+    is_budgeted: bool = False
+    kept: set[int] = dataclasses.field(default_factory=set)  # see `segments.cut_later`
+
+    def adopt(self, keys: Sequence[Key], plan: Sequence[Segment]) -> None:
+        for segment in plan:
+            if isinstance(segment, Unit):
+                self.policies[keys[segment.start]] = segment.policy
+            elif isinstance(segment, Replay):
+                self.replays.append((keys[segment.start], keys[segment.stop - 1], has_tiles(segment.inside)))
+                self.adopt(keys, segment.inside)
 
 
-def rebuilt(model: keras.Model, cls: type, choices: Choices, checkpoint: Checkpoint) -> tuple[Any, list[report.Row]]:
-    """A twin of `model` in which the chosen layers are recomputed, and a row for each of those."""
-    rows: list[report.Row] = []
-    made: dict[int, keras.Layer] = {}
+class Plans:
+    """The plans for the entry points of one model.
 
-    def substitute(layer: keras.Layer) -> keras.Layer:
-        if id(layer) not in made:
-            made[id(layer)] = stand_in(layer, choices.get(id(layer), False))
-        return made[id(layer)]
+    A budget is planned once, from a dry run. Under another policy, a plan is made again if a call runs other layers.
+    """
 
-    def stand_in(layer: keras.Layer, policy: Policy) -> keras.Layer:
-        if adapters.functional_of(layer):
-            if policy is False:
-                return layer
-            planned, plan = checkpoint(layer, policy)
-            rows.extend(dataclasses.replace(row, layers=f"{layer.name}: {row.layers}") for row in plan.rows)
-            return planned
-        if policy is not False:
-            rows.append(report.Row(layer.name, report.ACTIONS[True]))
-        source = layer
-        if any(choices.get(id(inner)) for inner in adapters.sublayers(layer)[1:]):
-            layer = twins.with_children(layer, twins.with_mixin(_Container, type(layer)), substitute)
-            vars(layer)["_origin"] = adapters.Origin(source)
-        return layer if policy is False else _recomputing(layer, source, policy)
+    def __init__(self, plain: keras.Model, policy: Policy, room: Room | None) -> None:
+        self._plain, self._policy = plain, policy
+        self._entry_points: dict[str, _EntryPoint] = collections.defaultdict(_EntryPoint)
+        self._report: report.Plan | None = None
+        if isinstance(policy, tuple):
+            cuts.require_names(policy, _names(plain))
+        if room is not None:
+            self._report = self._plan(traces.of_model(plain, room.workload.inputs), room)
+            self._policy = bool(self._report.extra_passes)  # for an entry point that the step did not show
 
-    return twins.with_children(model, cls, substitute), rows
+    def summary(self) -> report.Plan:
+        # The shapes that a model was built for say nothing of their types, so the dry run may fail in any way.
+        with contextlib.suppress(Exception):
+            if self._report is None and (isinstance(self._plain, InTurns) or adapters.has_call(self._plain)):
+                inputs = samples.declared_inputs(self._plain) or adapters.built_for(self._plain)
+                self._report = self._plan(traces.of_model(self._plain, inputs))
+        return self._report or report.Plan((report.Row(self._plain.name, "planned when it is first called"),))
+
+    def wrap(self, name: str, code: Callable[..., Any], own_layers: int = 0) -> Callable[..., Any]:
+        """`code` as the entry point of this name."""
+
+        @functools.wraps(code)
+        def planned(*args: Any, **kwargs: Any) -> Any:
+            # An eager step takes its gradients before it ends, which is too late to cut it. Its layers are cut instead.
+            is_step = name == TRAIN_STEP
+            if traces.is_recording() or not (
+                sweep.is_enabled() and autodiff.is_tracing() if is_step else sweep.is_wanted()
+            ):
+                return code(*args, **kwargs)
+            entry = self._entry_points[name]
+            with segments.cut_later(entry.kept) as cut:
+                with Trace(functools.partial(self._policy_of, entry), own_layers, is_step).recording() as trace:
+                    result = code(*args, **kwargs)
+                spans = trace.spans
+                if not entry.is_budgeted and list(spans) != entry.nodes:
+                    plan = self._plan({name: trace})
+                    self._report = plan if name in (CALL, TRAIN_STEP) else self._report
+                known = [(first, last, firm) for first, last, firm in entry.replays if {first, last} <= spans.keys()]
+                cut([(spans[first][0], spans[last][1], firm) for first, last, firm in known])
+            return result
+
+        return planned
+
+    def _policy_of(self, entry: _EntryPoint, key: Key) -> UnitPolicy:
+        if entry.is_budgeted:
+            return entry.policies.get(key, bool(self._policy))
+        return self._policy if isinstance(self._policy, bool | str) else True
+
+    def _plan(self, found: dict[str, Trace], room: Room | None = None) -> report.Plan:
+        passes = [(name, *each) for name, trace in found.items() for each in trace.passes(room and room.workload)]
+        estimators = [estimator for _, _, estimator in passes]
+        plans = planner.plan(estimators, self._policy, room)
+        for name, trace in found.items():
+            entry = self._entry_points[name]
+            entry.nodes, entry.replays, entry.is_budgeted = list(trace.spans), [], room is not None
+        for (name, keys, _), plan in zip(passes, plans, strict=True):
+            self._entry_points[name].adopt(keys, plan)
+        return report.of(estimators, plans, NOMINAL_BATCH, room)
 
 
-def original(layer: keras.Layer) -> keras.Layer:
-    """The layer that a stand-in was made from."""
-    return layer._origin.layer if isinstance(getattr(layer, "_origin", None), adapters.Origin) else layer
+def planned(plain: keras.Model, cls: type, plans: Plans) -> Any:
+    """A twin of `plain`, of the class `cls`, whose entry points run their plans."""
+    model = twins.with_children(plain, cls, functools.cache(functools.partial(_stand_in, plans)))
+    if isinstance(model, InTurns):
+        turns = model.turns
+
+        def planned_turns(*args: Any, **kwargs: Any) -> list[Turn]:
+            found = enumerate(turns(*args, **kwargs))
+            return [dataclasses.replace(turn, fn=plans.wrap(traces.turn_name(i), turn.fn)) for i, turn in found]
+
+        vars(model)["turns"] = planned_turns
+    name = CALL if adapters.has_call(plain) else TRAIN_STEP
+    vars(model)[name] = plans.wrap(name, getattr(model, name))
+    return model
 
 
-class _Container(adapters.FrozenWithOriginal):
-    """A layer that holds stand-ins."""
+def unplanned(model: keras.Model, source: keras.Model) -> Any:
+    """The inverse of `planned`: a twin of `model` that runs as `source` does."""
+    plain = twins.with_children(model, type(source), lambda layer: getattr(type(layer), "_stands_for", lambda: layer)())
+    for name in _REPLACED:
+        vars(plain).pop(name, None)
+        if name in vars(source):
+            vars(plain)[name] = vars(source)[name]
+    return plain
 
 
-def _recomputing(layer: keras.Layer, source: keras.Layer, policy: Policy) -> keras.Layer:
-    """`layer`, with its `call` replayed in the backward pass."""
+def _stand_in(plans: Plans, layer: keras.Layer) -> keras.Layer:
+    """The layer, as an entry point. One of Keras's simple layers has nothing inside to cut."""
+    if not (adapters.children(layer) or is_foreign(layer)):
+        return layer
     base: Any = type(layer)
-    is_safe: dict[bool, bool] = {}
-
-    def call(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-        def run(arguments: Any) -> Any:
-            return base.call(self, *arguments[0], **arguments[1])
-
-        if isinstance(self, Composite):
-            return base.call(self, *args, **{**kwargs, "policy": policy if isinstance(policy, str) else True})
-        if not sweep.is_wanted():
-            return run((args, kwargs))
-        training = adapters.Ambience.current().arguments.get("training") is True
-        if training not in is_safe:
-            if hazard := hazard_of_call(run, (args, kwargs), [self]):
-                planner.warn_kept(self.name, hazard)
-            is_safe[training] = not hazard
-        return sweep.recomputed(run, (args, kwargs), [self], self.name) if is_safe[training] else run((args, kwargs))
-
-    members = {"call": call, "_origin": adapters.Origin(source), "__module__": base.__module__}
-    return adapters.alias(layer, type(base.__name__, (base,), members))
+    members = {"call": plans.wrap(layer.name, base.call, own_layers=1), "_stands_for": lambda: layer}
+    return adapters.alias(layer, type(base.__name__, (base,), {**members, "__module__": base.__module__}))
 
 
-def _outside_graphs(layer: keras.Layer) -> Iterator[keras.Layer]:
+def _names(layer: keras.Layer) -> set[str]:
+    """Each sublayer's name, alone and after those of the layers around it."""
+    names: set[str] = set()
     for child in adapters.children(layer):
-        yield child
-        if not adapters.functional_of(child):
-            yield from _outside_graphs(child)
-
-
-def _is_container(layer: keras.Layer, total: int) -> bool:
-    """Whether it is most of the model, or a stack of blocks of one kind. Replaying that whole would save little."""
-    if adapters.functional_of(layer) or not is_foreign(layer):
-        return False
-    blocks = [child for child in adapters.children(layer) if adapters.children(child)]
-    counts = collections.Counter(map(type, blocks))
-    repeated = sum(_size(block) for block in blocks if counts[type(block)] > 1)
-    return bool(blocks) and (_size(layer) > 0.6 * total or repeated > 0.8 * _size(layer))
-
-
-def _has_inside(layer: keras.Layer) -> bool:
-    """Whether it may keep more than its inputs and outputs. One of Keras's simple layers is not worth a replay."""
-    return bool(adapters.children(layer)) or is_foreign(layer) or isinstance(layer, _HOARDERS)
-
-
-def _size(layer: keras.Layer) -> int:
-    return len(adapters.sublayers(layer))
+        inner = _names(child)
+        names |= {child.name, *inner, *(f"{child.name}/{name}" for name in inner)}
+    return names

@@ -1,4 +1,4 @@
-"""What each node of a graph costs, and whether it can be replayed, from one trace that runs nothing.
+"""What each node of a graph costs, from one trace that runs nothing.
 
 The figures come from the operations that a layer really emits, so custom layers are costed like Keras's own.
 """
@@ -10,11 +10,10 @@ from typing import Any
 import keras
 
 from zoo.backend import allocator, costs, structure, tracing
-from zoo.recompute import adapters
-from zoo.recompute.audit import audit, is_foreign
+from zoo.recompute import adapters, dry_run
 from zoo.recompute.budget import Workload
 from zoo.recompute.composite import Composite, Cost, UnitPolicy, work
-from zoo.recompute.graph import Graph, Node, Values
+from zoo.recompute.graph import Graph, Node, Values, is_foreign
 
 NOMINAL_BATCH = 32
 
@@ -29,7 +28,7 @@ class Facts:
     largest: float = 0  # its largest intermediate tensor
     scratch: float = 0  # what its kernels take for themselves
     needs: tuple[int, ...] = ()  # which of its inputs and outputs, counted together, its backward pass needs
-    hazard: str | None = None
+    hazard: str | None = None  # why it cannot be recomputed, as a phrase about it
     options: dict[UnitPolicy, Cost] | None = None  # for a Composite
 
 
@@ -40,6 +39,12 @@ class Survey:
     saved: set[int]  # the tensors that some backward pass needs
     beside: list[float]  # for each node, the bytes other than activations that are there during its backward pass
 
+    @classmethod
+    def of(cls, graph: Graph, facts: list[Facts], sizes: dict[int, float], workload: Workload | None) -> "Survey":
+        pairs = zip(graph.nodes, facts, strict=True)
+        saved = {(*node.inputs, *node.outputs)[index] for node, own in pairs for index in own.needs}
+        return cls(facts, sizes, saved, _beside(graph, facts, workload) if workload else [0.0] * len(facts))
+
 
 def survey(graph: Graph, workload: Workload | None = None) -> Survey:
     """Cost a training call. Without a workload it is of a nominal size, and only activations are counted."""
@@ -49,7 +54,7 @@ def survey(graph: Graph, workload: Workload | None = None) -> Survey:
     xla = bool(workload and workload.xla)
     facts: list[Facts] = []
     seen: dict[Any, tuple[Facts, list[Any]]] = {}
-    with tracing.scratch_graph(), adapters.Ambience({"training": True}).restored():
+    with dry_run.of(node.operation for node in graph.nodes):
         values = {t: tracing.placeholder(s, graph.symbols[t].dtype) for t, s in zip(graph.inputs, shapes, strict=True)}
         for node in graph.nodes:
             kind = _kind(node, values)
@@ -64,27 +69,18 @@ def survey(graph: Graph, workload: Workload | None = None) -> Survey:
             if kind is not None and not any(adapters.get_keras_mask(values[t]) is not None for t in node.outputs):
                 seen[kind] = facts[-1], [values[t] for t in node.outputs]
     sizes = {t: float(sum(map(costs.bytes_of, structure.split(value)[1]))) for t, value in values.items()}
-    saved = {(*node.inputs, *node.outputs)[i] for node, own in zip(graph.nodes, facts, strict=True) for i in own.needs}
-    return Survey(facts, sizes, saved, _beside(graph, facts, workload) if workload else [0.0] * len(facts))
+    return Survey.of(graph, facts, sizes, workload)
 
 
-def _examine(node: Node, values: Values, xla: bool) -> Facts:
-    """Trace one node, and add its outputs to `values`."""
-    if isinstance(node.operation, Composite):
-        shape = costs.nominal(values[node.inputs[0]].shape)
-        output_shape = node.operation.compute_output_shape(shape)
-        values[node.outputs[0]] = tracing.placeholder(output_shape, node.operation.compute_dtype)
-        forward, options = node.operation.costs(shape)
-        return Facts(forward, heavy=True, options=options)
-    try:
-        traced = audit(lambda: node.run(values), [node.operation])
-    except Exception:  # it runs only eagerly, or not at the nominal size: the real run is still watched
-        return Facts(needs=tuple(range(len(node.inputs))))
-    values.update(traced.result or {})
+def of_composite(layer: Composite, shape: tuple[int, ...]) -> Facts:
+    forward, options = layer.costs(shape)
+    return Facts(forward, heavy=True, options=options)
 
-    usage = costs.usage(traced.ops, xla)
-    ends = list(enumerate((*node.inputs, *node.outputs)))
-    boundary = {usage.buffer(values[t]): i for i, t in reversed(ends) if t in values}
+
+def of_operations(ops: Sequence[tracing.Op], ends: Sequence[tracing.Symbol | None], xla: bool) -> Facts:
+    """`ends` are the node's inputs, then its outputs. One that is not a dense tensor is None."""
+    usage = costs.usage(ops, xla)
+    boundary = {usage.buffer(end): index for index, end in reversed(list(enumerate(ends))) if end}
     no_temporaries = boundary.keys() | usage.overwritten
     return Facts(
         work=work(usage.multiplications, sum(usage.made.values())),
@@ -93,8 +89,25 @@ def _examine(node: Node, values: Values, xla: bool) -> Facts:
         largest=max((size for buffer, size in usage.made.items() if buffer not in no_temporaries), default=0),
         scratch=usage.scratch,
         needs=tuple(boundary[buffer] for buffer in usage.saved if buffer in boundary),
-        hazard=traced.hazard,
+        hazard="runs a loop that changes state" if any(op.is_kept_loop for op in ops) else None,
     )
+
+
+def _examine(node: Node, values: Values, xla: bool) -> Facts:
+    """Trace one node, and add its outputs to `values`."""
+    if isinstance(node.operation, Composite):
+        shape = costs.nominal(values[node.inputs[0]].shape)
+        output_shape = node.operation.compute_output_shape(shape)
+        values[node.outputs[0]] = tracing.placeholder(output_shape, node.operation.compute_dtype)
+        return of_composite(node.operation, shape)
+    ops: list[tracing.Op] = []
+    try:
+        with tracing.watch(ops.append):
+            values.update(node.run(values))
+    except Exception:  # it runs only eagerly, or not at the nominal size, which makes its cost unknown and no more
+        return Facts(needs=tuple(range(len(node.inputs))))
+    ends = [values.get(t) for t in (*node.inputs, *node.outputs)]
+    return of_operations(ops, [tracing.Symbol.of(x) if tracing.is_dense(x) else None for x in ends], xla)
 
 
 def _beside(graph: Graph, facts: Sequence[Facts], workload: Workload) -> list[float]:
@@ -104,7 +117,7 @@ def _beside(graph: Graph, facts: Sequence[Facts], workload: Workload) -> list[fl
     beside: list[float] = []
     gradients, counted = 0.0, set()
     for node, own in zip(reversed(graph.nodes), reversed(facts), strict=True):
-        for weight in () if node.is_entry else getattr(node.operation, "trainable_weights", ()):
+        for weight in node.weights:
             gradients += 0 if id(weight) in counted else costs.bytes_of(weight)
             counted.add(id(weight))
         beside.append(gradients + max(own.scratch * has_scratch, 0 if beside else workload.loss_bytes))
@@ -124,7 +137,7 @@ def _kind(node: Node, values: Values) -> tuple[Any, ...] | None:
         config = {key: value for key, value in layer.get_config().items() if key != "name"}
     except (NotImplementedError, TypeError, ValueError):
         return None
-    training = adapters.Ambience.current().arguments.get("training")
+    training = adapters.CallState.current().arguments.get("training")
     return type(layer), repr(config), training, tuple((str(x.shape), x.dtype) for x in inputs)
 
 

@@ -18,11 +18,12 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from zoo.backend import autodiff, order, windows
+from zoo.backend import autodiff, order, replay_count, segments, windows
 from zoo.backend.autodiff import Gradients, Tensor
 from zoo.backend.windows import Size
-from zoo.recompute import adapters, sweep
-from zoo.recompute.pure import Step, Tensors, refusal
+from zoo.recompute import sweep
+from zoo.recompute.sweep import Step, Tensors
+from zoo.recompute.weights import Weights
 
 KEY = "window"  # of the input that is cut, and of the step's one output
 ORIGIN = "origin"  # of the window's start in the whole input, along each axis
@@ -63,12 +64,18 @@ class Axis:
 
 
 def tiled(
-    step: Step, x: Tensor, axes: Sequence[Axis], rest: Sequence[int], dtype: str, shared: Tensors | None = None
+    step: Step,
+    weights: Weights,
+    x: Tensor,
+    axes: Sequence[Axis],
+    rest: Sequence[int],
+    dtype: str,
+    shared: Tensors | None = None,
 ) -> Tensor:
     """`step` on `x`, tile by tile along the axes after the batch's. Its output ends in the sizes `rest`.
 
     Every tile also gets the whole of the `shared` tensors, whose gradients are summed as the weights' are.
-    The step may read weights. It may not change state or add losses, which it would do once for each tile.
+    The step may read the `weights`. It may not change state or add losses, which it would do once for each tile.
     """
     shared = shared or {}
     count, lengths = math.prod(axis.count for axis in axes), [axis.window for axis in axes]
@@ -82,47 +89,45 @@ def tiled(
         firsts = [number * axis.tile - start for axis, number, start in zip(axes, numbers, starts, strict=True)]
         return [start * axis.stride for axis, start in zip(axes, starts, strict=True)], starts, firsts
 
-    def forward(inputs: Tensors) -> Tensors:
-        def turn(index: Tensor, state: list[Tensor]) -> list[Tensor]:
+    def forward(image: Tensor, inputs: Tensors) -> Tensor:
+        def add_tile(index: Tensor, state: list[Tensor]) -> list[Tensor]:
             origin, starts, firsts = locate(index)
-            result = step.fn({**inputs, KEY: windows.take(inputs[KEY], origin, lengths), ORIGIN: origin})[KEY]
-            if (scope := adapters.current_scope()).writes or scope.losses:
-                raise refusal(step.name, "changes state or adds a loss, and would for every tile")
+            result = step({**inputs, KEY: windows.take(image, origin, lengths), ORIGIN: origin})[KEY]
             return [windows.add(state[0], windows.only(result, firsts, [axis.tile for axis in axes]), starts)]
 
-        shape = [windows.sizes(inputs[KEY])[0], *(axis.outputs for axis in axes), *rest]
-        return {KEY: windows.loop(count, turn, order.firmly_after([ops.zeros(shape, dtype)], [inputs[KEY]]))[0]}
+        shape = [windows.sizes(image)[0], *(axis.outputs for axis in axes), *rest]
+        return windows.loop(count, add_tile, order.firmly_after([ops.zeros(shape, dtype)], [image]))[0]
 
-    outputs, record = dataclasses.replace(step, fn=forward).run({**shared, KEY: x})
-    if not sweep.is_wanted() or not autodiff.is_differentiable(outputs[KEY]):
-        return outputs[KEY]
-    record = dataclasses.replace(record, step=step)
+    with weights.recording():  # on detached tensors, so that no tape keeps the tiles
+        output = forward(autodiff.detach(x), {key: autodiff.detach(value) for key, value in shared.items()})
+    if not autodiff.is_differentiable(output) or not (autodiff.is_tracing() or sweep.is_wanted()):
+        return output
     # A graph prunes a gradient that nobody uses. Eagerly, the image's would be computed for nothing.
     wants_input = autodiff.is_differentiable(x) and (autodiff.is_tracing() or autodiff.is_watched(x))
-    whole = [*(value for _, value in record.reads), *shared.values()]
-    summed = [
-        *record.trainable,
-        *(i for i in range(len(record.reads), len(whole)) if autodiff.is_differentiable(whole[i])),
-    ]
-    weights = [whole[i] for i in summed]
+    whole, names, first_shared = [*weights.values, *shared.values()], list(shared), len(weights.values)
+    learns = [*(variable.trainable for variable in weights.variables), *[True] * len(shared)]
+    summed = [i for i, value in enumerate(whole) if learns[i] and autodiff.is_differentiable(value)]
+    kept = segments.saved(x, *whole)
 
-    def backward(upstream: Gradients) -> Gradients:
-        image, *reads = order.barrier([x, *whole], upstream)
-        given = ops.convert_to_tensor(upstream[0])
+    def backward(upstream: Tensor) -> Gradients:
+        replay_count.add(weights)
+        image, *reads = order.barrier(kept(), [upstream])
+        given = ops.convert_to_tensor(upstream)
 
-        def turn(index: Tensor, sums: list[Tensor]) -> list[Tensor]:
+        def add_tile(index: Tensor, sums: list[Tensor]) -> list[Tensor]:
             origin, starts, firsts = locate(index)
             window, values = windows.take(image, origin, lengths), [autodiff.copy(value) for value in reads]
             extents = [axis.outputs - (axis.inputs - axis.window) // axis.stride for axis in axes]
             share = windows.only(windows.take(given, starts, extents), firsts, [axis.tile for axis in axes])
             sources = [*(values[i] for i in summed), *[window] * wants_input]
-            inputs = {**dict(zip(shared, values[len(record.reads) :], strict=True)), KEY: window, ORIGIN: origin}
-            gradients = autodiff.vjp(lambda: record.replay(inputs, values[: len(record.reads)]), sources, [share])
-            new = [total if g is None else total + g for total, g in zip(sums[: len(weights)], gradients, strict=False)]
+            inputs = {**dict(zip(names, values[first_shared:], strict=True)), KEY: window, ORIGIN: origin}
+            with weights.replaced_by(values[:first_shared]):
+                gradients = autodiff.vjp(lambda: [step(inputs)[KEY]], sources, [share])
+            new = [total if g is None else total + g for total, g in zip(sums[: len(summed)], gradients, strict=False)]
             return [*new, windows.add(sums[-1], gradients[-1], origin)] if wants_input else new
 
-        zeros = [ops.zeros_like(y) for y in (*weights, *[image] * wants_input)]
-        return list(windows.loop(count, turn, order.firmly_after(zeros, [given])))
+        zeros = [ops.zeros_like(y) for y in (*(reads[i] for i in summed), *[image] * wants_input)]
+        return list(windows.loop(count, add_tile, order.firmly_after(zeros, [given])))
 
-    sources = [*weights, *[x] * wants_input]
-    return autodiff.attach([outputs[KEY]], sources, backward)[0] if sources else outputs[KEY]
+    sources = [*(whole[i] for i in summed), *[x] * wants_input]
+    return autodiff.attach(output, sources, backward) if sources else output

@@ -17,7 +17,7 @@ import numpy as np
 
 from zoo.backend import autodiff, functions, order, replicas
 from zoo.backend.autodiff import Gradients, Tensor
-from zoo.recompute.pure import Tensors
+from zoo.recompute.sweep import Tensors
 
 LOSS = "loss"
 

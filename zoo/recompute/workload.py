@@ -27,9 +27,11 @@ def resolved(budget: Budget, model: keras.Model) -> Budget:
         ),
         samples.inputs_for(model, 1, budget.input_shape, budget.sample),
     )
-    loss = None if isinstance(model, InTurns) else state.compiled_loss(model, budget.loss)
-    with state.keeping_losses(model):
-        outputs = adapters.symbolic_result(model, (inputs,), {})
+    loss, outputs = None, []
+    if adapters.has_call(model):  # otherwise the trace of its train_step has the loss in it
+        loss = None if isinstance(model, InTurns) else state.compiled_loss(model, budget.loss)
+        with state.keeping_losses(model):
+            outputs = adapters.symbolic_result(model, (inputs,), {})
     optimizer = keras.optimizers.get(budget.optimizer or getattr(model, "optimizer", None) or "adam")
     xla = bool(model.jit_compile if budget.xla is None else budget.xla)
     workload = Workload(inputs, _copies(optimizer), *_around_loss(loss, outputs, budget.batch_size), xla)
@@ -82,7 +84,7 @@ def _around_loss(loss: Any, outputs: Any, batch_size: int) -> tuple[float, float
             lambda y: keras.KerasTensor((batch_size, *y.shape[1:]), y.dtype.name), examples
         )
         ops: list[tracing.Op] = []
-        with tracing.scratch_graph(), tracing.Watch(ops.append):
+        with tracing.scratch_graph(), tracing.watch(ops.append):
             parts = state.parts_of_loss(loss, outputs)
             pairs = zip(keras.tree.flatten_with_path(outputs), keras.tree.flatten(targets), strict=True)
             for (path, output), target in pairs:

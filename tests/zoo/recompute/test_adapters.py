@@ -13,7 +13,7 @@ def test_the_call_context_is_read_and_restored():
 
     class Spy(keras.Layer):
         def call(self, x, training=None):
-            seen.append((training, adapters.Ambience.current()))
+            seen.append((training, adapters.CallState.current()))
             return x
 
     spy = Spy(dtype="mixed_float16")
