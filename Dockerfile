@@ -8,7 +8,7 @@ RUN useradd --create-home --uid 1000 zoo \
 # Any user may run it, so that the mounted folder can stay its owner's.
 ENV PATH=/opt/zoo/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 HOME=/tmp
 WORKDIR /src
-COPY pyproject.toml README.md LICENSE constraints.txt constraints-tf2.18.txt ./
+COPY pyproject.toml README.md LICENSE constraints.txt constraints-oldest.txt ./
 COPY zoo zoo
 COPY training training
 CMD ["zoo", "tables", "--memory", "12GiB", "--out", "/results"]
@@ -25,7 +25,7 @@ COPY scripts/install-horovod scripts/
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends cmake g++ make openssh-client \
     && rm -rf /var/lib/apt/lists/* \
-    && pip install --constraint constraints-tf2.18.txt '.[cuda]' \
+    && pip install --constraint constraints-oldest.txt '.[cuda]' \
     && scripts/install-horovod python \
     && rm -rf /tmp/.cache
 USER 1000

@@ -113,6 +113,8 @@ def _cause(error: Exception) -> str:
         return f"it needs your own {custom[1]!r}, whose code is not in the file. {from_python}"
     if "safe_mode" in str(error):
         return f"it holds Python code (a Lambda layer), which this command will not run. {from_python}"
+    if re.search(r"unexpected keyword argument|Unrecognized keyword arguments", str(error)):
+        return f"it has an option that Keras {keras.__version__} lacks. If a newer Keras wrote it, upgrade Keras."
     return f"it is damaged, or was not written by Keras 3's model.save ({type(error).__name__})."
 
 

@@ -93,7 +93,7 @@ def load_model(run: Run) -> keras.Model:
     try:
         with explaining_memory(FREE_THE_DEVICE):
             return zoo.checkpoint(keras.models.load_model(run.model_path, compile=False, safe_mode=True), False)
-    except (ValueError, KeyError, OSError, zipfile.BadZipFile) as error:
+    except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
         raise UserError(f"{run.model_path} cannot be loaded. `zoo train --resume` writes it again.") from error
 
 

@@ -16,6 +16,8 @@ from zoo import blocks
 MODEL_FILES = Path(__file__).parent / "models"
 STOPPED_RUNS = Path(__file__).parent / "stopped"
 RECIPES = ("cifar10", "images", "text", "cyclegan")
+# Keras writes options into every .keras file that its earlier versions refuse, such as an initializer's `input_axes`.
+KERAS_READS_CONFIGS = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 
 
 @keras.saving.register_keras_serializable("released")

@@ -21,6 +21,7 @@ REGISTERED = {
 }
 TOLERANCE = 1e-4
 
+reads_configs = pytest.mark.skipif(not cases.KERAS_READS_CONFIGS, reason="a newer Keras wrote the files")
 pytestmark = pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer")  # a new model's has no state
 
 
@@ -61,6 +62,7 @@ def assert_gradients(model, name, traced):
     assert_close(np.concatenate([each.ravel() for each in gradients]), recorded["gradients"])
 
 
+@reads_configs
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_model_file_loads_with_its_policy(name, stored):
     case, model = CASES[name], keras.models.load_model(stored(f"{name}.keras"))
@@ -105,11 +107,21 @@ def test_a_weights_file_loads_under_another_policy(name, policy, stored):
     assert_outputs(model, name)
 
 
+@pytest.mark.parametrize("name", ["densenet", "bert", "cyclegan", "policy_true"])
+def test_the_weights_in_a_model_file_load_into_a_new_model(name, stored):
+    """This also works on a Keras that is too old for the file's config."""
+    model = CASES[name].plain()
+    model.load_weights(stored(f"{name}.keras"))
+    assert_outputs(model, name)
+
+
+@reads_configs
 def test_a_checkpointed_model_keeps_its_optimizer(stored):
     model = keras.models.load_model(stored("policy_true.keras"))
     assert (model.loss, type(model.optimizer), int(model.optimizer.iterations)) == ("mse", keras.optimizers.Adam, 1)
 
 
+@reads_configs
 def test_a_cyclegan_keeps_its_settings_and_optimizer(stored):
     gan = keras.models.load_model(stored("cyclegan.keras"))
     assert (gan.lambda_cycle, gan.lambda_identity, gan.pool_size) == (7, 0.25, 3)

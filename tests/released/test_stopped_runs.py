@@ -39,6 +39,10 @@ def test_a_run_resumes_to_the_recorded_result(recipe):
 
 
 def test_a_runs_model_has_the_recorded_score(recipe):
+    if not cases.KERAS_READS_CONFIGS:
+        with pytest.raises(training.UserError, match="`zoo train --resume` writes it again"):
+            training.evaluate("run")
+        training.train(recipe, out="run", resume=True)  # it has reached its --max-steps, and takes no further one
     report, expected = training.evaluate("run"), recorded("stopped")
     assert_rows(report.pop("classes", []), expected.pop("classes", []))
     assert_rows([report], [expected])

@@ -58,6 +58,15 @@ def test_a_file_that_needs_code_is_refused(layer, message, tmp_path):
         create_model(saved(tmp_path / "model.keras", layer()))
 
 
+def test_a_file_with_an_option_of_a_newer_keras_says_so(tmp_path):
+    with zipfile.ZipFile(saved(tmp_path / "own.keras")) as source, zipfile.ZipFile(tmp_path / "new.keras", "w") as new:
+        for name in source.namelist():
+            content = source.read(name)
+            new.writestr(name, content.replace(b'"use_bias"', b'"novelty"') if name == "config.json" else content)
+    with pytest.raises(UserError, match="upgrade Keras"):
+        create_model(str(tmp_path / "new.keras"))
+
+
 def test_damaged_files(tmp_path):
     whole = saved(tmp_path / "whole.keras")
     (tmp_path / "cut.keras").write_bytes((tmp_path / "whole.keras").read_bytes()[:2000])

@@ -25,10 +25,23 @@ from keras import ops
 
 from zoo.backend.channels import append, rectify, rectify_part
 from zoo.blocks.conv import Norm, conv
+from zoo.blocks.layers import BatchNorm, Conv
 from zoo.recompute.composite import Composite, Cost, UnitPolicy, work
 from zoo.recompute.sweep import Slices, Step, Tensors, sweep
 
 _MOMENTS = ("mean", "variance")
+
+
+class Container(keras.Layer):
+    """A stage's two layers. Keras 3.13 silently leaves layers in a list of pairs out of the files that it writes.
+
+    Later versions store such a pair as `container/batch_norm` and `container/conv`. These names give the same paths.
+    """
+
+    def __init__(self, batch_norm: BatchNorm, convolution: Conv, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.batch_norm, self.conv = batch_norm, convolution
+        self.built = True
 
 
 class DenseLayer(keras.Layer):
@@ -43,20 +56,25 @@ class DenseLayer(keras.Layer):
         shapes = [(4 * growth_rate, 1), (growth_rate, 3)] if bottleneck else [(growth_rate, 3)]
         # Made in the order of keras.applications, so that get_weights() has that order too.
         self.stages = [
-            (norm(f"{name}_{index}_bn", **own), conv(filters, size, f"{name}_{index + 1}_conv", **own))
+            Container(
+                norm(f"{name}_{index}_bn", **own),
+                conv(filters, size, f"{name}_{index + 1}_conv", **own),
+                name=f"{name}_stage{index}",
+                **own,
+            )
             for index, (filters, size) in enumerate(shapes)
         ]
         self.dropout = keras.layers.Dropout(dropout, name=f"{name}_dropout", **own) if dropout else None
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
-        for norm, convolution in self.stages:
-            norm.build(input_shape)
-            convolution.build(input_shape)
-            input_shape = convolution.compute_output_shape(input_shape)
+        for stage in self.stages:
+            stage.batch_norm.build(input_shape)
+            stage.conv.build(input_shape)
+            input_shape = stage.conv.compute_output_shape(input_shape)
 
     def mix(self, carry: Tensors, training: bool | None, activate: Callable[..., Any] = rectify) -> Tensors:
         """As far as the first convolution."""
-        norm, convolution = self.stages[0]
+        norm, convolution = self.stages[0].batch_norm, self.stages[0].conv
         result = {"features": carry["features"]}
         if "newest" in carry:
             for key, new in zip(_MOMENTS, norm.moments(carry["newest"]), strict=True):
@@ -67,8 +85,8 @@ class DenseLayer(keras.Layer):
     def grow(self, carry: Tensors, training: bool | None) -> Tensors:
         """From there to the longer features."""
         x = self._dropped(carry["mixed"], training)
-        for norm, convolution in self.stages[1:]:
-            x = self._dropped(convolution(ops.relu(norm(x, training=training))), training)
+        for stage in self.stages[1:]:
+            x = self._dropped(stage.conv(ops.relu(stage.batch_norm(x, training=training))), training)
         shared = {"newest": x, **{key: carry[key] for key in _MOMENTS}} if "mean" in carry else {}
         return {"features": append(carry["features"], x), **shared}
 
@@ -117,7 +135,7 @@ class DenseBlock(Composite):
 
     def call(self, x: Any, training: bool | None = None, policy: UnitPolicy | None = None) -> Any:
         policy = self.resolve(policy, x)
-        shares = any(layer.stages[0][0].uses_batch(training) for layer in self.dense_layers)
+        shares = any(layer.stages[0].batch_norm.uses_batch(training) for layer in self.dense_layers)
         carry: Tensors = {"features": x, "newest": x} if shares else {"features": x}
         if not policy:
             # Each layer's input is kept once, in the output. That is no recomputation, and spares a copy for each.

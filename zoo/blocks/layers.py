@@ -87,7 +87,8 @@ class BatchNorm(keras.layers.BatchNormalization):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         is_image = len(inputs.shape) == 4 and self.axis in (-1, 3)
-        if not (is_image and self.scale and self.center) or self.renorm or mask is not None:
+        renorm = getattr(self, "renorm", False)  # Keras 3.13 has no such option
+        if not (is_image and self.scale and self.center) or renorm or mask is not None:
             return super().call(inputs, training=training, mask=mask)
         if not self.uses_batch(training):
             return channels.scale_and_shift(inputs, *self.affine())

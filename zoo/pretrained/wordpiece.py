@@ -1,5 +1,7 @@
 """From text to BERT's inputs, with the `tokenizers` library."""
 
+import functools
+import json
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,14 +17,16 @@ Text = str | Sequence[str]  # a sentence, or a pair of them
 
 FILE = "tokenizer.json"
 _SPECIAL = ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]")
+# From version 1.0, a tokenizer is compiled before it encodes, and several of its settings are spelt differently.
+_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
 
 class Tokenizer:
     """Call it on a list of sentences or of pairs. `zoo.tokenizer` makes one."""
 
     def __init__(self, backend: tokenizers.Tokenizer, max_length: int) -> None:
-        backend.padding, backend.truncation = None, tokenizers.Truncation(max_length=max_length)
-        self._backend, self._compiled, self.max_length = backend, backend.compile(), max_length
+        _cut_at(backend, max_length)
+        self._json, self._compiled, self.max_length = backend.to_str(), _compiled(backend), max_length
 
     @property
     def vocabulary_size(self) -> int:
@@ -39,7 +43,11 @@ class Tokenizer:
         if length is not None and not 3 <= length <= self.max_length:
             raise ValueError(f"length must be from 3 to this model's {self.max_length}, not {length}.")
         inputs = [str(text) if isinstance(text, str) else tuple(text) for text in texts]
-        return self._compiled.encode_batch(inputs, truncation=tokenizers.Truncation(length or self.max_length))
+        if length in (None, self.max_length):
+            return self._compiled.encode_batch(inputs)
+        if _COMPILES:
+            return self._compiled.encode_batch(inputs, truncation=tokenizers.Truncation(length))
+        return _copy_cut_at(self._json, length).encode_batch(inputs)
 
     def padded(self, encodings: Sequence[tokenizers.Encoding], length: int | None = None) -> dict[str, np.ndarray]:
         arrays = np.zeros((3, len(encodings), length or max(map(len, encodings), default=0)), np.int32)
@@ -50,7 +58,7 @@ class Tokenizer:
 
     def to_json(self) -> str:
         """The content of a tokenizer.json, from whose folder `zoo.tokenizer` makes this one again."""
-        return self._backend.to_str()
+        return self._json
 
 
 def tokenizer(weights: str | os.PathLike[str], max_length: int | None = None) -> Tokenizer:
@@ -61,9 +69,14 @@ def tokenizer(weights: str | os.PathLike[str], max_length: int | None = None) ->
     settings = hub.config(weights, "tokenizer_config.json") if hub.has(weights, "tokenizer_config.json") else {}
     path = hub.file(weights, FILE if hub.has(weights, FILE) else "vocab.txt")
     try:
-        backend = tokenizers.Tokenizer.from_file(path) if path.name == FILE else _from_vocabulary(path)
-        backend.compile()
-    except ValueError as error:
+        backend = tokenizers.Tokenizer.from_file(str(path)) if path.name == FILE else _from_vocabulary(path)
+        _compiled(backend)
+    except Exception as error:  # before version 1.0, its errors have no class of their own
+        if not isinstance(error, ValueError) and type(error) is not Exception:
+            raise
+        if "Unknown tokenizer version" in str(error):
+            newer = f"it was written by a newer tokenizers than this one, {tokenizers.__version__}. Upgrade tokenizers."
+            raise ValueError(f"{path} cannot be used: {newer}") from error
         raise ValueError(f"{path} cannot be used: {error}") from error
     if isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer) and "do_lower_case" in settings:
         backend.normalizer = tokenizers.normalizers.BertNormalizer(
@@ -73,10 +86,31 @@ def tokenizer(weights: str | os.PathLike[str], max_length: int | None = None) ->
         )
     positions = hub.config(weights).get("max_position_embeddings") if hub.has(weights, "config.json") else None
     if positions is None:
-        positions = backend.truncation.max_length if backend.truncation else 512
+        positions = (json.loads(backend.to_str())["truncation"] or {}).get("max_length", 512)
     if max_length is not None and not 3 <= max_length <= positions:
         raise ValueError(f"{str(weights)!r} takes from 3 to {positions} tokens, not {max_length}.")
     return Tokenizer(backend, max_length or positions)
+
+
+def _compiled(backend: tokenizers.Tokenizer) -> Any:
+    return backend.compile() if _COMPILES else backend
+
+
+def _cut_at(backend: tokenizers.Tokenizer, length: int) -> None:
+    """Have it cut text at `length` tokens, and pad nothing."""
+    if _COMPILES:
+        backend.padding, backend.truncation = None, tokenizers.Truncation(max_length=length)
+    else:
+        backend.no_padding()
+        backend.enable_truncation(length)
+
+
+@functools.lru_cache(maxsize=8)
+def _copy_cut_at(content: str, length: int) -> tokenizers.Tokenizer:
+    """Before version 1.0 the length is a setting, and changing it for one call would disturb other threads."""
+    backend = tokenizers.Tokenizer.from_str(content)
+    _cut_at(backend, length)
+    return backend
 
 
 def _from_vocabulary(path: Path) -> tokenizers.Tokenizer:
@@ -89,8 +123,15 @@ def _from_vocabulary(path: Path) -> tokenizers.Tokenizer:
     is_cased = any(word.isascii() and word.isalpha() and not word.islower() for word in words)
     backend.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=not is_cased)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
-    single: list[dict[str, Any]] = [{"ids": [numbers["[CLS]"]]}, {"seq": "A"}, {"ids": [numbers["[SEP]"]]}]
-    second = [{"seq": "B", "type_id": 1}, {"ids": [numbers["[SEP]"]], "type_id": 1}]
-    backend.post_processor = tokenizers.processors.TemplateProcessing(single, [*single, *second])
+    backend.post_processor = _template(numbers["[CLS]"], numbers["[SEP]"])
     backend.add_special_tokens([word for word in _SPECIAL if word in numbers])
     return backend
+
+
+def _template(start: int, end: int) -> tokenizers.processors.TemplateProcessing:
+    """[CLS] A [SEP], and for a pair then B [SEP] as the second segment."""
+    template: Any = tokenizers.processors.TemplateProcessing
+    if not _COMPILES:
+        return template("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", [("[CLS]", start), ("[SEP]", end)])
+    single = [{"ids": [start]}, {"seq": "A"}, {"ids": [end]}]
+    return template(single, [*single, {"seq": "B", "type_id": 1}, {"ids": [end], "type_id": 1}])

@@ -65,6 +65,22 @@ def test_tokens_segments_and_padding(tmp_path):
         zoo.tokenizer(tmp_path, 41)
 
 
+def test_a_tokenizer_is_made_again_from_its_json(tmp_path):
+    tokenizer, texts = zoo.tokenizer(write(tmp_path / "bert"), 7), [("Good films", "a bad film"), "the cafe"]
+    assert tokenizer(texts, length=4)["token_ids"].shape == (2, 4)  # which must not outlast the call
+    (tmp_path / "tokenizer.json").write_text(tokenizer.to_json())
+    again = zoo.tokenizer(tmp_path)
+    assert (again.max_length, again.vocabulary_size, again(texts)["token_ids"].shape) == (7, len(WORDS), (2, 7))
+    np.testing.assert_equal(again(texts), tokenizer(texts))
+
+
+@pytest.mark.parametrize("content", ["{", "{}", '{"version": "9.0"}'])
+def test_a_tokenizer_file_that_cannot_be_read_is_named(content, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(content)
+    with pytest.raises(ValueError, match=r"tokenizer\.json cannot be used"):
+        zoo.tokenizer(tmp_path)
+
+
 def test_the_casing_is_the_models_own(tmp_path):
     def first_token():
         return zoo.tokenizer(tmp_path)(["Good"])["token_ids"][0, 1]
