@@ -10,6 +10,8 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.ops import custom_gradient
 
+from zoo.backend import compatibility
+
 Tensor = Any
 Gradients = list[Tensor | None]
 
@@ -123,12 +125,28 @@ def gradients_of(fn: Callable[[], tuple[Tensor, Any]], variables: Sequence[Any])
     return tape.gradient(loss, list(variables)), other
 
 
-@contextlib.contextmanager
-def recompute_grad_disabled() -> Iterator[None]:
-    """Make `tf.recompute_grad`, and so `keras.remat`, call its function plainly.
+def recompute_grad_disabled() -> contextlib.AbstractContextManager[None]:
+    """Make `tf.recompute_grad`, and so `keras.remat`, call its function plainly."""
+    _require_bypass()
+    return _bypassing_recompute_grad()
 
-    A model may have wrapped its functions long ago, so the switch sits where such a wrapper is called.
-    """
+
+@compatibility.probe("zoo.verify would compare tf.recompute_grad with itself")
+def _require_bypass() -> bool:
+    calls, x = [], tf.zeros(())
+
+    def counted(x: Tensor) -> Tensor:
+        calls.append(x)
+        return tf.sin(x)
+
+    with _bypassing_recompute_grad():
+        vjp(lambda: [tf.recompute_grad(counted)(x)], [x], [x])
+    return len(calls) == 1
+
+
+@contextlib.contextmanager
+def _bypassing_recompute_grad() -> Iterator[None]:
+    """A model may have wrapped its functions long ago, so the switch sits where such a wrapper is called."""
 
     def bypassing(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(f: Any, args: Any, kwargs: Any) -> Any:

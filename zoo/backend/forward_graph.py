@@ -57,6 +57,8 @@ class ForwardGraph:
             for part, whole, start in segment.slices
             if self._can_slice(segment, part, whole)
         }
+        for segment, whole, _ in self._slices.values():  # its replay starts from the whole, and so cannot supply that
+            self._holders[id(whole)] = self._holders_of(whole)[: len(segment.enclosing) - 1]
 
     def owner(self, tensor: Tensor) -> Segment | None:
         if id(tensor) in self._slices:

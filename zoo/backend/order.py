@@ -15,6 +15,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.ops import control_flow_util_v2
 
+from zoo.backend import compatibility
 from zoo.backend.autodiff import Tensor, is_differentiable, is_tracing, pass_gradient, unrecorded
 
 _DEVICES = ["CPU", "GPU"]
@@ -61,7 +62,26 @@ def in_xla() -> bool:
 
 
 def in_xla_loop() -> bool:
-    return in_xla() and getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+    if not in_xla():
+        return False
+    _require_loops_to_show()
+    return _in_loop()
+
+
+def _in_loop() -> bool:
+    return getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+
+
+@compatibility.probe("convolutions in XLA's loops would be very slow")
+def _require_loops_to_show() -> bool:
+    seen = []
+
+    def body(index: Tensor) -> list[Tensor]:
+        seen.append(_in_loop())
+        return [index + 1]
+
+    tf.function(lambda: tf.while_loop(lambda index: index < 1, body, [0]), autograph=False).get_concrete_function()
+    return all(seen)
 
 
 def can_wait(x: Tensor) -> bool:

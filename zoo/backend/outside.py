@@ -30,7 +30,7 @@ def _announcing(forward: ForwardGraph, gradient: Callable[..., Any]) -> Callable
     def announce(op: tf.Operation, *upstream: Any) -> Any:
         graph = tf.compat.v1.get_default_graph()
         if op in forward.position and graph is not op.graph:
-            backward_graphs = vars(graph).setdefault("_zoo_backward", {})
+            backward_graphs = graph._zoo_backward = getattr(graph, "_zoo_backward", {})
             if forward not in backward_graphs:
                 backward_graphs[forward] = _BackwardGraph(graph, forward)
             backward_graphs[forward].reach(op, upstream)

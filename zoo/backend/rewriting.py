@@ -91,11 +91,9 @@ def _stages(forward: ForwardGraph) -> tuple[dict[tf.Operation, Stage], list[Use]
         if not numbers and op not in forward.static:
             last_reader.update(dict.fromkeys(map(id, op.inputs), forward.segments_of[op]))
         sources = {number: forward.owner(op.inputs[number]) for number in numbers}
-        if _needs_no_gradient(forward, op):
-            # It would run in the forward pass, and its result would be kept. So it takes kept tensors late too.
-            for number in numbers:
-                if order.can_wait(x := op.inputs[number]) and last_reader.get(id(x)) and x.op not in forward.static:
-                    sources[number] = last_reader[id(x)][-1]
+        for number in numbers if op in forward.gradient_ops else ():
+            if last_reader.get(id(x := op.inputs[number])) and _must_wait(forward, op, x):
+                sources[number] = last_reader[id(x)][-1]
         needed = {number: segment for number, segment in sources.items() if segment is not None}
         if needed:
             if -stage.progress <= max(forward.position[op.inputs[number].op] for number in needed):
@@ -109,10 +107,16 @@ def _stages(forward: ForwardGraph) -> tuple[dict[tf.Operation, Stage], list[Use]
     return stages, uses
 
 
-def _needs_no_gradient(forward: ForwardGraph, op: tf.Operation) -> bool:
-    """Whether it is a part of a gradient that depends on the forward pass alone, such as `x - mean`."""
-    from_forward_pass = (x.op in forward.static or x.op not in forward.backward_uses for x in op.inputs)
-    return op in forward.gradient_ops and not op.control_inputs and all(from_forward_pass)
+def _must_wait(forward: ForwardGraph, op: tf.Operation, x: Tensor) -> bool:
+    """Whether a gradient operation should take `x` from behind the barrier of a replay, even if `x` is kept.
+
+    XLA would otherwise fuse the code that made an activation into the gradient, and keep that code's inputs as well.
+    And a part of a gradient that needs no other gradient, such as a transposed kernel, would run in the forward pass.
+    """
+    if not order.can_wait(x) or x.op in forward.static:
+        return False
+    from_forward_pass = (y.op in forward.static or y.op not in forward.backward_uses for y in op.inputs)
+    return x.op.type != "ReadVariableOp" or (not op.control_inputs and all(from_forward_pass))
 
 
 def _in_order(key: tuple[int, Segment]) -> tuple[int, int, int]:

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from zoo.backend import eager, outside, replicas, rewriting
-from zoo.backend.autodiff import Tensor, is_tracing
+from zoo.backend import compatibility, eager, outside, replay_count, replicas, rewriting
+from zoo.backend.autodiff import Tensor, is_tracing, vjp
 from zoo.backend.forward_graph import ForwardGraph, Segment
 
 
@@ -73,6 +73,28 @@ def cut_later(kept: set[int]) -> Iterator[Callable[[Collection[tuple[int, int, b
             kept.update(log.nest([(start, stop) for start, stop, _ in ranges]))
 
         yield nest
+
+
+@compatibility.probe("checkpointing would save nothing")
+def require_replays() -> bool:
+    """Differentiates one segment in each of the three ways: eagerly, in its own graph, and from outside that graph."""
+
+    def forward(x: Tensor) -> Tensor:
+        with segment():
+            return tf.sin(tf.sin(x))
+
+    def slope(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return vjp(lambda: [fn(x)], [x], [tf.ones_like(x)])[0]
+
+    def traced(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        return tf.function(fn, autograph=False).get_concrete_function(x)
+
+    x = tf.zeros((1, 1))
+    with replay_count.counting() as replayed:
+        eager_slope = slope(forward, x)
+        traced(lambda x: slope(forward, x))
+        traced(lambda x: slope(traced(forward), x))
+    return len(replayed) == 3 and eager_slope.numpy().item() == 1
 
 
 class _Traced(list[Tensor]):

@@ -13,6 +13,8 @@ from keras.src.random.seed_generator import global_seed_generator
 from keras.src.trainers.compile_utils import CompileLoss
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
+from zoo.backend import compatibility
+
 
 class Snapshot:
     """The values of `tf.Variable`s, kept on the host. As a context, it puts them back at the end."""
@@ -47,10 +49,13 @@ class Snapshot:
         for variable, value in self:
             variable.assign(value)
 
-    @contextlib.contextmanager
-    def adding_all_used(self) -> Iterator[None]:
+    def adding_all_used(self) -> contextlib.AbstractContextManager[None]:
         """Add each variable just before it is first used, eagerly or in a trace, even if no layer tracks it."""
+        _require_handles_to_show()
+        return self._watching_handles()
 
+    @contextlib.contextmanager
+    def _watching_handles(self) -> Iterator[None]:
         def handle(variable: Any) -> Any:  # every read and write asks for it
             if type(variable).__name__ != "_UnreadVariable":  # what `assign` returns: a view of another
                 self.add(variable)
@@ -59,6 +64,14 @@ class Snapshot:
         original = BaseResourceVariable.handle
         with mock.patch.object(BaseResourceVariable, "handle", property(handle)):
             yield
+
+
+@compatibility.probe("measuring a model would change the variables that no layer tracks")
+def _require_handles_to_show() -> bool:
+    variable = tf.Variable(0.0)
+    with Snapshot() as snapshot, snapshot._watching_handles():
+        variable.assign_add(1.0)
+    return variable.numpy() == 0
 
 
 @contextlib.contextmanager
@@ -116,6 +129,7 @@ def similar_optimizer(optimizer: keras.Optimizer) -> keras.Optimizer:
 
 def compiled_loss(model: keras.Model, loss: Any = None) -> Any:
     """A new function of (targets, outputs) from `loss` as `compile` takes it, or else the model's; None if neither."""
+    compatibility.require_keras("_compile_loss")
     weights = None
     if loss is None:
         if (compiled := getattr(model, "_compile_loss", None)) is None:

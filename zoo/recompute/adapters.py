@@ -18,6 +18,8 @@ from keras.src.random.seed_generator import global_seed_generator
 from keras.src.saving import object_registration
 from keras.src.utils import tracking
 
+from zoo.backend.compatibility import require_keras
+
 __all__ = [
     "Functional",
     "get_keras_mask",
@@ -50,6 +52,7 @@ class CallState:
 
     @classmethod
     def current(cls) -> "CallState":
+        require_keras(_CALL, _AUTOCAST)
         call = global_state.get_global_attribute(_CALL)
         arguments = {name: value for name, value in vars(call).items() if name != "entry_layer"} if call else {}
         return cls(arguments, global_state.get_global_attribute(_AUTOCAST))
@@ -62,6 +65,7 @@ class CallState:
 
 
 def current_scope() -> Any:
+    require_keras(_STATELESS)
     return global_state.get_global_attribute(_STATELESS)
 
 
@@ -100,6 +104,7 @@ def batch_norms(layer: keras.Layer) -> list[keras.Layer]:
 
 def layers_being_called() -> list[Any]:
     """From the outermost, an object for each call of a layer that is under way. Its `caller` is the layer."""
+    require_keras("name_scope_stack")
     scopes = global_state.get_global_attribute("name_scope_stack") or ()
     return [scope for scope in scopes if isinstance(scope.caller, keras.Layer)]
 
@@ -182,6 +187,7 @@ def with_graph_runner(model: Any, run: Any, cls: type | None = None) -> Any:
 
     Everything else about a call stays Keras's: input checks and casts, masks, and the call context.
     """
+    require_keras("_run_through_graph")
     other = twin(model, cls)
     if isinstance(model, keras.Sequential):
         vars(other)["_functional"] = with_graph_runner(model._functional, run)
@@ -201,6 +207,7 @@ def with_graph_runner(model: Any, run: Any, cls: type | None = None) -> Any:
 
 def entry_of(model: Any) -> Any:
     """A twin that does what calling `model` does before its first layer, on inputs of any size, and returns them."""
+    require_keras("_manual_input_spec")
     entry = with_graph_runner(model, list)
     vars(entry).update(_manual_input_spec=None, _input_spec=None)
     return entry
@@ -238,6 +245,7 @@ def copy_frozen(source: keras.Layer, target: keras.Layer) -> None:
 
 def skip_own_allreduce(optimizer: keras.Optimizer) -> None:
     """Under tf.distribute Keras sums the gradients itself, but only after it has clipped and checked them."""
+    require_keras("_all_reduce_sum_gradients")
     vars(optimizer)["_all_reduce_sum_gradients"] = list
 
 
@@ -249,6 +257,7 @@ def synchronize(norm: keras.layers.BatchNormalization, joined: Callable[[Any, An
             raise ValueError(f"{norm.name!r} gets a mask, and cannot be synchronised.")
         return joined(inputs, *keras.ops.moments(inputs, norm._reduction_axes))
 
+    require_keras("_moments")
     vars(norm).update(synchronized=True, _moments=moments)
 
 
@@ -275,6 +284,7 @@ class _AnyArguments(inspect.Signature):
 
 def pass_arguments_untouched(wrapper: keras.Layer) -> None:
     """Leave the checking of arguments to what `wrapper` wraps: Keras refuses `**kwargs` that mix tensors and flags."""
+    require_keras("_call_signature", "_convert_input_args", "_allow_non_tensor_positional_args")
     wrapper._convert_input_args = False  # converting copies each dict and list, so the callee would fill a copy
     wrapper._allow_non_tensor_positional_args = True
     wrapper._call_signature = _AnyArguments.from_callable(lambda inputs, training=None: None)

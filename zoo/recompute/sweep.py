@@ -40,7 +40,10 @@ def is_wanted() -> bool:
     """Whether a gradient may be taken of what runs now. If not, as in `predict`, there is nothing to recompute."""
     # A traced function can be differentiated later, from outside.
     training = adapters.CallState.current().arguments.get("training")
-    return is_enabled() and (autodiff.tape_is_open() or (autodiff.is_tracing() and training is True))
+    wanted = is_enabled() and (autodiff.tape_is_open() or (autodiff.is_tracing() and training is True))
+    if wanted:
+        segments.require_replays()
+    return wanted
 
 
 def recomputed(firm: bool = False) -> contextlib.AbstractContextManager[None]:

@@ -19,20 +19,16 @@ def test_the_call_context_is_read_and_restored():
     spy = Spy(dtype="mixed_float16")
     spy.built = True
     spy(ops.ones(1), training=True)
-    ambience = seen[-1][1]
-    assert (ambience.arguments["training"], ambience.autocast.dtype) == (True, "float16")
-    with ambience.restored():
+    state = seen[-1][1]
+    assert (state.arguments["training"], state.autocast.dtype) == (True, "float16")
+    with state.restored():
         spy(ops.ones(1))
     assert seen[-1][0] is True
 
 
-def test_scopes_and_the_owners_of_losses():
-    layer = layers.ActivityRegularization(l2=1.0)
-    layer(ops.ones((1, 2)))
-    with keras.StatelessScope(collect_losses=True) as scope:
+def test_the_stateless_scope_is_found():
+    with keras.StatelessScope() as scope:
         assert adapters.current_scope() is scope
-        layer(ops.ones((1, 2)))
-    assert adapters.pop_loss_owner(scope.losses[0], [layer]) is layer
 
 
 def test_a_models_graph_and_its_runner():
@@ -50,13 +46,12 @@ def test_a_twin_tracks_its_own_attributes():
     assert (adapters.children(twin), adapters.children(layer)) == ([twin.extra], [])
 
 
-def test_nested_watches_see_operations_and_their_outputs():
+def test_nested_watches_see_the_same_operations():
     outer, inner = [], []
-    with tracing.scratch_graph(), tracing.Watch(outer.append), tracing.Watch(inner.append) as watch:
+    with tracing.scratch_graph(), tracing.watch(outer.append), tracing.watch(inner.append):
         y = tf.random.uniform([2])
-    assert watch.is_new(y)
-    assert outer[-1].outputs[0] is inner[-1].outputs[0] is y
-    assert any(map(tracing.side_effect, inner))
+    assert outer == inner
+    assert inner[-1].outputs == [tracing.Symbol.of(y)]
 
 
 def test_the_barrier_has_a_gradient():
@@ -78,8 +73,22 @@ def test_a_barrier_that_was_traced_outside_xla_still_holds_in_it():
     assert compiled(x)[0].numpy().tolist() == traced(x)[0].numpy().tolist() == [2, 2, 2]
 
 
-def test_the_hooks_for_distribution():
-    assert callable(keras.optimizers.SGD._all_reduce_sum_gradients)
+def test_keras_sums_the_gradients_of_replicas_where_we_can_stop_it():
+    summed = []
+
+    class Spy(keras.optimizers.SGD):
+        def _all_reduce_sum_gradients(self, pairs):
+            summed.append(self)
+            return pairs
+
+    ordinary, skipping, weight = Spy(0.5), Spy(0.5), keras.Variable(2.0)
+    adapters.skip_own_allreduce(skipping)
+    for optimizer in (ordinary, skipping):
+        optimizer.apply([tf.constant(1.0)], [weight])
+    assert (summed, weight.numpy()) == ([ordinary], 1)
+
+
+def test_batch_norm_takes_the_joined_moments():
     norm = layers.BatchNormalization(momentum=0)
     adapters.synchronize(norm, lambda _, mean, variance: (mean + 1, variance))
     norm(ops.ones((2, 3)), training=True)
