@@ -16,6 +16,8 @@ from zoo.backend.windows import channels
 
 # They need only a tensor's shape, which they read in the forward pass wherever they stand in the graph.
 SHAPE_OPS = {"Shape", "ShapeN", "Size", "Rank"}
+# Their gradients need no input, and their results are smaller. So one outside all segments is no reason to keep it.
+_SLICES = {"Slice", "StridedSlice"}
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
 
 
@@ -131,7 +133,7 @@ class ForwardGraph:
             for number, x in enumerate(op.inputs if op in self.live else ()):
                 if not self.segments_of[op] and self.position[x.op] <= last_gradient:
                     self.backward_uses[op].append(number)
-                else:
+                elif self.segments_of[op] or op.type not in _SLICES:
                     pairs = zip(self._holders_of(x), self.segments_of[op], strict=False)
                     self._holders[id(x)] = tuple(own for own, other in pairs if own is other)
                     self._last_use[id(x)] = op
@@ -149,7 +151,8 @@ class ForwardGraph:
     def _is_recomputed(self, tensor: Tensor) -> bool:
         op = tensor.op
         # Reading a variable copies nothing. XLA must know a shape as it compiles, and a shape takes no memory.
-        is_free = op.type in ("Const", "ReadVariableOp") or (op in self.static and tensor.shape.rank in (0, 1))
+        is_given = op.type in ("Const", "Placeholder", "ReadVariableOp")
+        is_free = is_given or (op in self.static and tensor.shape.rank in (0, 1))
         if is_free or tensor.dtype == tf.resource:
             return False
         if op not in self._repeatable:
@@ -194,8 +197,16 @@ class Replay:
             replay_count.add(self._segment)
             for original, copy in zip(op.outputs, self._copy(op).outputs, strict=True):
                 if id(original) not in self._values:
-                    self._add(original, copy)
+                    self._add(original, self._finished(original, copy))
         return self._values[id(tensor)]
+
+    def _finished(self, original: Tensor, copy: Tensor) -> Tensor:
+        """A result of a nested segment gets a barrier, or XLA would keep its inputs and compute it for each use."""
+        is_nested = self._forward.segments_of[original.op][-1] is not self._segment
+        if not (is_nested and self._forward.owner(original) is self._segment and order.can_wait(copy)):
+            return copy
+        with tf.device(original.device), tf.name_scope("replay/"):
+            return order.barrier([copy])[0]
 
     def _add(self, original: Tensor, copy: Tensor) -> None:
         copy.set_shape(original.shape)

@@ -54,7 +54,7 @@ def rewrite(forward: ForwardGraph) -> None:
 
     for key in sorted(inputs, key=_in_order):
         backward_pass, segment = key
-        after = gradients.before(Stage(backward_pass, -segment.stop), segment.device)
+        after = gradients.before(Stage(backward_pass, -segment.stop), segment)
         replays[key] = Replay(forward, segment, inputs[key], functools.partial(supply, backward_pass), after)
     for op, number, segment, backward_pass in uses:
         op._update_input(number, replays[backward_pass, segment].value(op.inputs[number]))
@@ -145,21 +145,41 @@ class _Gradients:
         self._pending = sorted(
             _between(forward.ops, forward.gradient_ops | users), key=lambda op: (stages[op], forward.position[op])
         )
+        self._readers: dict[int, list[tuple[tf.Operation, int]]] = collections.defaultdict(list)
+        for op in self._pending:
+            for number, x in enumerate(op.inputs):
+                self._readers[id(x)].append((op, number))
         self._last: dict[str | None, list[Tensor]] = collections.defaultdict(list)
 
-    def before(self, stage: Stage, device: str | None) -> list[Tensor]:
+    def before(self, stage: Stage, segment: Segment) -> list[Tensor]:
         """The last results of the stages since the one before. For the first stage, what flows into it."""
+        device = segment.device
         own = [op for op in self._pending if device in (None, op.device)]
-        done = [op for op in own if Stage() < self._stages[op] < stage]
-        if done:
+        if done := [op for op in own if Stage() < self._stages[op] < stage]:
             taken = set(done)
             self._pending = [op for op in self._pending if op not in taken]
             used = {x.op for op in done for x in op.inputs}
-            self._last[device] = _floats(y for op in done if op not in used for y in op.outputs) or self._last[device]
+            results = _floats(y for op in done if op not in used for y in op.outputs)
+            passed = self._pass_on(_floats(y for op in done for y in op.outputs), results, stage, segment)
+            self._last[device] = passed or results or self._last[device]
         if self._last[device]:
             return self._last[device]
         early = {op for op in own if self._stages[op] == Stage()}
         return _floats(x for op in own if self._stages[op] >= stage for x in op.inputs if x.op in early)
+
+    def _pass_on(self, made: list[Tensor], results: list[Tensor], stage: Stage, segment: Segment) -> list[Tensor]:
+        """Put a barrier on the gradients that enter `stage`.
+
+        Without it, XLA fuses the sums along a skip connection into one, and keeps all of their terms until then.
+        """
+        later = {id(y): [each for each in self._readers[id(y)] if self._stages[each[0]] >= stage] for y in made}
+        entering = [y for y in made if later[id(y)] and order.can_wait(y)]
+        with tf.device(segment.device), tf.name_scope("replay/"):
+            copies = order.barrier(entering, results, segment.firm)
+        for y, copy in zip(entering, copies, strict=True):
+            for op, number in later[id(y)]:
+                op._update_input(number, copy)
+        return copies
 
 
 def _between(ops: Sequence[tf.Operation], known: set[tf.Operation]) -> set[tf.Operation]:

@@ -11,6 +11,7 @@ from zoo.backend import costs, windows
 from zoo.recompute import cuts, plan, reach
 from zoo.recompute.budget import Workload
 from zoo.recompute.composite import Composite, Cost, UnitPolicy
+from zoo.recompute.errors import NotReplayableError
 from zoo.recompute.estimate import Estimator
 from zoo.recompute.graph import Graph, Node
 from zoo.recompute.policy import Policy
@@ -82,7 +83,7 @@ class _Streamed(Composite):
         graph = self.graph
         for node in graph.nodes if training else ():
             if reason := reach.obstacle(node):  # it was unfrozen since
-                raise ValueError(f"Cannot stream {node.name!r}: it {reason}.")
+                raise NotReplayableError(f"Cannot stream {node.name!r}: it {reason}.")
 
         def run(window: Tensors) -> Tensors:
             values = plan.run(graph, [plan.Keep(0, len(graph.nodes))], {graph.inputs[0]: window[KEY]})
