@@ -7,7 +7,7 @@ from typing import Any
 from unittest import mock
 
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.ops import custom_gradient
 
 from zoo.backend import compatibility
@@ -33,6 +33,11 @@ def tape_is_open() -> bool:
 def is_watched(*tensors: Tensor) -> bool:
     """Whether an open tape would record an operation on these tensors."""
     return tape_is_open() and record.should_record_backprop(tensors)
+
+
+def has_tangents(*tensors: Tensor) -> bool:
+    """Whether forward-mode differentiation is following one of these tensors."""
+    return tape_is_open() and bool(forwardprop_util.pack_tangents(tensors).tangents)
 
 
 def detach(tensor: Tensor) -> Tensor:
@@ -66,20 +71,27 @@ def attach(output: Tensor, inputs: Sequence[Tensor], backward: Callable[[Tensor]
 @contextlib.contextmanager
 def unrecorded(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """A context that no tape sees. It yields the tensors, to be used inside it."""
-    # A tensor of an outer graph is tied to the tape when it is first used, which must not happen unrecorded.
-    graph = tf.compat.v1.get_default_graph() if is_tracing() else None
-    own = [x if isinstance(x, tf.Tensor) and getattr(x, "graph", None) is graph else tf.identity(x) for x in tensors]
+    own = _in_this_graph(tensors)
     with record.stop_recording():
         yield own
+
+
+def _in_this_graph(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A tensor of an outer graph is tied to the tape when it is first used, which must not happen unrecorded."""
+    graph = tf.compat.v1.get_default_graph() if is_tracing() else None
+    return [x if isinstance(x, tf.Tensor) and getattr(x, "graph", None) is graph else tf.identity(x) for x in tensors]
 
 
 def with_gradient(
     fn: Callable[..., Tensor], inputs: Sequence[Tensor], backward: Callable[[Tensor], Gradients]
 ) -> Tensor:
     """`fn(*inputs)`, for which open tapes use `backward(upstream)`: the same gradient by other operations."""
+    inputs = _in_this_graph(inputs)
+    if has_tangents(*inputs):
+        return fn(*inputs)
     token = in_own_kernel.set(True)
     try:
-        with unrecorded(inputs) as inputs:
+        with record.stop_recording():
             output = fn(*inputs)
     finally:
         in_own_kernel.reset(token)
@@ -91,7 +103,7 @@ def _record(output: Tensor, inputs: Sequence[Tensor], backward: Callable[[Tensor
     shape = output.shape
 
     def gradient(upstream: Tensor) -> Gradients:
-        with tf.name_scope("gradient_tape/"):  # as a tape names its own operations
+        with tf.name_scope("gradient_tape"):  # as a tape names its own operations
             upstream = tf.convert_to_tensor(upstream)
             upstream.set_shape(shape)  # with an unknown batch size, some gradients forget the other sizes too
             return backward(upstream)

@@ -18,11 +18,11 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import backprop, context, execute, forwardprop_util, record
+from tensorflow.python.eager import backprop, context, execute, record
 from tensorflow.python.framework import op_callbacks
 
 from zoo.backend import effects, replay_count
-from zoo.backend.autodiff import Gradients, Tensor
+from zoo.backend.autodiff import Gradients, Tensor, has_tangents
 from zoo.backend.windows import channels
 
 _values: "weakref.WeakValueDictionary[int, Value]" = weakref.WeakValueDictionary()  # by the id of their tensors
@@ -156,7 +156,7 @@ class Log:
             self._made[value._id] = value
             value.kept = y if position in self._keep else None
         # In forward mode, taking the entry off the tapes would also discard the results' tangents.
-        if record.should_record_backprop(outputs) and not forwardprop_util.pack_tangents(outputs).tangents:
+        if record.should_record_backprop(outputs) and not has_tangents(*outputs):
             _record_again(call, results, inputs, list(outputs))
         return None
 

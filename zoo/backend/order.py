@@ -27,7 +27,7 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
     On a CPU, XLA drops its barriers before it orders the work. It then mostly finds a good order, but it starts on
     every loop's inputs, and every random mask, at once. A `firm` barrier holds there too, at the price of real copies.
     """
-    held = [i for i, x in enumerate(tensors) if can_wait(x)] if is_tracing() else []
+    held = [i for i, x in enumerate(tensors) if can_wait(x)] if is_tracing() and not _in_pfor() else []
     copies: dict[int, Tensor] = {}
     if held:
         waited = [g.values if isinstance(g, tf.IndexedSlices) else g for g in after if g is not None]
@@ -66,6 +66,11 @@ def in_xla_loop() -> bool:
         return False
     _require_loops_to_show()
     return _in_loop()
+
+
+def _in_pfor() -> bool:
+    """`tape.jacobian` and `tf.vectorized_map` cannot vectorise a barrier."""
+    return "loop_body" in tf.get_current_name_scope()
 
 
 def _in_loop() -> bool:

@@ -61,7 +61,7 @@ def watch(observe: Callable[[Op], None]) -> Iterator[None]:
                 is_strided=op_type.startswith("Conv2D") and _strides(attrs, outputs[0])[1] > 1,
                 in_own_kernel=autodiff.in_own_kernel.get(),
                 is_kept_loop=op_type == "While" and not effects.only_reads(outputs[0].op),
-                is_gradient=is_traced and "gradient_tape/" in outputs[0].name,
+                is_gradient=is_traced and "gradient_tape" in outputs[0].name,
             )
             observe(op)
         return list(outputs) if is_traced else None  # a graph hands this to the next callback

@@ -22,6 +22,7 @@ from zoo.backend import autodiff, order, replay_count, segments, windows
 from zoo.backend.autodiff import Gradients, Tensor
 from zoo.backend.windows import Size
 from zoo.recompute import sweep
+from zoo.recompute.errors import NotReplayableError
 from zoo.recompute.sweep import Step, Tensors
 from zoo.recompute.weights import Weights
 
@@ -100,6 +101,11 @@ def tiled(
 
     with weights.recording():  # on detached tensors, so that no tape keeps the tiles
         output = forward(autodiff.detach(x), {key: autodiff.detach(value) for key, value in shared.items()})
+    if autodiff.has_tangents(*map(autodiff.copy, (x, *weights.values, *shared.values()))):
+        raise NotReplayableError(
+            f"Cannot recompute {weights.name!r} in tiles under forward-mode differentiation. "
+            'Use a GradientTape, or a model that is not streamed and a policy other than "memory".'
+        )
     if not autodiff.is_differentiable(output) or not (autodiff.is_tracing() or sweep.is_wanted()):
         return output
     # A graph prunes a gradient that nobody uses. Eagerly, the image's would be computed for nothing.

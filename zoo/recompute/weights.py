@@ -21,7 +21,7 @@ class Weights:
     def __init__(self, layers: Sequence[keras.Layer], name: str) -> None:
         self.variables: list[keras.Variable] = []
         self.values: list[Tensor] = []
-        self._name, self._call_state = name, adapters.CallState.current()
+        self.name, self._call_state = name, adapters.CallState.current()
         self._settings = adapters.Attributes(layers)
 
     def recording(self) -> keras.StatelessScope:
@@ -34,12 +34,12 @@ class Weights:
             self.values.append(autodiff.read(adapters.stored_value(variable) if value is None else value))
             return autodiff.detach(self.values[-1])
 
-        return _ReadOnlyScope(read, self._name)
+        return _ReadOnlyScope(read, self.name)
 
     @contextlib.contextmanager
     def replaced_by(self, values: Sequence[Tensor]) -> Iterator[None]:
         by_variable = dict(zip(map(id, self.variables), values, strict=True))
-        scope = _ReadOnlyScope(lambda variable: by_variable[id(variable)], self._name)
+        scope = _ReadOnlyScope(lambda variable: by_variable[id(variable)], self.name)
         with self._call_state.restored(), self._settings.restored(), scope:
             yield
 

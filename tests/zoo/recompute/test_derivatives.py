@@ -137,12 +137,21 @@ def tiled_attention():
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
-@pytest.mark.parametrize("way", [forward_mode, hessian_vector_product, jacobian, twice, from_outside])
+@pytest.mark.parametrize("way", [jacobian, twice, from_outside])
 @pytest.mark.parametrize("build", [streamed, tiled_attention])
 def test_tiles(build, way, mode):
     model, plain = build()
     x = tf.constant(normal(2, *plain.input_shape[1:]))
     assert_close(in_mode(lambda: way(model, x), mode)(), way(plain, x), 1e-4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("build", [streamed, tiled_attention])
+def test_tiles_refuse_forward_mode(build, mode):
+    model, plain = build()
+    x = tf.constant(normal(2, *plain.input_shape[1:]))
+    with pytest.raises(zoo.NotReplayableError, match="in tiles under forward-mode"):
+        in_mode(lambda: forward_mode(model, x), mode)()
 
 
 @pytest.mark.parametrize("mode", MODES)
