@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.framework import op_callbacks
 
 from zoo.backend import autodiff, effects
@@ -91,9 +92,13 @@ def inside(graph: Any) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def scratch_graph() -> Iterator[None]:
-    """Trace into a graph that is thrown away: nothing runs, and no tape sees it."""
+    """Trace into a graph that is thrown away, so that nothing runs. The code may take gradients of its own."""
     with tf.init_scope(), tf.__internal__.FuncGraph("scratch").as_default():
-        yield
+        pywrap_tfe.TFE_Py_TapeSetRestartOnThread()  # `init_scope` has paused every tape, future ones too
+        try:
+            yield
+        finally:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
 def placeholder(shape: Sequence[int | None], dtype: Any) -> Tensor:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras import layers
 
 import zoo
+from tests.networks import mlp
 from zoo.backend import state
 
 X = np.random.default_rng(0).normal(size=(16, 8)).astype("float32")
@@ -87,6 +88,29 @@ def test_passes_recompute_around_the_same(mode):
     report = zoo.verify(around(middle, zoo.Recompute), X, mode=mode)
     assert report.ok, report
     assert report.mode == mode
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+def test_it_counts_the_replayed_segments(mode):
+    blocks = [zoo.Recompute(keras.Sequential([layers.Dense(8, "tanh"), layers.Dense(8)])) for _ in range(3)]
+    report = zoo.verify(keras.Sequential([keras.Input((8,)), *blocks]), X, mode=mode)
+    assert report.replayed_segments == 3
+    assert "3 segments" in str(report)
+
+
+def test_it_says_when_there_is_no_policy_to_verify():
+    model = zoo.checkpoint(mlp(4, 8))
+    report = zoo.verify(keras.Model(model.inputs, model.outputs), X)
+    assert report.replayed_segments == 0
+    assert "no policy to verify" in str(report)
+
+
+def test_a_model_from_a_remat_scope_is_told_the_cause():
+    with keras.RematScope(mode="full"):
+        plain = mlp(4, 8)
+    with pytest.warns(zoo.KeptLayerWarning, match=r"built inside keras\.RematScope"):
+        model = zoo.checkpoint(plain)
+    assert "built inside keras.RematScope" in str(zoo.verify(model, X, mode="eager"))
 
 
 def test_passes_the_stock_tool_where_it_is_right():

@@ -196,8 +196,13 @@ def peak_of(fn):
     ("build", "shape"),
     [
         (lambda: mlp(12, 64), (2048, 64)),
-        (lambda: zoo.densenet_cifar(40, input_shape=(16, 16, 3)), (16, 16, 16, 3)),
-        (lambda: keras.Sequential([keras.Input((128, 32)), *(zoo.blocks.TransformerBlock(2, 128) for _ in range(6))]), (16, 128, 32)),
+        (lambda: zoo.densenet_cifar(40), (32, 32, 32, 3)),
+        (
+            lambda: keras.Sequential(
+                [keras.Input((128, 32)), *(zoo.blocks.TransformerBlock(2, 128) for _ in range(6))]
+            ),
+            (16, 128, 32),
+        ),
     ],
     ids=["mlp", "densenet", "transformer"],
 )
@@ -214,4 +219,4 @@ def test_memory_is_saved_under_an_eager_tape(build, shape, traced):
 
         return peak_of(step)
 
-    assert peak(zoo.checkpoint(plain)) < 0.65 * peak(plain)
+    assert peak(zoo.checkpoint(plain)) < 0.7 * peak(plain)

@@ -227,7 +227,7 @@ def test_a_nested_replay_waits_for_the_weight_gradients_of_the_layers_after_it()
     def gradient(x):
         with tf.GradientTape() as tape:
             y = model(x, training=True)
-        return tape.gradient(y, first.kernel)
+        return tape.gradient(y, [first.kernel, last.kernel])
 
     needed, front = set(), [gradient.get_concrete_function(normal(2, 5)).outputs[0].op]
     while front:

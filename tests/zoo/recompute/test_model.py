@@ -247,3 +247,16 @@ def test_true_saves_memory_where_the_first_layers_are_the_largest():
     plain = keras.Sequential(parts)
     # XLA's order is fixed. In a graph, each of these peaks varies by as much as the saving.
     assert activation_peak(zoo.checkpoint(plain), 64, xla=True) < 0.9 * activation_peak(plain, 64, xla=True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_model_can_be_checkpointed_in_the_middle_of_a_step(mode):
+    """Planning traces the layers, which must leave nothing on the caller's tape or in the caller's graph."""
+    plain, x = chain(4, 8), tf.constant(normal(4, 8))
+
+    def gradients(policy):
+        with tf.GradientTape() as tape:
+            y = zoo.checkpoint(plain, policy)(x, training=True)
+        return tape.gradient(y, plain.trainable_weights)
+
+    assert_close(in_mode(lambda: gradients(True), mode)(), gradients(False))

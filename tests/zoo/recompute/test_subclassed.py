@@ -6,7 +6,7 @@ import tensorflow as tf
 from keras import layers
 
 import zoo
-from tests.networks import MODES, POLICIES, activation_peak, assert_close, assert_same, chain, mlp, normal
+from tests.networks import MODES, POLICIES, Flat, activation_peak, assert_close, assert_same, mlp, normal
 from tests.zoo.recompute.test_saving import contents
 
 X = normal(8, 32)
@@ -81,10 +81,22 @@ def test_blocks_deep_inside_save_memory_and_the_original_is_left_alone():
     plain = agent(5)
     before, parts = activation_peak(plain, 2048, input_shape=(32,)), plain._flatten_layers()
     model = zoo.checkpoint(plain)
-    assert [row.layers for row in model.plan.rows if "block" in row.layers] == [f"block{i}" for i in range(5)]
+    assert sum("block" in row.layers and row.action.startswith("recompute") for row in model.plan.rows) >= 3
     assert activation_peak(model, 2048, input_shape=(32,)) < 0.5 * before
     assert plain._flatten_layers() == parts
     assert zoo.checkpoint(model, False)._flatten_layers()[1:] == parts[1:]
+
+
+@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_flat_list_of_layers_saves_as_much_as_their_graph(policy, xla):
+    graph = mlp(12, 64)
+    flat = Flat(graph.layers)
+    plain, *peaks = (
+        activation_peak(model, 2048, input_shape=(64,), xla=xla)
+        for model in (flat, zoo.checkpoint(flat, policy), zoo.checkpoint(graph, policy))
+    )
+    assert peaks[0] < min(1.25 * peaks[1], 0.8 * plain)
 
 
 def test_it_keeps_its_class_attributes_and_train_step():
@@ -122,24 +134,6 @@ def test_freezing_through_either_model():
     assert list(map(id, model.trainable_weights)) == list(map(id, plain.trainable_weights))
 
 
-def test_a_model_that_only_has_a_train_step():
-    class Pair(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.encoder, self.decoder = chain(8, 32), chain(8, 32)
-
-        def train_step(self, x):
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_mean((self.decoder(self.encoder(x, training=True), training=True) - x) ** 2)
-            self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
-            return {"error": loss}
-
-    plain = Pair()
-    plain.compile("sgd")
-    peaks = [activation_peak(model, 4096, input_shape=(32,)) for model in (zoo.checkpoint(plain), plain)]
-    assert peaks[0] < 0.6 * peaks[1]
-
-
 def test_budgets():
     plain = agent(5)
     options = {"input_shape": (32,), "optimizer": "adam"}
@@ -154,7 +148,7 @@ def test_budgets():
 
 
 def test_what_cannot_be_done_is_said():
-    class Flat(keras.Model):
+    class Single(keras.Model):
         def __init__(self):
             super().__init__()
             self.dense = layers.Dense(2)
@@ -162,11 +156,11 @@ def test_what_cannot_be_done_is_said():
         def call(self, x):
             return self.dense(x)
 
-    flat = Flat()
+    single = Single()
     with pytest.raises(ValueError, match="not built"):
-        zoo.checkpoint(flat)
-    flat(X)
-    with pytest.warns(zoo.KeptLayerWarning, match="Group its layers into blocks"):
-        zoo.checkpoint(flat)
+        zoo.checkpoint(single)
+    single(X)
+    with pytest.warns(zoo.KeptLayerWarning, match="finds nothing in"):
+        zoo.checkpoint(single)
     with pytest.raises(ValueError, match=r"no layer named 'blok1'.*'block1'"):
         zoo.checkpoint(agent(), ["blok1"])

@@ -15,18 +15,7 @@ from keras import layers
 
 import zoo
 from tests.habits import HABITS, WIDTH, trained
-from tests.networks import MODES, POLICIES, assert_close, assert_same, chain, in_mode, normal
-
-
-class Flat(keras.Model):
-    def __init__(self, parts):
-        super().__init__()
-        self.parts, self.built = parts, True
-
-    def call(self, x):
-        for part in self.parts:
-            x = part(x)
-        return x
+from tests.networks import MODES, POLICIES, Flat, activation_peak, assert_close, assert_same, chain, in_mode, normal
 
 
 def sequential(parts):
@@ -104,13 +93,13 @@ def test_a_python_callback_runs_once(mode):
 
     layer = zoo.Recompute(lambda x: tf.sin(tf.sin(x) * tf.numpy_function(noted, [x], tf.float32, stateful=False)))
 
-    def step():
+    def step(x):  # on a constant, the graph's optimiser would itself run the callback
         with tf.GradientTape() as tape:
             tape.watch(x)
             y = layer(x, training=True)
         return tape.gradient(y, x)
 
-    assert_close(in_mode(step, mode)(), np.cos(2 * np.sin(x)) * 2 * np.cos(x))
+    assert_close(in_mode(step, mode)(x), np.cos(2 * np.sin(x)) * 2 * np.cos(x))
     assert len(seen) == 1
 
 
@@ -156,6 +145,19 @@ def test_weights_that_change_between_the_passes(mode):
     expected = gradient(plain)
     plain.set_weights(start)
     assert_close(in_mode(functools.partial(gradient, zoo.checkpoint(plain)), mode)(), expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_grouped_convolutions_are_recomputed(mode):
+    """Keras runs each of them in a compiled function of its own, as in ConvNeXt."""
+    plain = keras.Sequential([keras.Input((16, 16, 8))])
+    for _ in range(12):
+        plain.add(layers.Conv2D(8, 3, padding="same", groups=8, activation="tanh"))
+    model = zoo.checkpoint(plain)
+    assert not any(row.action.startswith("keep: it") for row in model.plan.rows)
+    assert_same(model, normal(2, 16, 16, 8), mode, plain)
+    if mode == "graph":
+        assert activation_peak(model, 32) < 0.75 * activation_peak(plain, 32)
 
 
 class CountsInLoop(keras.Layer):
