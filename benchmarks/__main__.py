@@ -18,6 +18,7 @@ from benchmarks import (  # noqa: F401 (they add pages)
     large_images,
     page,
     peers,
+    release,
     resnet,
     scaling,
 )

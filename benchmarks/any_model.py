@@ -62,6 +62,32 @@ def stock_models() -> Iterator[Part]:
             yield f"{name}-299", functools.partial(measure, name, 299, 16)
 
 
+@page("subclassed")
+def subclassed() -> Iterator[Part]:
+    """A subclassed model against the same layers as a graph.
+
+    Sixteen units of convolution, batch norm and ReLU, with 32 channels on 32×32 images at batch 32. The subclassed
+    model's `call` loops over a flat list of them. The figures are peaks of a forward and backward pass in float32.
+    """
+
+    def measure(xla: bool) -> list[Row]:
+        shape = (32, 32, 32)
+        graph = keras.Sequential([keras.Input(shape)])
+        for _ in range(16):
+            for layer in (layers.Conv2D(32, 3, padding="same"), layers.BatchNormalization(), layers.ReLU()):
+                graph.add(layer)
+        rows = []
+        policies: list[bool | str] = [False, "speed", True, "memory"]
+        for policy in policies:
+            models = (zoo.checkpoint(plain, policy) for plain in (graph, stock.Flat(graph.layers)))
+            peaks = [zoo.profile(model, 32, input_shape=shape, xla=xla, steps=1).peak_bytes for model in models]
+            row = {"Mode": "XLA" if xla else "graph", "Policy": f"`{policy!r}`", "Graph, MiB": mib(peaks[0])}
+            rows.append({**row, "Subclassed, MiB": mib(peaks[1]), "Ratio": f"{peaks[1] / peaks[0]:.2f}"})
+        return rows
+
+    return ((mode, functools.partial(measure, mode == "xla")) for mode in ("graph", "xla"))
+
+
 @page("budgets")
 def budgets() -> Iterator[Part]:
     """Budgets, from the least that works to the plain model's predicted peak.

@@ -26,6 +26,19 @@ def densenet_cifar(depth: int = 100, growth_rate: int = 12, bottleneck: bool = T
     return keras.Model(images, layers.Dense(10, activation="softmax")(layers.GlobalAveragePooling2D()(x)))
 
 
+class Flat(keras.Model):
+    """Built layers in a subclassed model, which has no graph of them."""
+
+    def __init__(self, parts: Sequence[keras.Layer]) -> None:
+        super().__init__()
+        self.parts, self.built = parts, True
+
+    def call(self, x: Any) -> Any:
+        for part in self.parts:
+            x = part(x)
+        return x
+
+
 def unet(widths: Sequence[int] = (16, 32, 64, 128), size: int | None = 128) -> keras.Model:
     """Its skip connections leave no single tensor at which to cut."""
 

@@ -52,19 +52,6 @@ def chain(blocks=16, width=64):
     return keras.Sequential(parts)
 
 
-class Flat(keras.Model):
-    """Built layers in a subclassed model, which has no graph of them."""
-
-    def __init__(self, parts):
-        super().__init__()
-        self.parts, self.built = parts, True
-
-    def call(self, x):
-        for part in self.parts:
-            x = part(x)
-        return x
-
-
 def assert_same(model, x, mode="eager", reference=None, **options):
     report = zoo.verify(model, x, reference=reference, mode=mode, **options)
     assert report.ok, report

@@ -52,6 +52,7 @@ def rewrite(forward: ForwardGraph) -> None:
         owner = forward.owner(tensor)
         return tensor if owner is None else replays[backward_pass, owner].value(tensor)
 
+    _hurry_weight_gradients(forward, stages, {use.op for use in uses})
     for key in sorted(inputs, key=_in_order):
         backward_pass, segment = key
         after = gradients.before(Stage(backward_pass, -segment.stop), segment)
@@ -117,6 +118,20 @@ def _must_wait(forward: ForwardGraph, op: tf.Operation, x: Tensor) -> bool:
         return False
     from_forward_pass = (y.op in forward.static or y.op not in forward.backward_uses for y in op.inputs)
     return x.op.type != "ReadVariableOp" or (not op.control_inputs and all(from_forward_pass))
+
+
+def _hurry_weight_gradients(forward: ForwardGraph, stages: dict[tf.Operation, Stage], users: set[tf.Operation]) -> None:
+    """A matrix product has two gradients. What follows its input's waits for its weight's, which frees that input."""
+    leads_on: set[tf.Operation] = set()
+    for op in reversed(forward.ops):
+        if op in users or op in leads_on:
+            leads_on.update(x.op for x in op.inputs)
+    for op in users - leads_on:
+        upstream = [x for x in op.inputs if x.op in forward.gradient_ops] if op.type == "MatMul" else []
+        siblings = (other for x in upstream for other in x.consumers() if other.type == op.type and other in leads_on)
+        for later in (later for other in siblings for later in other.outputs[0].consumers()):
+            if (stages[later], forward.position[later]) > (stages[op], forward.position[op]):
+                later._add_control_input(op)
 
 
 def _in_order(key: tuple[int, Segment]) -> tuple[int, int, int]:

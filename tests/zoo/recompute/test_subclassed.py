@@ -6,7 +6,8 @@ import tensorflow as tf
 from keras import layers
 
 import zoo
-from tests.networks import MODES, POLICIES, Flat, activation_peak, assert_close, assert_same, mlp, normal
+from benchmarks.stock import Flat
+from tests.networks import MODES, POLICIES, activation_peak, assert_close, assert_same, mlp, normal
 from tests.zoo.recompute.test_saving import contents
 
 X = normal(8, 32)

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from keras import layers
 
 import zoo
+from benchmarks.stock import Flat
 from tests.habits import HABITS, WIDTH, trained
-from tests.networks import MODES, POLICIES, Flat, activation_peak, assert_close, assert_same, chain, in_mode, normal
+from tests.networks import MODES, POLICIES, activation_peak, assert_close, assert_same, chain, in_mode, normal
 
 
 def sequential(parts):
