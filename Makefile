@@ -1,7 +1,7 @@
 # Needs only Python 3.11 or later and make. Everything is installed into .venv, on first use.
 PYTHON ?= python3
 VENV ?= .venv
-# constraints-oldest.txt has the oldest TensorFlow that is supported.
+# constraints-oldest.txt has the oldest TensorFlow, Keras and tokenizers that are supported.
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)

@@ -53,8 +53,8 @@ class Verification:
         if self.replayed_segments:
             return f"{'replayed':<17} {self.replayed_segments} segment{'s' * (self.replayed_segments > 1)}"
         return (
-            "The zoo recomputed nothing, so there was no policy to verify. A model that is rebuilt from the layers of a "
-            "checkpointed one has none: call zoo.checkpoint on it."
+            "The zoo recomputed nothing, so there was no policy to verify. A model that is rebuilt from the layers of "
+            "a checkpointed one has none: call zoo.checkpoint on it."
         )
 
 
