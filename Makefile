@@ -23,7 +23,7 @@ test: $(VENV)/.dev
 # Whatever leans on a version of TensorFlow: its private names, each mode of execution, the meter and a whole run.
 test-quick: $(VENV)/.dev
 	$(PYTEST) zoo/recompute zoo/blocks zoo/memory tests/zoo/recompute/test_adapters.py tests/zoo/recompute/test_layer.py \
-		tests/training/test_train.py::test_the_plain_model_has_the_same_losses
+		tests/training/loop/test_train.py::test_the_plain_model_has_the_same_losses
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow

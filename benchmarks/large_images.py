@@ -8,8 +8,8 @@ import numpy as np
 
 import zoo
 from benchmarks.page import Part, Row, mib, page
-from training.data import images
-from training.data.contrast import Contrast
+from training.data.images import images
+from training.data.images.contrast import Contrast
 from zoo.memory.child import measure_in_child
 from zoo.memory.trace import trace_step
 

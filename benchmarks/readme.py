@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from benchmarks.page import Row, read_table, table
-from training.tables import cells, pages
-from training.tables.subjects import SUBJECTS
+from training.cli.tables import cells, pages
+from training.cli.tables.cases import SUBJECTS
 
 ROOT = Path(__file__).parents[1]
 HEADLINE = ("densenet121-32", "resnet50", "bert-base-512", "bert-large-512")

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from training import teams
+from training import cluster
 from training.errors import UserError
 from training.output import silenced
 from training.recipes import Recipe
@@ -26,7 +26,7 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
     mode = settings_for(recipe, given).distribute
     if resume and "distribute" not in given and run.config_path.is_file():
         mode = run.config().settings.distribute
-    team = teams.join(mode)
+    team = cluster.join(mode)
     with team.explaining_loss(), silenced(not team.is_chief), contextlib.ExitStack() as held:
 
         def claim() -> dict[str, Any]:
@@ -39,9 +39,9 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
             return config.stored()
 
         config = Config.of(team.from_chief(claim))  # the other ranks need not see the folder
-        from training import assembly, loop  # only now: the checks above need not wait for TensorFlow
+        from training.loop import build_trainer, loop  # only now: the checks above need not wait for TensorFlow
 
-        trainer = assembly.trainer_for(_recipe(config.settings), config, team)
+        trainer = build_trainer.trainer_for(_recipe(config.settings), config, team)
         return loop.Loop(trainer, config.settings, run, team).train()
 
 

@@ -130,7 +130,7 @@ class Images(Settings):
     """Train or fine-tune a classifier on your own images."""
 
     recipe = "images"
-    module = "training.recipes.images"
+    module = "training.recipes.images.recipe"
 
     data: Annotated[str | None, tyro.conf.arg(metavar="PATH|NAME")] = None
     """A folder of class folders, a CSV of paths and labels, or a tensorflow-datasets name."""
@@ -222,7 +222,7 @@ class CycleGan(Settings):
     """Learn to translate between two unpaired sets of images."""
 
     recipe = "cyclegan"
-    module = "training.recipes.cyclegan"
+    module = "training.recipes.cyclegan.recipe"
 
     data: Annotated[str | None, tyro.conf.arg(metavar="PATH|NAME")] = None
     """A folder with trainA, trainB, testA and testB, or a tensorflow-datasets name such as cycle_gan/horse2zebra."""

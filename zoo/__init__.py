@@ -5,12 +5,12 @@ from zoo.memory.batch_size import max_batch_size
 from zoo.memory.profiling import profile
 from zoo.memory.verification import verify
 from zoo.models.bert import bert, bert_base, bert_large, bert_tiny
-from zoo.models.cyclegan import cyclegan, cyclegan_discriminator, cyclegan_generator
-from zoo.models.cyclegan_training import CycleGAN
+from zoo.models.cyclegan.model import CycleGAN
+from zoo.models.cyclegan.networks import cyclegan, cyclegan_discriminator, cyclegan_generator
+from zoo.models.cyclegan.translation import translate
 from zoo.models.densenet import densenet121, densenet169, densenet201, densenet264, densenet_cifar
 from zoo.models.registry import create, list_models
 from zoo.models.resnet import resnet50, resnet101, resnet152
-from zoo.models.translation import translate
 from zoo.pretrained.preprocess import Preprocessing, preprocessing
 from zoo.pretrained.wordpiece import Tokenizer, tokenizer
 from zoo.recompute.budget import Budget, BudgetError

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import zoo
 from tests.networks import normal, precision
-from training.recipes.update import Update
+from training.recipes.common.update import Update
 from zoo.backend import replicas
 
 

@@ -15,7 +15,7 @@ from tests import pretrained_bert
 from tests.distributed.steps import dense_steps
 from tests.networks import assert_close, residual
 from training import Run
-from training.teams import ALONE
+from training.cluster import ALONE
 
 pytestmark = [pytest.mark.distributed, pytest.mark.timeout(900)]
 

@@ -17,12 +17,13 @@ import tensorflow as tf
 import training
 import zoo
 from tests.distributed.steps import dense_steps
-from training import snapshot, teams
-from training.recipes.update import Update
+from training import cluster
+from training.loop import snapshot
+from training.recipes.common.update import Update
 from zoo.backend import replicas
 
 mode, folder = sys.argv[1], Path(sys.argv[2])
-team = teams.join(mode)
+team = cluster.join(mode)
 (home := folder / f"rank{team.share.first}").mkdir()
 os.chdir(home)
 seen = {}

@@ -4,7 +4,8 @@ import keras
 import numpy as np
 import pytest
 
-from training import Run, UserError, snapshot
+from training import Run, UserError
+from training.loop import snapshot
 from training.run import replacing
 
 

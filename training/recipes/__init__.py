@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from training.cluster import Team
 from training.run import Run
 from training.settings import Settings
-from training.teams import Team
 
 
 class Trainer(Protocol):

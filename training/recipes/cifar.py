@@ -8,17 +8,17 @@ from typing import Any
 import keras
 
 import zoo
-from training import models, runtime
-from training.data import cifar
+from training import models
+from training.cluster import ALONE, Team
 from training.data.batches import augmented_batch, in_order
+from training.data.images import cifar
 from training.errors import UserError
 from training.output import console
-from training.recipes import classifier, serving
-from training.recipes.preprocessing import Preprocessing
-from training.recipes.schedule import StepSchedule
+from training.recipes.common import classifier, runtime, serving
+from training.recipes.common.preprocessing import Preprocessing
+from training.recipes.common.schedule import StepSchedule
 from training.run import Run
 from training.settings import Cifar10, Settings
-from training.teams import ALONE, Team
 
 WEIGHT_DECAY, MOMENTUM, NORM_MOMENTUM = 1e-4, 0.9, 0.9
 

@@ -9,15 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 import zoo
-from training import models, runtime
-from training.data import buckets, labels, sentences
+from training import models
+from training.cluster import ALONE, Team
+from training.data import labels
+from training.data.text import buckets, sentences
 from training.errors import UserError
 from training.output import console
-from training.recipes import classifier
-from training.recipes.schedule import CosineSchedule, adam_scale
+from training.recipes.common import classifier, runtime
+from training.recipes.common.schedule import CosineSchedule, adam_scale
 from training.run import Run
 from training.settings import Settings, Text
-from training.teams import ALONE, Team
 from zoo.pretrained import wordpiece
 
 WEIGHTS = {

@@ -1,0 +1,64 @@
+import dataclasses
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from training import cli
+from training.cli.tables import cells, measure, runner
+from training.cli.tables.cases import SUBJECTS, Work
+
+NEAR = st.sampled_from([0, 1, 500, 10**9])
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(st.sampled_from(SUBJECTS), st.integers(0, 10**6), st.integers(1, 10**4), st.integers(0, 10**8), NEAR)
+def test_the_search_ends_within_a_percent_of_the_largest(subject, floor, slope, limit, near):
+    def peak(size):
+        return max(floor, slope * size**2)
+
+    size, found = measure.largest(peak, subject, limit, near)
+    assert (found <= limit) == bool(size)
+    place = subject.sizes.index(size) if size else -1
+    assert peak(subject.sizes[place + max(place // 100, 1)]) > limit
+
+
+@pytest.fixture
+def small(monkeypatch):
+    """The BC-100 row, on a network that is quick to run."""
+    work = Work("densenet_cifar", (("depth", 10),), 2, (32, 32, 3))
+    changes = {"small": work, "at": lambda size: dataclasses.replace(work, batch_size=size), "headline": ("true",)}
+    row = dataclasses.replace(runner._BY_NAME["densenet-bc100"], **changes)
+    monkeypatch.setitem(runner._BY_NAME, row.name, row)
+
+
+@pytest.mark.slow
+def test_cells_are_predicted_timed_confirmed_and_kept(small, tmp_path, capsys):
+    def tables(*words):
+        common = ["--memory", "160MiB", "--out", str(tmp_path), "--precision", "float32", "--json"]
+        assert cli.main(["tables", *common, *words]) == 0
+        printed = capsys.readouterr()
+        return json.loads(printed.out), printed.err
+
+    (plain, recomputed), _ = tables("--quick", "--only", "densenet-bc100:false", "densenet-bc100:true")
+    assert 0 < plain["largest"] < recomputed["largest"]
+    assert (recomputed["basis"], recomputed["step_seconds"]) == ("predicted", None)
+    [ran], progress = tables("--only", "densenet-bc100:true")
+    assert "Predicting" not in progress
+    assert (ran["basis"], ran["timed_at"]) == ("ran", "batch 2 of 32×32, depth 10")
+    assert 0.5 < ran["peak_bytes"] / (160 * 2**20) <= 1
+    assert tables("--only", "densenet-bc100:true") == ([ran], "")
+    assert f"| {plain['largest']} | **{ran['largest']}** (" in (tmp_path / "tables-160MiB-cpu.md").read_text()
+    assert len(cells.read(tmp_path / "tables-160MiB-cpu.csv")) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["--only", "vgg"], "matches no cell"), (["--memory", "lots"], "lots"), (["--memory", "1GiB"], "Move it away")],
+)
+def test_bad_input_is_named(words, message, tmp_path, capsys):
+    (tmp_path / "tables-1GiB-cpu.csv").write_text("mine\n1\n")
+    assert cli.main(["tables", "--out", str(tmp_path), *words]) == 1
+    assert message in capsys.readouterr().err
+    assert (tmp_path / "tables-1GiB-cpu.csv").read_text() == "mine\n1\n"

@@ -1,0 +1,116 @@
+"""From what --data names to checked and split files."""
+
+import collections
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+
+from training import UserError
+from training.data.images import images, labelled, validation
+from training.data.images.contrast import Contrast
+
+
+def prepare(data, seed=0):
+    return validation.prepare(labelled.load(str(data)), Contrast(), 0.2, seed)
+
+
+def counts(files):
+    return collections.Counter(file.item.label for file in files)
+
+
+def test_the_split_is_stratified_and_seeded(write_classes, tmp_path, capsys):
+    data = prepare(write_classes(tmp_path, {"common": 20, "rare": 2, "single": 1}))
+    assert counts(data.held_out) == {"common": 4, "rare": 1}
+    assert counts(data.train) == {"common": 16, "rare": 1, "single": 1}
+    assert "have no held-out image, such as single" in capsys.readouterr().err
+    assert prepare(tmp_path) == data
+    assert prepare(tmp_path, seed=1).held_out != data.held_out
+
+
+def test_copies_of_a_file_stay_on_one_side(write_classes, tmp_path):
+    for path in list(write_classes(tmp_path, {"a": 10, "b": 10}).glob("*/*")):
+        shutil.copy(path, path.with_stem(f"{path.stem} copy"))
+    data = prepare(tmp_path)
+    assert {file.sha256 for file in data.train}.isdisjoint(file.sha256 for file in data.held_out)
+
+
+@pytest.mark.parametrize(("folders", "used"), [(["Val", "test"], "Val"), (["TEST"], "TEST")])
+def test_split_folders(folders, used, write_classes, tmp_path, capsys):
+    for folder in ("train", "extra", *folders):
+        write_classes(tmp_path / folder, {"a": 2, "b": 3})
+    data = prepare(tmp_path)
+    assert {file.item.path.parts[-3] for file in data.train} == {"train"}
+    assert [file.item.path.parts[-3] for file in data.held_out] == [used] * 5
+    notes = capsys.readouterr().err
+    assert "Skipping extra" in notes
+    assert "5 of the held-out files are copies of training files" in notes
+
+
+def test_class_folders_with_stray_files_and_a_class_called_train(write_classes, tmp_path, capsys):
+    write_classes(tmp_path, {unicodedata.normalize("NFD", "vélo"): 2, "train": 2, "__MACOSX": 1, ".trash": 1})
+    for name in (".DS_Store", "train/._0.png", "train/Thumbs.db", "overview.png"):
+        (tmp_path / name).write_text("no image")
+    assert prepare(tmp_path).class_names == ["train", "vélo"]
+    assert "Skipping 1 of the images as in no class folder" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "written", ["photos/{}/{}.png", "photos\\{}\\{}.PNG", "./photos/{}/{}", "{}/{}.png", "D:\\lab\\photos\\{}\\{}.png"]
+)
+def test_a_table_gives_the_same_run_as_the_folders(written, write_classes, tmp_path):
+    folder = write_classes(tmp_path / "photos", {"bébé": 5, "b": 5})
+    rows = [f"{written.format(label, index)};{label}" for index in range(5) for label in ("bébé", "b")]
+    (tmp_path / "labels.csv").write_text("\r\n".join(["File;Class", *rows, rows[0]]), encoding="utf-8-sig")
+    assert prepare(tmp_path / "labels.csv") == prepare(folder)
+
+
+def test_a_tables_own_split(write_classes, tmp_path):
+    write_classes(tmp_path, {"a": 2, "b": 1})
+    (tmp_path / "t.csv").write_text("path,label,split\na/0.png,a,Train\na/1.png,a,val\nb/0.png,b,train\n")
+    assert [file.item.path for file in prepare(tmp_path / "t.csv").held_out] == [tmp_path / "a/1.png"]
+
+
+def test_every_bad_row_is_named(write_classes, tmp_path):
+    write_classes(tmp_path, {"a": 2, "b": 1})
+    (tmp_path / "t.csv").write_text("path,label\na/0.png,a\nb/1.png,b\n0.png,b\na/0.png,b\n")
+    faults = r"line 3: b/1.png does not exist\n.*line 4: 0.png could be .*\n.*line 5: .* another label .* on line 2$"
+    with pytest.raises(UserError, match=faults):
+        prepare(tmp_path / "t.csv")
+
+
+def test_every_unreadable_file_is_named(write_classes, tmp_path):
+    write_classes(tmp_path, {"a": 3, "b": 3})
+    (tmp_path / "a/1.png").write_bytes((tmp_path / "a/1.png").read_bytes()[:200])
+    (tmp_path / "b/link.jpg").symlink_to("nowhere")
+    with pytest.raises(UserError, match=r"2 of the 7 images .*\n.*a/1.png .*truncated.*\n.*link.jpg .*No such file"):
+        prepare(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ({"only": 3}, "only the class 'only'"),
+        ({"a": 1, "b": 1}, "none can be held out"),
+        ({"train/a": 2, "train/b": 2, "val/c": 1}, r"class 'c', which is not among the training classes \(a, b\)"),
+        ({"train/cat": 2, "train/dog": 2, "val/Cat": 1}, "'Cat' and 'cat'"),
+        ({"1": 2, "1.0": 2}, "'1' and '1.0'"),
+        ({"train": 2}, "not in class folders"),
+    ],
+)
+def test_data_that_cannot_be_trained_on(folders, message, write_classes, tmp_path):
+    with pytest.raises(UserError, match=message):
+        prepare(write_classes(tmp_path, folders))
+
+
+def test_a_name_in_tensorflow_datasets(served, synthetic, write_layout, tmp_path):
+    folder = write_layout(tmp_path)
+    shutil.make_archive(served / "cifar10", "gztar", folder.parent, folder.name)
+    data, expected = prepare("cifar10"), synthetic("cifar10")
+    assert (len(data.train), data.class_names) == (100, expected.class_names)
+    ours = {(images.read(file.item.path, Contrast()).pixels.tobytes(), file.item.label) for file in data.held_out}
+    assert ours == {(np.asarray(image).tobytes(), f"class{label}") for image, label in zip(*expected.test, strict=True)}
+    assert prepare("cifar10") == data
+    with pytest.raises(UserError, match="does not exist, and is not a name in tensorflow-datasets"):
+        prepare("cifar11")

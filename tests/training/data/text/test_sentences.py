@@ -1,0 +1,100 @@
+import json
+
+import pytest
+
+from training import UserError
+from training.data import tfds
+from training.data.text import sentences
+from training.data.text.sentences import Example, Headings
+
+CLEAN = [Example(('a "good", film',), "1"), Example(("café",), "0")]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(content, name="data.csv", encoding="utf-8", **headings):
+        (tmp_path / name).write_bytes(content.encode(encoding))
+        return sentences.load(str(tmp_path / name), Headings(**headings))
+
+    return write_and_load
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'text,label\n"a ""good"", film",1\ncafé,0\n'),
+        ("a.csv", 'Reviews of May;\r\n;\r\nLABEL;Sentence\r\n1;"a ""good"", film"\r\n;\r\n0;café\r\n2;Total\r\n'),
+        ("a.tsv", 'sentence\tlabel\na "good", film \t1\ncafé\t0\n'),
+        ("a.tsv", 'gj04\t1\t\ta "good", film\ngj04\t0\t*\tcafé\n'),
+        ("a.jsonl", '{"text": "a \\"good\\", film", "label": 1, "tags": []}\n\n{"label": "0", "text": "café"}\n'),
+        ("a.json", json.dumps([{"Text": texts[0], "label": int(label)} for texts, label in CLEAN], indent=1)),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_layouts_read_alike(name, text, encoding, load):
+    assert load(text, name, encoding).train == CLEAN
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "sentence1\tsentence2\tgold_label\tlabel1",
+        "question1\tquestion2\tis_duplicate\tid",
+        "question\tsentence\tlabel\tindex",
+        "#1 String\t#2 String\tQuality\t#1 ID",
+    ],
+)
+def test_glues_pairs(header, load):
+    assert load(f'{header}\n"one\ttwo"\tyes\t7\n', "a.tsv").train == [Example(('"one', 'two"'), "yes")]
+
+
+def test_named_columns_long_cells_and_newlines(load):
+    text = "line\n" * 40_000 + "end"
+    corpus = load(f'body,reply,stars\n"{text}",ok,5\n', text="body", pair="reply", label="Stars")
+    assert corpus.train == [Example((text, "ok"), "5")]
+
+
+def test_a_folder_holds_out_its_dev_set_or_else_a_share(load, tmp_path):
+    load("sentence\tlabel\n" + "".join(f"text {i}\t{i % 11}\n" for i in range(110)), "train.tsv")
+    (tmp_path / "test.tsv").write_text("index\tsentence\n0\tunlabelled\n")
+    corpus = sentences.for_training(sentences.load(str(tmp_path), Headings()), 0.2, seed=0)
+    assert corpus.class_names == [str(number) for number in range(11)]
+    assert sorted(int(example.label) for example in corpus.held_out) == sorted([*range(11)] * 2)
+    assert not {*corpus.train} & {*corpus.held_out}
+    load("sentence\tlabel\nnew\t3\n", "dev.tsv")
+    assert sentences.load(str(tmp_path), Headings()).held_out == [Example(("new",), "3")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "text,review,label\na,b,1\n", "could each be the text column"),
+        ("a.csv", "body,label\na,1\n", "no text column.*--text-column"),
+        ("a.csv", "text,label\na,Good\nb,good\n", "Spell them alike"),
+        ("a.csv", "text,label\na,1\nb,1\n", "only the class '1'"),
+        ("a.csv", "text,label\n" + "".join(f"t,{i / 8}\n" for i in range(20)), "not scores"),
+        ("a.csv", "text,label,split\na,1,train\nb,2,train\nc,3,dev\n", "the class '3', which is not among"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "lab', "line 2 is not JSON"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "line 2: 'label' is empty"),
+        ("a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: 'label' holds several values"),
+        ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: 'label' is empty"),
+        ("a.jsonl", "7\n", "line 1 is not an object"),
+    ],
+)
+def test_what_cannot_be_used_is_explained(name, text, message, load):
+    with pytest.raises(UserError, match=message):
+        sentences.for_training(load(text, name), 0.1, 0)
+
+
+def test_a_name_in_tensorflow_datasets(tmp_path, monkeypatch):
+    """The library's own builder for GLUE's RTE, on files of that layout."""
+    library = tfds.library()
+    monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(tmp_path / "prepared"))
+    (tmp_path / "RTE").mkdir()
+    for split in ("train", "dev", "test"):
+        rows = f"index\tsentence1\tsentence2\tlabel\n0\t{split} one\ttwo\tnot_entailment\n"
+        (tmp_path / "RTE" / f"{split}.tsv").write_text(rows)
+    monkeypatch.setattr(library.download.DownloadManager, "download_and_extract", lambda *_: tmp_path)
+    corpus = sentences.load("glue/rte", Headings())
+    assert corpus.train == [Example(("train one", "two"), "not_entailment")]
+    assert corpus.held_out == [Example(("dev one", "two"), "not_entailment")]

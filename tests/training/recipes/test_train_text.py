@@ -1,0 +1,117 @@
+"""`zoo train text` from end to end."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import training
+import zoo
+from tests import pretrained_bert
+from tests.manual import run_examples
+from training import Run, UserError, cli
+from training.data.text import buckets
+
+
+@pytest.fixture(scope="module")
+def given(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+    rows = [
+        f"{word} {'film ' * count},{label}" for word, label in (("good", "=up"), ("bad", "down")) for count in range(10)
+    ]
+    (folder / "data.csv").write_text("\n".join(["text,label", *rows]))
+    steps = {"batch_size": 6, "epochs": 12, "learning_rate": 0.05, "validation": 0.2}
+    return {"data": folder / "data.csv", "weights": pretrained_bert.write(folder / "bert"), **steps}
+
+
+@pytest.fixture(scope="module")
+def run(given, tmp_path_factory):
+    """Its pretrained folder is gone, so that all else must work from the run's own."""
+    run, weights = Run(tmp_path_factory.mktemp("run")), tmp_path_factory.mktemp("borrowed") / "bert"
+    training.train("text", out=run.folder, **given | {"weights": shutil.copytree(given["weights"], weights)})
+    shutil.rmtree(weights)
+    return run
+
+
+def test_it_learns_and_evaluates(run):
+    report = training.evaluate(run.folder)
+    assert (report["test_accuracy"], report["examples"]) == (1, 4)
+    assert report["test_loss"] == pytest.approx(run.metrics()[-1]["test_loss"], rel=1e-4)
+
+
+def test_a_resumed_run_equals_an_uninterrupted_one(given, run, tmp_path):
+    training.train("text", out=tmp_path, max_steps=4, **given)
+    training.train("text", out=tmp_path, resume=True, max_steps=9)
+    assert Run(tmp_path).steps() == run.steps()[:9]
+
+
+def test_predict_takes_sentences_lines_and_tables(run, tmp_path, capsys):
+    (tmp_path / "lines.txt").write_text("bad film\n\ngood\n", encoding="utf-16")
+    (tmp_path / "table.tsv").write_text("index\tsentence\n0\tbad\n")
+    long = "=good" + " film" * 999
+    assert cli.main(["predict", str(run.folder), long, *map(str, sorted(tmp_path.iterdir()))]) == 0
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [row["text"] for row in rows] == [f"'{long}", "bad film", "good", "bad"]
+    assert [row["label"] for row in rows[1:]] == ["down", "'=up", "down"]
+    with pytest.raises(UserError, match=r"missing\.csv is not a file"):
+        training.predict(run.folder, "missing.csv")
+    with pytest.raises(UserError, match="classifies single sentences"):
+        training.predict(run.folder, "good\tbad")
+
+
+def test_export_has_the_tokenizer_beside_it(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    training.export(run.folder, out="saved_model")
+    served = run_examples("docs/text.md", {"A lovely film.": "good film"}, tf=tf, zoo=zoo)["result"]
+    (expected,) = training.predict(run.folder, "good film")
+    assert served["label"].numpy().tolist() == [b"=up"]
+    assert served["probabilities"].numpy().max() == pytest.approx(expected["probability"], rel=1e-4)
+
+
+def test_buckets_hold_every_example_in_a_few_lengths(given):
+    tokenizer = zoo.tokenizer(given["weights"])
+    encodings = tokenizer.encode(["a " * count for count in range(50)])
+    lengths = buckets.lengths_for(max(map(len, encodings)), tokenizer.max_length)
+    assert lengths == [16, 24, 40]
+    batches = buckets.Buckets(tokenizer, encodings, range(50), lengths, 4)
+    assert sorted(np.concatenate([labels for _, labels in batches.in_order()])) == list(range(50))
+    epoch = [batches.at(0, step) for step in range(batches.batch_count)]
+    assert set(np.concatenate([labels for _, labels in epoch])) == set(range(50))
+    assert {inputs["token_ids"].shape for inputs, _ in epoch} == {(4, length) for length in lengths}
+    for inputs, labels in epoch:
+        assert inputs["padding_mask"].sum(axis=1).tolist() == np.minimum(labels + 2, 40).tolist()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "resnet50"}, "--model must be one of"),
+        ({"length": 99}, "from 3 to 40"),
+        ({"data": None}, "Give --data"),
+    ],
+)
+def test_bad_settings_are_explained(changes, message, given, tmp_path):
+    with pytest.raises(UserError, match=message):
+        training.train("text", out=tmp_path, **given | changes)
+
+
+@pytest.mark.slow
+def test_max_batch_takes_a_length(capsys):
+    def largest(length):
+        words = ["max-batch", "bert_tiny", "--length", str(length), "--memory", "256MiB", "--no-confirm", "--json"]
+        assert cli.main(words) == 0
+        return json.loads(capsys.readouterr().out)["batch_size"]
+
+    assert largest(64) > 4 * largest(600) > 0
+
+
+@pytest.mark.slow
+def test_pairs_train_in_tiles_under_xla_in_bfloat16(given, tmp_path):
+    rows = [f"a\t{word}{' film' * count}\t{word}" for word in ("good", "bad") for count in range(10)]
+    (tmp_path / "pairs.tsv").write_text("\n".join(["sentence1\tsentence2\tlabel", *rows]))
+    changes = {"data": tmp_path / "pairs.tsv", "checkpoint": "memory", "xla": "on", "precision": "bfloat16"}
+    training.train("text", out=tmp_path / "run", **given | changes | {"learning_rate": 0.02, "epochs": 30})
+    assert [row["label"] for row in training.predict(tmp_path / "run", "a\tgood film", "a\tbad")] == ["good", "bad"]

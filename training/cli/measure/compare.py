@@ -1,0 +1,106 @@
+"""`zoo compare`."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+
+import zoo
+from training.cli.measure import chart, subject
+from training.cli.measure.commands import Compare
+from training.errors import UserError
+from training.flags import POLICIES
+from training.output import console, print_json
+from training.recipes.common import runtime
+from zoo.backend import allocator
+from zoo.memory import machine
+from zoo.memory.comparison import Comparison, Row
+from zoo.recompute import samples
+from zoo.units import format_bytes
+
+_BUDGETS = 4  # that --plot tries, between the lowest peak and the highest
+
+
+def run(flags: Compare) -> None:
+    # With a cap, a step that is too large raises an error. Without one, the system kills the process.
+    allocator.set_cap(machine.free_host_memory())
+    if flags.plot is not None:
+        chart.check_path(flags.plot)
+    memory, xla = subject.memory_of(flags) or machine.free_memory(), runtime.uses_xla(flags.xla)
+    with subject.explained():
+        model, shape = subject.model_and_shape(flags)
+        comparison = Comparison(model, flags.batch_size, input_shape=shape, xla=xla)
+        rows: dict[str, Row] = {}
+        for name, policy in POLICIES.items():
+            console.print(f"Measuring checkpoint {name}.")
+            rows[name] = comparison.measure(policy, memory)
+        budgets = {} if flags.plot is None else _sweep(comparison, rows, flags.batch_size, shape, xla)
+
+    setting: dict[str, Any] = {
+        "model": flags.model,
+        "input_shapes": [x.shape[1:] for x in keras.tree.flatten(samples.inputs_for(model, 1, shape))],
+        "batch_size": flags.batch_size,
+        "precision": model.compute_dtype,
+        "xla": xla,
+    }
+    where = machine.Machine.current()
+    if flags.json:
+        policies = [{"policy": name, **_plain_data(row)} for name, row in (rows | budgets).items()]
+        print_json({**setting, "memory_bytes": memory, "machine": dataclasses.asdict(where), "policies": policies})
+    else:
+        print(f"{_title(**setting)}\n\n{_table(rows | budgets, memory)}\n")
+        print("One forward and backward pass. The largest batch allows for Adam; `zoo max-batch` confirms one.")
+        print(f"Measured on {where}.")
+    if all(row.peak_bytes is None for row in rows.values()):
+        raise UserError("Every policy ran out of memory. Try a smaller --batch-size or --image-size.")
+    if flags.plot is not None:
+        chart.draw(rows, budgets, f"{_title(**setting)}\n{where}").savefig(flags.plot)
+        console.print(f"Wrote {flags.plot}.")
+
+
+def _sweep(comparison: Comparison, rows: dict[str, Row], batch_size: int, shape: Any, xla: bool) -> dict[str, Row]:
+    # A budget leaves room for Adam unless told otherwise, and these steps have no optimizer state.
+    step: dict[str, Any] = {"input_shape": shape, "xla": xla, "optimizer": "sgd"}
+    peaks = [row.peak_bytes for row in rows.values() if row.peak_bytes is not None]
+    amounts = np.geomspace(min(peaks), max(peaks), _BUDGETS + 2)[1:-1].tolist() if peaks else []
+    found = {}
+    for name, amount in {f"budget {format_bytes(amount)}": int(amount) for amount in amounts}.items():
+        console.print(f"Measuring a {name}.")
+        try:
+            found[name] = comparison.measure(zoo.Budget(amount, batch_size=batch_size, **step))
+        except zoo.BudgetError as error:
+            console.print(f"No plan fits it: the smallest budget is {format_bytes(error.smallest)}.")
+    return found
+
+
+def _plain_data(row: Row) -> dict[str, Any]:
+    return {"out_of_memory": row.peak_bytes is None, **dataclasses.asdict(row)}
+
+
+def _title(model: str, input_shapes: list[tuple[int, ...]], batch_size: int, precision: str, xla: bool) -> str:
+    shapes = " and ".join("×".join(map(str, shape)) or "1" for shape in dict.fromkeys(input_shapes))
+    return f"{model} on {shapes}, batch {batch_size}, {precision}, XLA {'on' if xla else 'off'}"
+
+
+def _table(rows: dict[str, Row], memory: int) -> str:
+    header = ["checkpoint", "peak", "", "step", "", "gradient error", f"largest batch in {format_bytes(memory)}"]
+    lines = [header, *([name, *_cells(row, rows["false"])] for name, row in rows.items())]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip() for name, *cells in lines
+    )
+
+
+def _cells(row: Row, plain: Row) -> list[str]:
+    largest = "" if row.max_batch_size is None else f"{row.max_batch_size:,}"
+    if row.peak_bytes is None or row.step_seconds is None:
+        return ["out of memory", "", "", "", "", largest]
+    return [
+        format_bytes(row.peak_bytes),
+        f"{row.peak_bytes / plain.peak_bytes:.2f}×" if plain.peak_bytes else "",
+        f"{row.step_seconds:.3g} s",
+        f"{row.step_seconds / plain.step_seconds:.2f}×" if plain.step_seconds else "",
+        "" if row.gradient_error is None else f"{row.gradient_error:.1e}" if row.gradient_error else "0",
+        largest,
+    ]

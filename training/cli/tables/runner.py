@@ -1,0 +1,98 @@
+"""`zoo tables`: the cheap work for all cells first, with the files rewritten after each piece of it."""
+
+import dataclasses
+import functools
+import gc
+from collections.abc import Callable, Sequence
+from typing import get_args
+
+from training.cli.measure.subject import explained
+from training.cli.tables import cells, measure, pages
+from training.cli.tables.cases import SUBJECTS
+from training.cli.tables.cells import PREDICTED, Cell, Key
+from training.cli.tables.command import Tables
+from training.errors import UserError
+from training.flags import Precision
+from training.output import console, print_json
+from training.run import replacing
+from zoo.backend import allocator
+from zoo.memory import machine
+from zoo.units import format_bytes, parse_bytes
+
+_BY_NAME = {subject.name: subject for subject in SUBJECTS}
+
+
+def run(flags: Tables) -> None:
+    with explained():
+        memory, chosen = parse_bytes(flags.memory), _chosen(flags)
+    where, amount = machine.Machine.current(), f"{memory / 2**30:g}GiB" if memory >= 2**30 else f"{memory / 2**20:g}MiB"
+    stem = flags.out / f"tables-{amount}-{where.device.lower()}"
+    table, page, plot = (stem.with_name(f"{stem.name}.{suffix}") for suffix in ("csv", "md", "png"))
+    flags.out.mkdir(parents=True, exist_ok=True)
+    found = cells.read(table)
+
+    def fill(doing: str, keys: Sequence[Key], work: Callable[[Key], Cell]) -> None:
+        for number, key in enumerate(keys, 1):
+            console.print(f"{doing} {number} of {len(keys)}: {', '.join(key)}")
+            gc.collect()
+            with explained():
+                found[key] = work(key)
+            write()
+
+    def write() -> None:
+        cells.write(table, [found[key] for key in _chosen(Tables()) if key in found])
+        with replacing(page) as path:
+            path.write_text(pages.markdown(found, amount, plot.name), encoding="utf-8")
+        with replacing(plot) as path:
+            pages.plot(found, amount).savefig(path)
+
+    def predict(key: Key) -> Cell:
+        """Starting from the size of the row's most similar cell, since some networks take long to build."""
+        row = [cell for cell in found.values() if cell.subject == key[0]]
+        near = next((cell for cell in reversed(row) if cell.policy == key[1]), row[-1] if row else None)
+        return measure.predicted(_BY_NAME[key[0]], key[1], key[2], memory, near.largest if near else 0)
+
+    stale = [key for key in chosen if flags.fresh or key not in found or found[key].device != str(where)]
+    fill("Predicting", stale, predict)
+    runs = [key for key in chosen if found[key].basis == PREDICTED and found[key].largest and _is_run(key, flags)]
+    if runs and memory > (free := machine.free_memory()):
+        console.print(f"Note: this device has {format_bytes(free)} to spare, so all sizes stay predictions.")
+        runs = []
+    if flags.times and not flags.quick:
+        untimed = [key for key in chosen if not found[key].step_seconds and found[key].largest]
+        small = [key for key in untimed if (key not in runs if allocator.on_gpu() else key[2] == "float32")]
+        small.sort(key=lambda key: (_BY_NAME[key[0]].small.model, key[2], key[1]))  # these can share a trace
+        fill("Timing", small, lambda key: measure.timed(_BY_NAME[key[0]], found[key]))
+    confirm = functools.partial(measure.confirmed, memory=memory, log=console.print)
+    fill("Confirming", runs, lambda key: confirm(_BY_NAME[key[0]], found[key]))
+    write()
+    if flags.json:
+        print_json([dataclasses.asdict(found[key]) for key in chosen])
+    else:
+        print(f"Wrote {table}, {page} and {plot}.")
+
+
+def _chosen(flags: Tables) -> list[Key]:
+    precisions = [flags.precision] if flags.precision else ["float32"] if flags.quick else get_args(Precision)
+    keys = [
+        (subject.name, policy, precision)
+        for precision in precisions
+        for subject in SUBJECTS
+        for policy in subject.policies
+        if flags.only or not (flags.quick and subject.table == "depth")
+    ]
+    for pattern in flags.only:
+        if not any(_matches(key, pattern) for key in keys):
+            raise UserError(f"--only {pattern} matches no cell. The rows are: {', '.join(_BY_NAME)}.")
+    return [key for key in keys if not flags.only or any(_matches(key, pattern) for pattern in flags.only)]
+
+
+def _matches(key: Key, pattern: str) -> bool:
+    name, _, policy = pattern.lower().partition(":")
+    return (key[0] == name if name in _BY_NAME else key[0].startswith(name)) and policy in ("", key[1])
+
+
+def _is_run(key: Key, flags: Tables) -> bool:
+    if flags.quick or flags.confirm == "none":
+        return False
+    return flags.confirm == "all" or allocator.on_gpu() or (key[2] == "float32" and key[1] in _BY_NAME[key[0]].headline)

@@ -1,0 +1,122 @@
+"""Two unpaired sets of images, A and B: listing them, and batches of crops."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from training.data import tfds, threads
+from training.data.batches import AUGMENTATION, ORDER, Share
+from training.data.images import images, validation
+from training.data.images.contrast import Contrast
+from training.data.images.labelled import Item
+from training.data.labels import SPLITS, held_out_split
+from training.errors import UserError
+from training.output import console
+
+DOMAINS = "AB"
+_LAYOUT = "a folder that holds trainA and trainB, and perhaps testA and testB"
+
+
+def load(data: str | None) -> validation.Dataset:
+    """Every image of the folder or tensorflow-datasets name `data`, checked, and labelled with its domain."""
+    if data is None:
+        raise UserError(f"Give --data {_LAYOUT}; or a tensorflow-datasets name, such as cycle_gan/horse2zebra.")
+    root = Path(data).expanduser()
+    if not root.exists() and tfds.is_name(data):
+        root = tfds.as_domain_folders(data)
+    if not root.is_dir():
+        raise UserError(f"{data} is neither a folder nor a name in tensorflow-datasets. Give --data {_LAYOUT}.")
+    splits: dict[str, list[Item]] = collections.defaultdict(list)
+    places, others = set(), []
+    for path in images.images_in(root):
+        if found := _place(path.relative_to(root).parts[:-1]):
+            places.add(found)
+            splits[found[1]].append(Item(found[2], path))
+        else:
+            others.append(path)
+    if len(sets := sorted({inside for inside, _, _ in places})) > 1:
+        raise UserError(f"{root} holds several data sets, such as {sets[0] or '.'} and {sets[1]}. Give --data one.")
+    for domain in DOMAINS:
+        if not any(item.label == domain for item in splits.get("train", ())):
+            raise UserError(f"{root} has no images in train{domain}. Give --data {_LAYOUT}.")
+    if others:
+        console.print(f"Skipping {len(others)} of the images as in neither domain, such as {others[0]}.")
+    train, held_out = sorted(splits["train"]), sorted(splits.get(held_out_split(splits), []))
+    files = validation.inspect([*train, *held_out], Contrast())
+    return validation.Dataset(files[: len(train)], files[len(train) :])
+
+
+def _place(folders: Sequence[str]) -> tuple[str, str, str] | None:
+    """The folder of the data set, the split and the domain; from trainA, train_a or train/A at any depth."""
+    for at in range(len(folders)):
+        for name in (folders[at], "/".join(folders[at : at + 2])):
+            if (match := re.fullmatch(r"([a-z]+?)[-_ /]?([ab])", name.lower())) and match[1] in SPLITS:
+                return "/".join(folders[:at]), SPLITS[match[1]], match[2].upper()
+    return None
+
+
+def paths_of(files: Sequence[validation.File], domain: str) -> list[Path]:
+    return [file.item.path for file in files if file.item.label == domain]
+
+
+@dataclasses.dataclass(frozen=True)
+class Cropper:
+    """Resizes a file to `load_size`, or if that is "native" only as far as a crop needs, and crops it."""
+
+    load_size: list[int] | str
+    crop_size: list[int]
+
+    def __call__(self, path: Path, where: Sequence[float] = (0.5, 0.5)) -> np.ndarray:
+        """`where` goes from 0 to 1, down and across."""
+        pixels = images.read(path, Contrast()).pixels
+        if isinstance(size := self.load_size, str):
+            growth = max(1, *np.divide(self.crop_size, pixels.shape[:2]))
+            size = [round(side * growth) for side in pixels.shape[:2]]
+        pixels = np.asarray(Image.fromarray(pixels).resize((size[1], size[0]), Image.Resampling.BICUBIC))
+        top, left = ((np.subtract(size, self.crop_size) + 1) * where).astype(int)
+        return pixels[top : top + self.crop_size[0], left : left + self.crop_size[1]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """Each domain is gone through in a random order, and again in another when it ends: the pairs are never fixed."""
+
+    paths: Sequence[Sequence[Path]]  # for each domain
+    crop: Cropper
+    batch_size: int
+    share: Share
+    seed: int
+    flip_axes: Sequence[int]
+
+    def from_step(self, first: int) -> Iterator[list[np.ndarray]]:
+        """A batch of each domain for this step and each later one. They depend on the step alone."""
+        rows = self.share.rows(self.batch_size)
+        wanted = (
+            (domain, step * self.batch_size + int(row))
+            for step in itertools.count(first)
+            for domain in range(len(self.paths))
+            for row in rows
+        )
+        loaded = threads.map_ahead(self._image, wanted)
+        while True:
+            yield [np.stack(list(itertools.islice(loaded, len(rows)))) for _ in self.paths]
+
+    def _image(self, place: tuple[int, int]) -> np.ndarray:
+        domain, position = place
+        lap, index = divmod(position, len(self.paths[domain]))
+        path = self.paths[domain][_order(len(self.paths[domain]), self.seed, domain, lap)[index]]
+        *where, vertical, horizontal = np.random.default_rng([self.seed, AUGMENTATION, domain, position]).random(4)
+        axes = tuple(axis for axis in self.flip_axes if (vertical, horizontal)[axis] < 0.5)
+        return np.flip(self.crop(path, where), axes)
+
+
+@functools.lru_cache(maxsize=4)
+def _order(count: int, seed: int, domain: int, lap: int) -> np.ndarray:
+    return np.random.default_rng([seed, ORDER, domain, lap]).permutation(count)

@@ -1,0 +1,1 @@
+"""Labelled text, and batches of its tokens."""

@@ -1,0 +1,90 @@
+"""The way from an image to a model's input. Training, `predict` and `export` all take it, from config.json."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import tensorflow as tf
+
+from training.data.images import images
+from training.data.images.contrast import Contrast
+from training.data.images.shapes import padded
+
+Channels = Literal["rgb", "bgr", "gray"]
+
+_LUMA = (0.299, 0.587, 0.114)
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """Its fields are plain data, stored under their own names in the run's `resolved`."""
+
+    mean: list[float]
+    std: list[float]
+    """Of 0-255 pixels, in the order of `channels`."""
+    shapes: list[list[int]]
+    """The (height, width) that the model was trained on, smallest first."""
+    channels: Channels = "rgb"
+    resize: bool = True
+    """Whether images are resized to the one shape, or padded to the first that holds them."""
+    contrast: Contrast = dataclasses.field(default_factory=Contrast)
+
+    @classmethod
+    def of(cls, resolved: Mapping[str, Any]) -> Self:
+        stored = {field.name: resolved[field.name] for field in dataclasses.fields(cls)}
+        stored["contrast"] = Contrast(**resolved["contrast"])
+        return cls(**stored)
+
+    def load(self, path: Path) -> np.ndarray:
+        """A file as uint8 RGB of its final size."""
+        pixels = images.read(path, self.contrast).pixels
+        if list(pixels.shape[:2]) in self.shapes:
+            return pixels
+        with tf.device("CPU"):  # the GPU's memory is the step's
+            return self.fit(tf.constant(pixels[None]))[0].numpy()
+
+    def shapes_of(self, sizes: np.ndarray) -> np.ndarray:
+        """The (height, width) that `fit` gives to images of each of these sizes."""
+        if self.resize:
+            return np.broadcast_to(self.shapes[0], sizes.shape)
+        return padded(sizes, self.shapes)
+
+    def stretch(self, values: Any) -> Any:
+        """`Contrast.to_bytes` for a batch of finite float32 tensors, gray or RGB."""
+        if self.contrast.levels:
+            black, white = map(float, self.contrast.levels)
+        else:
+            ordered = tf.sort(tf.reshape(values, [tf.shape(values)[0], 1, 1, -1]))
+            beyond = tf.cast(tf.cast(tf.shape(ordered)[-1], tf.float64) * self.contrast.clipped, tf.int32)
+            black, white = ordered[..., beyond, None], ordered[..., -1 - beyond, None]
+            even = tf.equal(black, white)
+            black, white = tf.where(even, ordered[..., :1], black), tf.where(even, ordered[..., -1:], white)
+        scaled = _to_bytes(tf.math.divide_no_nan(values - black, white - black) * 255)
+        return scaled + tf.zeros([3], tf.uint8)
+
+    def fit(self, pixels: Any) -> Any:
+        """A batch of uint8 RGB images at its final size."""
+        if self.resize:
+            return _to_bytes(tf.image.resize(pixels, self.shapes[0], antialias=True))
+        size = tf.shape(pixels)[1:3]
+        candidates = tf.concat([self.shapes, [size]], axis=0)
+        spare = tf.boolean_mask(candidates, tf.reduce_all(candidates >= size, axis=1))[0] - size
+        margins = tf.pad(tf.stack([spare // 2, spare - spare // 2], axis=1), [[1, 1], [0, 0]])
+        fill = np.broadcast_to(np.clip(np.rint(self.mean), 0, 255), 3)[:: -1 if self.channels == "bgr" else 1]
+        fill = tf.constant(fill.astype(np.uint8))
+        return tf.ensure_shape(tf.pad(pixels - fill, margins) + fill, [None, None, None, 3])  # uint8 wraps and unwraps
+
+    def standardize(self, pixels: Any) -> Any:
+        """The model's input, from a batch of RGB images."""
+        values = tf.cast(pixels, tf.float32)
+        if self.channels == "bgr":
+            values = tf.reverse(values, [-1])
+        elif self.channels == "gray":
+            values = tf.reduce_sum(values * _LUMA, axis=-1, keepdims=True)
+        return (values - self.mean) / self.std
+
+
+def _to_bytes(values: Any) -> Any:
+    return tf.cast(tf.round(tf.clip_by_value(values, 0, 255)), tf.uint8)

@@ -1,0 +1,48 @@
+"""`predict` and `export` for any run of an image classifier."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from training.data.images import images
+from training.errors import UserError
+from training.recipes.common import classifier, runtime
+from training.recipes.common.preprocessing import Preprocessing
+
+
+def predict(
+    model: keras.Model, preprocessing: Preprocessing, class_names: Sequence[str], inputs: Sequence[str]
+) -> list[dict[str, Any]]:
+    # An image that no shape holds keeps its size, and must not cost a trace.
+    signature = None if preprocessing.resize else [tf.TensorSpec([1, None, None, 3], tf.uint8)]
+    logits, rows = classifier.logits_of(model, preprocessing.standardize), []
+    infer = tf.function(logits, input_signature=signature, autograph=False)
+    for path in images.find([Path(given).expanduser() for given in inputs]):
+        row: dict[str, Any] = {"path": str(path), "label": None, "probability": None, "error": None}
+        try:
+            with runtime.explaining_memory(f"{path} is too large for this device. Crop it, or leave it out."):
+                probabilities = tf.nn.softmax(infer(preprocessing.load(path)[None]))[0].numpy()
+            row.update(label=class_names[probabilities.argmax()], probability=float(probabilities.max()))
+        except UserError as error:  # one bad file must not cost the other results
+            row["error"] = str(error)
+        rows.append(row)
+    return rows
+
+
+def export(model: keras.Model, preprocessing: Preprocessing, class_names: Sequence[str], target: Path) -> None:
+    def serve(images: Any) -> dict[str, Any]:
+        inputs = preprocessing.standardize(preprocessing.fit(images))
+        logits = tf.cast(model(inputs, training=False), tf.float32)
+        return {"label": tf.gather(list(class_names), tf.argmax(logits, -1)), "probabilities": tf.nn.softmax(logits)}
+
+    def serve_levels(levels: Any) -> dict[str, Any]:
+        return serve(tf.ensure_shape(preprocessing.stretch(levels), [None, None, None, 3]))
+
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("serve", serve, [tf.TensorSpec([None, None, None, 3], tf.uint8, "images")])
+    archive.add_endpoint("serve_levels", serve_levels, [tf.TensorSpec([None] * 4, tf.float32, "levels")])
+    archive.write_out(str(target), verbose=False)

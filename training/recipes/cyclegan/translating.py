@@ -1,0 +1,99 @@
+"""`predict` and `export` for a CycleGAN run."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import keras
+import tensorflow as tf
+from PIL import Image
+
+import zoo
+from training.data.images import images
+from training.data.images.contrast import Contrast
+from training.errors import UserError
+from training.flags import Direction
+from training.recipes.common import runtime
+from training.run import Run, replacing
+from training.settings import CycleGan
+from zoo.memory import machine
+from zoo.models.cyclegan.translation import host_bytes
+from zoo.units import format_bytes
+
+DIRECTIONS: tuple[str, ...] = get_args(Direction)
+
+
+def generator(gan: Any, direction: str) -> keras.Model:
+    return gan.generator_ab if direction[0] == "A" else gan.generator_ba
+
+
+def to_floats(pixels: Any) -> Any:
+    return tf.cast(pixels, tf.float32) / 127.5 - 1
+
+
+def to_bytes(values: Any) -> Any:
+    return tf.cast(tf.round((values + 1) * 127.5), tf.uint8)
+
+
+def predict(
+    run: Run, inputs: Sequence[str], direction: str | None = None, out: Path | None = None
+) -> list[dict[str, Any]]:
+    """Write each image's translation as a PNG file of the same size, under a name that is not taken."""
+    direction = direction or _own_direction(run)
+    if direction not in DIRECTIONS:
+        raise UserError(f"--direction must be AtoB or BtoA, not {direction!r}.")
+    folder = run.folder / "translations" / direction if out is None else out
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. Give --out a folder for the translations.")
+    paths = images.find([Path(given).expanduser() for given in inputs])
+    model, rows = generator(runtime.load_model(run), direction), []
+    for path in paths:
+        row: dict[str, Any] = {"path": str(path), "translation": None, "error": None}
+        try:
+            picture = _translated(model, path)
+            folder.mkdir(parents=True, exist_ok=True)
+            names = (f"{path.stem}{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
+            target = next(folder / name for name in names if not (folder / name).exists())
+            with replacing(target) as partial:
+                picture.save(partial)
+            row["translation"] = str(target)
+        except UserError as error:  # one bad file must not cost the other results
+            row["error"] = str(error)
+        rows.append(row)
+    return rows
+
+
+def _translated(model: keras.Model, path: Path) -> Image.Image:
+    pixels = images.read(path, Contrast()).pixels
+    needed, free = host_bytes(model, pixels.shape[0] * pixels.shape[1]), machine.free_host_memory()
+    if needed > free:
+        raise UserError(f"{path} needs {format_bytes(needed)} of host memory, and {format_bytes(free)} is free.")
+    with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
+        with tf.device("CPU"):
+            image = to_floats(pixels).numpy()
+        translation = zoo.translate(model, image)
+        with tf.device("CPU"):
+            return Image.fromarray(to_bytes(translation).numpy())
+
+
+def export(run: Run, target: Path) -> None:
+    gan = runtime.load_model(run)
+
+    def serve(direction: str, images: Any) -> dict[str, Any]:
+        return {"translations": to_bytes(generator(gan, direction)(to_floats(images), training=False))}
+
+    archive = keras.export.ExportArchive()
+    for direction in DIRECTIONS:
+        archive.track(generator(gan, direction))
+    for name, direction in {"serve": _own_direction(run), "a_to_b": "AtoB", "b_to_a": "BtoA"}.items():
+        signature = [tf.TensorSpec([None, None, None, 3], tf.uint8, "images")]
+        archive.add_endpoint(name, tf.function(functools.partial(serve, direction)), signature)
+    archive.write_out(str(target), verbose=False)
+
+
+def _own_direction(run: Run) -> str:
+    settings = run.config().settings
+    assert isinstance(settings, CycleGan)
+    return settings.direction

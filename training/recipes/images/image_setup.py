@@ -1,0 +1,128 @@
+"""What `zoo train images` works out when a run begins, and the model that follows from it."""
+
+import dataclasses
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from training.cluster import ALONE, Team
+from training.data.images import shapes, validation
+from training.data.images.contrast import Contrast
+from training.errors import UserError
+from training.output import console
+from training.recipes.common import runtime
+from training.recipes.common.preprocessing import Preprocessing
+from training.recipes.common.schedule import adam_scale
+from training.recipes.images import networks
+from training.settings import Images
+from zoo.blocks.layers import freeze_norms
+from zoo.recompute.adapters import batch_norms
+
+SIDE = 224
+BATCH_SIZE, BATCH_PIXELS = 16, 2**22  # the default batch has at most this many images, and pixels
+SMALL_BATCH = 16  # the statistics of fewer images are noisier than those that pretrained weights bring
+SCRATCH_RATE, MAX_FINE_TUNING_RATE = 1e-3, 3e-3  # peak rates, for 16 images a step
+
+
+def prepare(
+    settings: Images, data: validation.Dataset, resolved: dict[str, Any] | None, xla: bool, team: Team = ALONE
+) -> tuple[keras.Model, dict[str, Any]]:
+    """The model to train, and the run's `resolved`: the one given, or a new one."""
+    wanted = settings.image_size or [SIDE, SIDE]
+    sizes = np.array([file.size for file in (*data.train, *data.held_out)])
+    all_shapes = shapes.covering(sizes) if isinstance(wanted, str) else [wanted]
+    keras.utils.set_random_seed(settings.seed)
+    size = (None, None) if isinstance(wanted, str) else (wanted[0], wanted[1])
+    model = networks.create(settings, size, len(data.class_names))
+    if settings.image_size is None and None not in model.input_shape[1:3]:
+        all_shapes = [list(model.input_shape[1:3])]
+    runtime.synchronize(model, settings, team)
+    step = _step(settings, model, (resolved["shapes"] if resolved else all_shapes)[-1], xla, team)
+
+    if resolved is None:
+        _check_shapes(settings, model, all_shapes, sizes)
+        preprocessing = Preprocessing(
+            **networks.input_scale(settings, model),
+            shapes=all_shapes,
+            resize=not isinstance(wanted, str),
+            contrast=Contrast(settings.levels),
+        )
+        resolved = {
+            **_step_settings(settings, model, step, len(data.train)),
+            "class_names": data.class_names,
+            **dataclasses.asdict(preprocessing),
+            "data_sha256": data.digest(),
+        }
+    if resolved["freeze_norm"]:  # nothing is ever thawed: a file's own frozen layers stay so
+        freeze_norms(model)
+    if not model.trainable_weights:
+        raise UserError(f"Every layer of {settings.model} is frozen. Save it again with some of them trainable.")
+    tiled = runtime.streamed(model, settings.tile)  # first, so that a budget counts on the tiles
+    return runtime.with_policy(tiled, settings.checkpoint, resolved["batch_size"], step), resolved
+
+
+def optimizer(settings: Images, **options: Any) -> keras.Optimizer:
+    return runtime.adamw(settings.precision, **options)
+
+
+def _step_settings(settings: Images, model: keras.Model, step: runtime.Step, images: int) -> dict[str, Any]:
+    pretrained = networks.is_pretrained(settings, model)
+    each = min(max(BATCH_PIXELS // math.prod(step.input_shape[:2]), 1), BATCH_SIZE)
+    size = settings.batch_size or min(each * step.team.size, images)
+    frozen = settings.freeze_norm
+    if frozen is None:
+        apart = 1 if settings.sync_norm else step.team.size
+        small = size == "max" or min(size, images) / apart < SMALL_BATCH  # the search needs this before it has a size
+        frozen = bool(pretrained and (small or settings.tile) and batch_norms(model))
+        if frozen:
+            reason = "--tile needs that" if settings.tile else f"the batch {'may be' if size == 'max' else 'is'} small"
+            console.print(f"Batch norm is frozen at its pretrained statistics, since {reason} (see --freeze-norm).")
+    searched = model
+    if size == "max":
+        searched = runtime.streamed(freeze_norms(model) if frozen else model, settings.tile)
+    size = runtime.batch_size(size, searched, settings.checkpoint, step, images)
+
+    rate = _fine_tuning_rate(model, frozen) if pretrained else SCRATCH_RATE
+    scale = adam_scale(min(size * settings.accumulate, images) / BATCH_SIZE)
+    return {"batch_size": size, "freeze_norm": frozen, "learning_rate": settings.learning_rate or rate * scale}
+
+
+def _fine_tuning_rate(model: keras.Model, frozen: bool) -> float:
+    """A share of the typical kernel's size.
+
+    Adam moves each weight by about the rate, whatever its size, and the sizes of pretrained weights depend on how they
+    were trained: no one rate suits them all. Without batch statistics to rescale it, a network tolerates less.
+    """
+    sizes = [np.sqrt(np.mean(np.square(weight.numpy()))) for weight in model.weights if weight.ndim > 1]
+    rescaled = not frozen and any(layer.trainable for layer in batch_norms(model))
+    return min(float(np.median(sizes)) * (0.01 if rescaled else 0.002), MAX_FINE_TUNING_RATE)
+
+
+def _step(settings: Images, model: keras.Model, shape: list[int], xla: bool, team: Team) -> runtime.Step:
+    # Keras's accumulators take the memory that the training step's own do.
+    stand_in = optimizer(settings, gradient_accumulation_steps=settings.accumulate if settings.accumulate > 1 else None)
+    return runtime.Step((*shape, model.input_shape[-1]), stand_in, xla, team)
+
+
+def _check_shapes(settings: Images, model: keras.Model, all_shapes: list[list[int]], sizes: np.ndarray) -> None:
+    own, native = model.input_shape[1:3], settings.image_size == "native"
+    if any(side not in (None, wanted) for shape in all_shapes for side, wanted in zip(own, shape, strict=True)):
+        raise UserError(f"{settings.model} takes images of {own[0]}×{own[1]} only. Leave --image-size out.")
+    height, width = all_shapes[0]
+    if None in own:
+        try:
+            model.compute_output_spec(keras.KerasTensor((1, height, width, model.input_shape[-1])))
+        except ValueError as error:
+            raise UserError(
+                f"{height}×{width} is too small for {settings.model}. Give a larger --image-size."
+            ) from error
+    if native and len(np.unique(sizes, axis=0)) > len(all_shapes):
+        console.print(f"Note: the images have many sizes, so each is padded to one of {len(all_shapes)}.")
+    stretch = np.abs(np.log(sizes[:, 0] / sizes[:, 1] * width / height))
+    if not native and (count := int((stretch > math.log(1.5)).sum())):
+        console.print(
+            f"Note: resizing to {height}×{width} (height × width) changes the proportions of {count} of the images "
+            "by more than half. --image-size native keeps them."
+        )

@@ -1,0 +1,1 @@
+"""CycleGAN: its networks, the model that trains them, and the translation of large images."""
