@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from training import cluster
+from training.cluster import launch
 from training.errors import UserError
 from training.output import silenced
 from training.recipes import Recipe
@@ -26,8 +26,8 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
     mode = settings_for(recipe, given).distribute
     if resume and "distribute" not in given and run.config_path.is_file():
         mode = run.config().settings.distribute
-    team = cluster.join(mode)
-    with team.explaining_loss(), silenced(not team.is_chief), contextlib.ExitStack() as held:
+    cluster = launch.join(mode)
+    with cluster.explaining_loss(), silenced(not cluster.is_chief), contextlib.ExitStack() as held:
 
         def claim() -> dict[str, Any]:
             config = _config(run, recipe, given) if resume else Config(settings_for(recipe, given), {})
@@ -38,11 +38,11 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
                 raise UserError(f"{run.snapshot_path} is missing, so the run cannot go on. Start one in another --out.")
             return config.stored()
 
-        config = Config.of(team.from_chief(claim))  # the other ranks need not see the folder
+        config = Config.of(cluster.from_chief(claim))  # the other ranks need not see the folder
         from training.loop import build_trainer, loop  # only now: the checks above need not wait for TensorFlow
 
-        trainer = build_trainer.trainer_for(_recipe(config.settings), config, team)
-        return loop.Loop(trainer, config.settings, run, team).train()
+        trainer = build_trainer.build(_recipe(config.settings), config, cluster)
+        return loop.Loop(trainer, config.settings, run, cluster).train()
 
 
 def _config(run: Run, recipe: str, given: dict[str, Any]) -> Config:

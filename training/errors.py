@@ -1,6 +1,7 @@
 """The two ways that a command ends early without a traceback."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 
 class UserError(Exception):
@@ -13,6 +14,15 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+@contextlib.contextmanager
+def explained(prefix: str = "") -> Iterator[None]:
+    """Pass on a refusal of the zoo or of Keras, whose message already names its cause."""
+    try:
+        yield
+    except (ValueError, MemoryError) as error:
+        raise UserError(prefix + (str(error) or "Out of memory.")) from error
 
 
 def listed(faults: Sequence[str], most: int = 20) -> str:

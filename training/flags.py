@@ -92,12 +92,6 @@ Xla = Literal["auto", "on", "off"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class JsonFlag:
-    json: Switch = False
-    """Print the report as JSON."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     depth: int | None = None
     """Layers in densenet_cifar, or blocks in bert or in a CycleGAN's generators."""

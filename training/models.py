@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 import zoo
-from training.errors import UserError
+from training.errors import UserError, explained
 from training.flags import Precision, flag
 from training.output import console
 from zoo.recompute import adapters
@@ -26,7 +26,7 @@ def create_model(
     weights only if they are asked for. A file takes `checkpoint`, and an `input_shape`, which is left to the caller.
     With no `precision`, a file keeps its own. With `compiled`, it also keeps its optimizer and loss.
     """
-    try:
+    with explained():
         if is_bert(name) and "input_shape" in options:
             raise UserError(f"{name} is a model of text, not of images. It goes with `zoo train text` and --length.")
         if name in zoo.list_models():
@@ -42,8 +42,6 @@ def create_model(
         else:
             raise UserError(_unknown(name))
         return model if policy is None else zoo.checkpoint(model, policy)
-    except ValueError as error:
-        raise UserError(str(error)) from error
 
 
 def is_bert(name: str) -> bool:

@@ -10,10 +10,10 @@ from training.recipes.common.update import Update
 from zoo.backend import replicas
 
 
-def dense_steps(team, policy):
+def dense_steps(cluster, policy):
     """The weights of a synchronised dense block after two steps in float64, where rounding hides nothing."""
     keras.utils.set_random_seed(0)
-    with team.scope(), precision("float64"):
+    with cluster.scope(), precision("float64"):
         layers = [keras.Input((4, 4, 3)), zoo.blocks.Conv(4, 1), zoo.blocks.DenseBlock(2, 2), zoo.blocks.BatchNorm()]
         model = zoo.checkpoint(zoo.distribute.synchronize_norms(keras.Sequential(layers)), policy)
 
@@ -23,7 +23,7 @@ def dense_steps(team, policy):
                 share = loss * replicas.share_of_loss()
             return tape.gradient(share, model.trainable_weights), {"loss": loss}
 
-        update = Update(model, keras.optimizers.SGD(), gradients, team, xla=False)
+        update = Update(model, keras.optimizers.SGD(), gradients, cluster, xla=False)
     for seed in range(2):
-        update([[normal(4, 4, 4, 3, seed=seed).astype("float64")[team.share.rows(4)]]], 0.5)
+        update([[normal(4, 4, 4, 3, seed=seed).astype("float64")[cluster.share.rows(4)]]], 0.5)
     return np.concatenate([weight.ravel() for weight in model.get_weights()]).tolist()

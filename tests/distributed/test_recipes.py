@@ -171,7 +171,7 @@ def test_a_killed_rank_ends_the_job_and_resume_recovers(mode, settings, started,
     assert [row["step"] for row in run.steps()] == list(range(1, saved + 3))
 
 
-def test_batch_size_max_is_confirmed_by_the_whole_team(write_classes, launch, tmp_path):
+def test_batch_size_max_is_confirmed_by_the_whole_cluster(write_classes, launch, tmp_path):
     keras.utils.set_random_seed(0)
     residual(blocks=1).save(tmp_path / "model.keras")
     data = write_classes(tmp_path / "data", {"red": 5, "green": 5})

@@ -17,14 +17,14 @@ import tensorflow as tf
 import training
 import zoo
 from tests.distributed.steps import dense_steps
-from training import cluster
+from training.cluster import launch
 from training.loop import snapshot
 from training.recipes.common.update import Update
 from zoo.backend import replicas
 
 mode, folder = sys.argv[1], Path(sys.argv[2])
-team = cluster.join(mode)
-(home := folder / f"rank{team.share.first}").mkdir()
+cluster = launch.join(mode)
+(home := folder / f"rank{cluster.share.first}").mkdir()
 os.chdir(home)
 seen = {}
 
@@ -32,7 +32,7 @@ seen = {}
 def small_update(policy, optimizer):
     """A model with dropout, and an update that reports its output."""
     keras.utils.set_random_seed(0)
-    with team.scope():
+    with cluster.scope():
         stack = [keras.layers.Dense(64), keras.layers.Dropout(0.5), keras.layers.Dense(64, "tanh", name="hidden")]
         model = zoo.checkpoint(keras.Sequential([keras.Input((4,)), *stack, keras.layers.Dense(1)]), policy)
         optimizer = optimizer()
@@ -44,13 +44,13 @@ def small_update(policy, optimizer):
             own = tf.one_hot(replicas.index(), 2) * y
             return tape.gradient(loss, model.trainable_weights), {"loss": y, "first": own[0], "second": own[1]}
 
-        return model, optimizer, Update(model, optimizer, gradients, team, xla=True)
+        return model, optimizer, Update(model, optimizer, gradients, cluster, xla=True)
 
 
 def dropout():
     for policy in (False, ["hidden"]):
         model, _, update = small_update(policy, keras.optimizers.SGD)
-        steps = [team.gather(update([[np.ones((team.share.local, 4), "float32")]], 0.1)) for _ in range(2)]
+        steps = [cluster.gather(update([[np.ones((cluster.share.local, 4), "float32")]], 0.1)) for _ in range(2)]
         outputs = [[sum(own[name] for own in step) for name in ("first", "second")] for step in steps]
         seen[f"dropout {bool(policy)}"] = {"outputs": outputs, "kernel": model.get_weights()[0].tolist()}
 
@@ -60,11 +60,11 @@ def overflow():
     seen["overflow"] = []
     for second in (np.inf, 1):
         before = model.get_weights()[0]
-        update([[np.float32([[1] * 4, [second] * 4])[team.share.rows(2)]]], 0.1)
-        moved = [bool((copy != before).any()) for copy in team.copies(model.weights[0])]
-        scales = [float(copy) for copy in team.copies(optimizer.dynamic_scale)]
+        update([[np.float32([[1] * 4, [second] * 4])[cluster.share.rows(2)]]], 0.1)
+        moved = [bool((copy != before).any()) for copy in cluster.copies(model.weights[0])]
+        scales = [float(copy) for copy in cluster.copies(optimizer.dynamic_scale)]
         seen["overflow"].append(
-            [np.concatenate(each).tolist() for each in zip(*team.gather((moved, scales)), strict=True)]
+            [np.concatenate(each).tolist() for each in zip(*cluster.gather((moved, scales)), strict=True)]
         )
 
 
@@ -88,9 +88,9 @@ def without_allreduce():
 
 dropout()
 overflow()
-seen["float64"] = dense_steps(team, True)
+seen["float64"] = dense_steps(cluster, True)
 for job in json.loads((folder / "jobs.json").read_text()):
     with without_allreduce() if job["out"] == "control" else contextlib.nullcontext():
         training.train(distribute=mode, **job)
-if team.is_chief:
+if cluster.is_chief:
     (folder / "seen.json").write_text(json.dumps(seen))

@@ -1,9 +1,7 @@
-"""The processes and devices that a run is spread over. This module imports no TensorFlow until a team is used."""
+"""The processes and devices that a run is spread over. Importing this module does not import TensorFlow."""
 
 import contextlib
 import dataclasses
-import importlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,25 +11,21 @@ from training.data.batches import Share
 from training.errors import UserError
 
 _Plain = TypeVar("_Plain")
-# `zoo.backend.replicas` knows these variables too, but importing it would import TensorFlow.
-_LAUNCHERS = {"HOROVOD_SIZE": "horovodrun", "OMPI_COMM_WORLD_SIZE": "mpirun", "PMI_SIZE": "mpirun"}
-_MODULES = {"horovod": "horovod", "mirrored": "strategy", "multiworker": "strategy"}
-_joined: dict[str, "Team"] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class Team:
-    """One replica, and what larger teams override. Every process must call these methods, in the same order."""
+class Cluster:
+    """A single replica. Subclasses span several, and every process must then call these methods in the same order."""
 
     share: Share = dataclasses.field(default_factory=Share)
     transport: str = ""
     compression: str | None = None
-    neighbours: int = 1
+    replicas_sharing_memory: int = 1
     """The replicas that draw on the same memory as this one, itself included."""
-    housemates: int = 1
-    """Those of them that also share its allocator, as logical CPUs do."""
-    reserves: int | None = None
-    """For a stand-in that measures one replica of a team: what the transport takes besides a copy of the gradients."""
+    replicas_sharing_allocator: int = 1
+    """Those that also use the same allocator, as the logical CPUs of one process do."""
+    transport_bytes: int | None = None
+    """Set when one replica is measured alone: the bytes that the transport needs besides a copy of the gradients."""
 
     @property
     def size(self) -> int:
@@ -49,9 +43,13 @@ class Team:
         ranks = f"{self.size} rank{'s' * (self.size > 1)}"
         return f"{ranks} with a batch of {batch_size // self.size} on each, over {self.transport}{compressed}"
 
-    def stand_in(self) -> "Team":
-        """One replica, with the memory that each has here."""
-        return Team(neighbours=self.neighbours, housemates=self.housemates, reserves=0)
+    def stand_in(self) -> "Cluster":
+        """A single replica that has as much memory as each of these, for the search for a batch size."""
+        return Cluster(
+            replicas_sharing_memory=self.replicas_sharing_memory,
+            replicas_sharing_allocator=self.replicas_sharing_allocator,
+            transport_bytes=0,
+        )
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Models and optimizers are made in it."""
@@ -65,7 +63,7 @@ class Team:
         return lambda *batch: [traced(*batch)]
 
     def mapped(self, fn: Callable[[Any], Any], xla: bool) -> Callable[[Any], np.ndarray]:
-        """Likewise for a function from rows to rows, whose results are joined."""
+        """Like `function`, for an `fn` that returns a row for each row of its input. The results are concatenated."""
         each = self.function(fn, xla)
         return lambda inputs: np.concatenate(each(inputs))
 
@@ -99,31 +97,7 @@ class Team:
         return result  # type: ignore[return-value]
 
 
-ALONE = Team()
-
-
-def join(mode: str) -> Team:
-    """The team that `--distribute` names. A process can join each kind only once, before TensorFlow starts."""
-    if mode != "horovod" and (launcher := launched_by()):
-        raise UserError(
-            f"{launcher} started several copies of this command, which would each train alone. "
-            "Add --distribute horovod, or start it by itself."
-        )
-    if mode == "none":
-        return ALONE
-    if mode not in _joined:
-        _joined[mode] = importlib.import_module(f"training.cluster.{_MODULES[mode]}").join(mode)
-    return _joined[mode]
-
-
-def launched_by() -> str | None:
-    """The program that started this process as one of several ranks, if one did."""
-    return next((name for variable, name in _LAUNCHERS.items() if os.environ.get(variable, "1") != "1"), None)
-
-
-def is_chief() -> bool:
-    """Whether this process reports for the teams that it has joined."""
-    return all(team.is_chief for team in _joined.values())
+ALONE = Cluster()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The memory that one replica has, and confirming a batch in it with the steps of a whole team."""
+"""The memory that one replica has, and confirming a batch in it with the steps of a whole cluster."""
 
 import gc
 import os
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import keras
 
-from training.cluster import ALONE, Team
+from training.cluster import ALONE, Cluster
 from training.errors import UserError
 from training.output import console
 from zoo.backend import allocator
@@ -16,11 +16,11 @@ from zoo.memory.growth import TRIAL_SHARE
 from zoo.units import format_bytes
 
 
-def available(team: Team) -> int:
+def available(cluster: Cluster) -> int:
     """For one replica: its GPU, or its part of the host's memory, or the cap on its allocator."""
     if allocator.on_gpu():
         return allocator.gpu_capacity()
-    return _cpu_limit(team) or machine.free_host_memory() // team.neighbours
+    return _cpu_limit(cluster) or machine.free_host_memory() // cluster.replicas_sharing_memory
 
 
 def claim() -> None:
@@ -29,27 +29,29 @@ def claim() -> None:
         allocator.claim_whole_cap()
 
 
-def for_search(model: keras.Model, team: Team, memory: int | None = None) -> int | None:
+def for_search(model: keras.Model, cluster: Cluster, memory: int | None = None) -> int | None:
     """What a search on one replica may use, which leaves room for the exchange of gradients. None is all."""
-    if team.reserves is None:
-        return memory or _cpu_limit(team)
-    memory = memory or available(team)
-    exchange = team.reserves + sum(map(bytes_of, model.trainable_weights))
+    if cluster.transport_bytes is None:
+        return memory or _cpu_limit(cluster)
+    memory = memory or available(cluster)
+    exchange = cluster.transport_bytes + sum(map(bytes_of, model.trainable_weights))
     if exchange >= memory:
         raise UserError(f"Exchanging gradients takes {format_bytes(exchange)}, and there is {format_bytes(memory)}.")
     return memory - exchange
 
 
-def confirmed(team: Team, size: int, memory: int, take_steps: Callable[[int], int | None]) -> tuple[int, int | None]:
+def confirmed(
+    cluster: Cluster, size: int, memory: int, take_steps: Callable[[int], int | None]
+) -> tuple[int, int | None]:
     """The batch for each replica, from the `size` that fitted this one alone; and its highest peak on any.
 
-    `take_steps(size)` takes real steps with the whole team and returns the peak, if the allocator reports one.
+    `take_steps(size)` takes real steps with the whole cluster and returns the peak, if the allocator reports one.
     """
-    size = min(team.gather(size))
+    size = min(cluster.gather(size))
     while size:
-        console.print(f"Trying batch {size * team.size:,} on all {team.size} replicas.")
+        console.print(f"Trying batch {size * cluster.size:,} on all {cluster.size} replicas.")
         gc.collect()
-        peaks = team.gather((take_steps(size), memory))
+        peaks = cluster.gather((take_steps(size), memory))
         excess = max((peak or 0) / (own * TRIAL_SHARE) for peak, own in peaks)
         if excess <= 1:
             return size, max(peak or 0 for peak, _ in peaks) or None
@@ -57,8 +59,8 @@ def confirmed(team: Team, size: int, memory: int, take_steps: Callable[[int], in
     raise UserError(f"Not even one example for each replica fits in {format_bytes(memory)}.")
 
 
-def _cpu_limit(team: Team) -> int | None:
+def _cpu_limit(cluster: Cluster) -> int | None:
     """The cap on this process's CPU allocator, in bytes. The search runs in other processes, and would not see it."""
     mebibytes = os.environ.get(allocator.CAP_VARIABLE, "")
     capped = os.environ.get(allocator.METER_VARIABLE, "").lower() in ("true", "1") and mebibytes.isdecimal()
-    return int(mebibytes) * 2**20 // team.housemates if capped and not allocator.on_gpu() else None
+    return int(mebibytes) * 2**20 // cluster.replicas_sharing_allocator if capped and not allocator.on_gpu() else None

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from training import cluster
+from training.cluster import Cluster, lost
 from training.data.batches import Share
 from training.errors import UserError
 from training.output import console
@@ -22,7 +22,7 @@ _EXAMPLE = '{"cluster": {"worker": ["first:2222", "second:2222"]}, "task": {"typ
 
 
 @dataclasses.dataclass(frozen=True)
-class Replicas(cluster.Team):
+class StrategyCluster(Cluster):
     strategy: Any = None
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
@@ -66,7 +66,7 @@ class Replicas(cluster.Team):
 
     def explaining_loss(self) -> contextlib.AbstractContextManager[None]:
         errors = tf.errors
-        return cluster.lost((errors.UnavailableError, errors.AbortedError, errors.CancelledError))
+        return lost((errors.UnavailableError, errors.AbortedError, errors.CancelledError))
 
     def _on_first(self, first: np.ndarray, others: np.ndarray) -> Any:
         """A value for each of this process's replicas."""
@@ -74,9 +74,9 @@ class Replicas(cluster.Team):
         return self.strategy.experimental_distribute_values_from_function(lambda _: tf.constant(next(values)))
 
 
-def join(mode: str) -> cluster.Team:
+def join(mode: str) -> Cluster:
     try:
-        strategy, neighbours = _mirrored() if mode == "mirrored" else _multiworker()
+        strategy, sharing = _mirrored() if mode == "mirrored" else _multiworker()
     except RuntimeError as error:
         raise UserError(f"--distribute {mode} must be set up before TensorFlow starts: {error}") from error
     numbers = strategy.experimental_distribute_values_from_function(lambda at: at.replica_id_in_sync_group)
@@ -86,23 +86,28 @@ def join(mode: str) -> cluster.Team:
     else:
         transport = "TensorFlow's collectives"
     share = Share(places[0], len(places), strategy.num_replicas_in_sync)
-    sharing = {"neighbours": neighbours, "housemates": 1 if allocator.on_gpu() else share.local}
-    return Replicas(share, f"tf.distribute ({transport})", None, **sharing, strategy=strategy)
+    return StrategyCluster(
+        share,
+        f"tf.distribute ({transport})",
+        replicas_sharing_memory=sharing,
+        replicas_sharing_allocator=1 if allocator.on_gpu() else share.local,
+        strategy=strategy,
+    )
 
 
 def _mirrored() -> tuple[tf.distribute.Strategy, int]:
     if tf.config.get_visible_devices("GPU"):
-        strategy, neighbours = tf.distribute.MirroredStrategy(), 1
+        strategy, sharing = tf.distribute.MirroredStrategy(), 1
     else:
-        if not (count := os.environ.get(CPU_REPLICAS, "1")).isdecimal() or not (neighbours := int(count)):
+        if not (count := os.environ.get(CPU_REPLICAS, "1")).isdecimal() or not (sharing := int(count)):
             raise UserError(f"{CPU_REPLICAS} must be a whole number above 0, not {count!r}.")
-        if neighbours > 1:
-            parts = [tf.config.LogicalDeviceConfiguration()] * neighbours
+        if sharing > 1:
+            parts = [tf.config.LogicalDeviceConfiguration()] * sharing
             tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
-        strategy = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(neighbours)])
+        strategy = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(sharing)])
     if strategy.num_replicas_in_sync == 1:
         console.print("Note: --distribute mirrored finds only one device.")
-    return strategy, neighbours
+    return strategy, sharing
 
 
 def _multiworker() -> tuple[tf.distribute.Strategy, int]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import rich.progress
 
-from training.cluster import ALONE, Team
+from training.cluster import ALONE, Cluster
 from training.errors import Interrupted, UserError
 from training.loop import snapshot
 from training.loop.history import History
@@ -30,10 +30,10 @@ class Loop:
     Only the chief touches the folder. Whatever one process could see differently (a signal, the clock) is shared first.
     """
 
-    def __init__(self, trainer: Trainer, settings: Settings, run: Run, team: Team = ALONE) -> None:
-        self._trainer, self._settings, self._run, self._team = trainer, settings, run, team
-        self._progress = Progress(**team.from_chief(self._open))
-        team.broadcast(trainer.variables)
+    def __init__(self, trainer: Trainer, settings: Settings, run: Run, cluster: Cluster = ALONE) -> None:
+        self._trainer, self._settings, self._run, self._cluster = trainer, settings, run, cluster
+        self._progress = Progress(**cluster.from_chief(self._open))
+        cluster.broadcast(trainer.variables)
         self._total_steps = settings.epochs * trainer.steps_per_epoch
         self._last_step = min(self._total_steps, settings.max_steps or self._total_steps)
         self._saved_at = time.monotonic()
@@ -84,7 +84,7 @@ class Loop:
                 is_due = time.monotonic() - self._saved_at >= 60 * self._settings.snapshot_minutes
                 # Read once: a signal that arrives during this save waits for the next.
                 stopping, is_due = map(
-                    max, zip(*self._team.gather((signals[0] if signals else 0, is_due)), strict=True)
+                    max, zip(*self._cluster.gather((signals[0] if signals else 0, is_due)), strict=True)
                 )
                 if ended or stopping or is_due:
                     self._save()
@@ -99,13 +99,13 @@ class Loop:
 
     def _step(self) -> float:
         progress, started = self._progress, time.monotonic()
-        each = self._team.gather(self._trainer.train_step(progress.step))
+        each = self._cluster.gather(self._trainer.train_step(progress.step))
         metrics = {name: sum(own[name] for own in each) / len(each) for name in each[0]}
         totals = progress.totals if progress.step % self._trainer.steps_per_epoch else {}
         progress.totals = {name: totals.get(name, 0.0) + value for name, value in metrics.items()}
         progress.step += 1
         progress.seconds += time.monotonic() - started
-        if self._team.is_chief:
+        if self._cluster.is_chief:
             self._history.add_step({"step": progress.step, **metrics})
         if not math.isfinite(metrics["loss"]):
             raise FloatingPointError(f"the loss is {metrics['loss']}")
@@ -121,8 +121,8 @@ class Loop:
         console.print(f"Epoch {epoch}/{self._settings.epochs}: {describe(metrics)}")
 
     def _save(self) -> None:
-        snapshot.require_agreement(self._trainer.variables, self._team)
-        self._team.from_chief(self._write)
+        snapshot.require_agreement(self._trainer.variables, self._cluster)
+        self._cluster.from_chief(self._write)
         self._saved_at = time.monotonic()
 
     def _write(self) -> None:

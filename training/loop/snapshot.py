@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from training.cluster import Team
+from training.cluster import Cluster
 from training.errors import UserError
 from training.run import replacing
 
@@ -35,12 +35,12 @@ def save(path: Path, variables: Sequence[Any], progress: Progress) -> None:
         np.savez(partial, *values, progress=json.dumps(dataclasses.asdict(progress)))
 
 
-def require_agreement(variables: Sequence[Any], team: Team) -> None:
+def require_agreement(variables: Sequence[Any], cluster: Cluster) -> None:
     """Refuse to go on if the replicas have drifted apart, by more than different hardware would explain."""
-    if team.size == 1:
+    if cluster.size == 1:
         return
-    own = [[_fingerprint(copy) for copy in team.copies(variable)] for variable in variables]
-    prints = np.concatenate(team.gather(own), axis=1)  # (variable, replica, 2)
+    own = [[_fingerprint(copy) for copy in cluster.copies(variable)] for variable in variables]
+    prints = np.concatenate(cluster.gather(own), axis=1)  # (variable, replica, 2)
     if not np.isfinite(prints).all():
         raise FloatingPointError("the weights are no longer finite")
     apart = np.abs(prints - prints[:, :1]).max(axis=-1) > 1e-5 * prints[:, :1, 0]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from training.cluster import Team
+from training.cluster import Cluster
 from training.run import Run
 from training.settings import Settings
 
@@ -45,7 +45,7 @@ class Illustrated(Protocol):
 class Recipe(Protocol):
     """The module that `Settings.module` names."""
 
-    Trainer: Callable[[Settings, dict[str, Any] | None, Team], Trainer]
+    Trainer: Callable[[Settings, dict[str, Any] | None, Cluster], Trainer]
 
     def evaluate(self, run: Run, data: str | None) -> dict[str, Any]: ...
 

@@ -9,7 +9,7 @@ import keras
 
 import zoo
 from training import models
-from training.cluster import ALONE, Team
+from training.cluster import ALONE, Cluster
 from training.data.batches import augmented_batch, in_order
 from training.data.images import cifar
 from training.errors import UserError
@@ -31,16 +31,16 @@ _SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --batch-
 
 
 class Trainer:
-    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, team: Team = ALONE) -> None:
+    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
         assert isinstance(settings, Cifar10)
-        self._seed, self._team = settings.seed, team
+        self._seed, self._cluster = settings.seed, cluster
         self._data = data = cifar.load(settings.recipe, settings.data)
         runtime.require_same_data(resolved, data, "images")
-        xla = runtime.trains_with_xla(settings, team)
+        xla = runtime.trains_with_xla(settings, cluster)
 
         with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-            plain, step = _model(settings, data), runtime.Step(cifar.SHAPE, _optimizer(settings), xla, team)
-            runtime.synchronize(plain, settings, team)
+            plain, step = _model(settings, data), runtime.Step(cifar.SHAPE, _optimizer(settings), xla, cluster)
+            runtime.synchronize(plain, settings, cluster)
             self.resolved = resolved or {
                 "batch_size": runtime.batch_size(
                     settings.batch_size, plain, settings.checkpoint, step, len(data.train.labels)
@@ -53,9 +53,9 @@ class Trainer:
             self.model = runtime.with_policy(plain, settings.checkpoint, batch_size, step)
             optimizer = _optimizer(settings)
             self._update = classifier.training_step(
-                self.model, standardize, optimizer, xla=xla, coupled_decay=WEIGHT_DECAY, team=team
+                self.model, standardize, optimizer, xla=xla, coupled_decay=WEIGHT_DECAY, cluster=cluster
             )
-        self._infer = classifier.inference(self.model, standardize, xla, team)
+        self._infer = classifier.inference(self.model, standardize, xla, cluster)
         self.variables: Sequence[Any] = [*self.model.variables, *optimizer.variables]  # `weights` lacks dropout's seeds
         self.files: dict[str, str] = {}
         self.steps_per_epoch, self.heaviest_step = math.ceil(len(data.train.labels) / batch_size), 0
@@ -63,19 +63,19 @@ class Trainer:
         console.print(
             f"Training {settings.model} on {len(data.train.labels):,} images of {settings.recipe}: "
             f"batch {batch_size}, {self.steps_per_epoch} steps an epoch, "
-            f"{runtime.summary(settings, xla, team, batch_size)}.\n{self._schedule}"
+            f"{runtime.summary(settings, xla, cluster, batch_size)}.\n{self._schedule}"
         )
 
     def train_step(self, step: int) -> dict[str, float]:
         with runtime.explaining_memory(_SMALLER_STEP):
             size, fill = self.resolved["batch_size"], self.resolved["mean"]
-            batch = augmented_batch(self._data.train, size, self._seed, step, fill, self._team.share)
+            batch = augmented_batch(self._data.train, size, self._seed, step, fill, self._cluster.share)
             return self._update([batch], self._schedule(step))
 
     def evaluate(self) -> dict[str, float]:
         with runtime.explaining_memory(_SMALLER_STEP):
             return classifier.score(
-                self._infer, _test_batches(self._data, self.resolved, self._team), self._team
+                self._infer, _test_batches(self._data, self.resolved, self._cluster), self._cluster
             ).metrics()
 
 
@@ -123,5 +123,5 @@ def _preprocessing(resolved: dict[str, Any]) -> Preprocessing:
     return Preprocessing(resolved["mean"], resolved["std"], shapes=[list(cifar.SHAPE[:2])])
 
 
-def _test_batches(data: cifar.Cifar, resolved: dict[str, Any], team: Team = ALONE) -> classifier.Batches:
-    return in_order(data.test, min(resolved["batch_size"], _MAX_TEST_BATCH * team.size), team.share)
+def _test_batches(data: cifar.Cifar, resolved: dict[str, Any], cluster: Cluster = ALONE) -> classifier.Batches:
+    return in_order(data.test, min(resolved["batch_size"], _MAX_TEST_BATCH * cluster.size), cluster.share)

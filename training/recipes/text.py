@@ -10,10 +10,10 @@ import tensorflow as tf
 
 import zoo
 from training import models
-from training.cluster import ALONE, Team
+from training.cluster import ALONE, Cluster
 from training.data import labels
 from training.data.text import buckets, sentences
-from training.errors import UserError
+from training.errors import UserError, explained
 from training.output import console
 from training.recipes.common import classifier, runtime
 from training.recipes.common.schedule import CosineSchedule, adam_scale
@@ -34,11 +34,11 @@ _SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --batch-
 
 
 class Trainer:
-    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, team: Team = ALONE) -> None:
+    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
         assert isinstance(settings, Text)
         if settings.model not in WEIGHTS:
             raise UserError(f"--model must be one of {', '.join(WEIGHTS)} for text, not {settings.model!r}.")
-        self._seed, self._team, weights = settings.seed, team, settings.weights or WEIGHTS[settings.model]
+        self._seed, self._cluster, weights = settings.seed, cluster, settings.weights or WEIGHTS[settings.model]
         data = sentences.for_training(_corpus(settings, settings.data), settings.validation, settings.seed)
         runtime.require_same_data(resolved, data, "examples")
         xla, names = runtime.uses_xla(settings.xla), data.class_names
@@ -50,7 +50,7 @@ class Trainer:
             tokenizer = _tokenizer(weights, settings.length, plain, is_paired=len(data.train[0].texts) == 2)
             encodings = [_encoded(tokenizer, [each.texts for each in part]) for part in (data.train, data.held_out)]
             lengths = buckets.lengths_for(max(len(each) for part in encodings for each in part), tokenizer.max_length)
-            step = runtime.Step((lengths[-1],), _optimizer(settings), xla, team)
+            step = runtime.Step((lengths[-1],), _optimizer(settings), xla, cluster)
             self.resolved = resolved or {
                 **_step_settings(settings, plain, step, len(data.train)),
                 "class_names": names,
@@ -60,10 +60,10 @@ class Trainer:
             }
             batch_size, optimizer = self.resolved["batch_size"], _optimizer(settings)
             self.model = runtime.with_policy(plain, settings.checkpoint, batch_size, step)
-            self._update = classifier.training_step(self.model, dict, optimizer, xla=xla, team=team)
-        self._infer = classifier.inference(self.model, dict, xla, team)
+            self._update = classifier.training_step(self.model, dict, optimizer, xla=xla, cluster=cluster)
+        self._infer = classifier.inference(self.model, dict, xla, cluster)
         self._train, self._held_out = (
-            buckets.Buckets(tokenizer, own, _numbers(part, names), lengths, batch_size, team.share)
+            buckets.Buckets(tokenizer, own, _numbers(part, names), lengths, batch_size, cluster.share)
             for own, part in zip(encodings, (data.train, data.held_out), strict=True)
         )
         self.variables: Sequence[Any] = [*self.model.variables, *optimizer.variables]
@@ -74,7 +74,7 @@ class Trainer:
             f"Fine-tuning {weights} on {len(data.train):,} {'pairs' if self.resolved['is_paired'] else 'sentences'} of "
             f"{len(names)} classes, with {len(data.held_out):,} held out: batch {batch_size}, "
             f"{' or '.join(map(str, lengths))} tokens, {self.steps_per_epoch} steps an epoch, "
-            f"{runtime.summary(settings, xla, team, batch_size)}.\n{self._schedule}"
+            f"{runtime.summary(settings, xla, cluster, batch_size)}.\n{self._schedule}"
         )
 
     def train_step(self, step: int) -> dict[str, float]:
@@ -83,7 +83,7 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         with runtime.explaining_memory(_SMALLER_STEP):
-            return classifier.score(self._infer, self._held_out.in_order(), self._team).metrics()
+            return classifier.score(self._infer, self._held_out.in_order(), self._cluster).metrics()
 
 
 def evaluate(run: Run, data: str | None) -> dict[str, Any]:
@@ -155,10 +155,8 @@ def _corpus(settings: Text, data: str | None) -> sentences.Corpus:
 
 
 def _tokenizer(weights: str, length: int | None, model: keras.Model, is_paired: bool) -> zoo.Tokenizer:
-    try:
+    with explained():
         tokenizer = zoo.tokenizer(weights, length)
-    except ValueError as error:
-        raise UserError(str(error)) from error
     if tokenizer.vocabulary_size > (known := model.get_layer("token_embedding").input_dim):
         raise UserError(f"The tokenizer of {weights} has {tokenizer.vocabulary_size:,} tokens, its model {known:,}.")
     if is_paired and model.get_layer("segment_embedding").input_dim < 2:

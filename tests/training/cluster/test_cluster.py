@@ -43,7 +43,7 @@ def test_a_wrong_launch_is_refused_before_anything_is_written(
     assert not (tmp_path / "run").exists()
 
 
-def test_a_batch_is_lowered_until_the_teams_step_leaves_a_margin():
+def test_a_batch_is_lowered_until_the_clusters_step_leaves_a_margin():
     assert capacity.confirmed(ALONE, 100, 1000, lambda size: 12 * size) == (80, 960)
 
 

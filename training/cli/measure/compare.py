@@ -7,9 +7,9 @@ import keras
 import numpy as np
 
 import zoo
+from training.cli.commands import Compare
 from training.cli.measure import chart, subject
-from training.cli.measure.commands import Compare
-from training.errors import UserError
+from training.errors import UserError, explained
 from training.flags import POLICIES
 from training.output import console, print_json
 from training.recipes.common import runtime
@@ -28,7 +28,7 @@ def run(flags: Compare) -> None:
     if flags.plot is not None:
         chart.check_path(flags.plot)
     memory, xla = subject.memory_of(flags) or machine.free_memory(), runtime.uses_xla(flags.xla)
-    with subject.explained():
+    with explained():
         model, shape = subject.model_and_shape(flags)
         comparison = Comparison(model, flags.batch_size, input_shape=shape, xla=xla)
         rows: dict[str, Row] = {}

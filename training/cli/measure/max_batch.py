@@ -4,11 +4,10 @@ import dataclasses
 from typing import Any
 
 import zoo
-from training import cluster
+from training.cli.commands import MaxBatch
 from training.cli.measure import subject
-from training.cli.measure.commands import MaxBatch
-from training.cluster import capacity
-from training.errors import UserError
+from training.cluster import Cluster, capacity, launch
+from training.errors import UserError, explained
 from training.output import console, print_json, silenced
 from training.recipes.common import runtime
 from zoo.memory.batch_size import MaxBatch as Report
@@ -17,37 +16,37 @@ from zoo.memory.trace import trace_step
 
 
 def run(flags: MaxBatch) -> None:
-    team = cluster.join("horovod" if cluster.launched_by() else "none")
-    with team.explaining_loss(), silenced(not team.is_chief):
-        report = _search(flags, team)
-    if flags.json and team.is_chief:
-        print_json({**dataclasses.asdict(report), "checkpoint": flags.checkpoint, "ranks": team.size})
+    cluster = launch.join("horovod" if launch.launched_by() else "none")
+    with cluster.explaining_loss(), silenced(not cluster.is_chief):
+        report = _search(flags, cluster)
+    if flags.json and cluster.is_chief:
+        print_json({**dataclasses.asdict(report), "checkpoint": flags.checkpoint, "ranks": cluster.size})
     if not report.batch_size:
         raise UserError(str(report))
-    if not flags.json and team.is_chief:
+    if not flags.json and cluster.is_chief:
         print(
             f"{report}\n  "
-            + ", ".join(filter(None, [f"checkpoint {flags.checkpoint}", team.describe(report.batch_size)]))
+            + ", ".join(filter(None, [f"checkpoint {flags.checkpoint}", cluster.describe(report.batch_size)]))
         )
 
 
-def _search(flags: MaxBatch, team: cluster.Team) -> Report:
+def _search(flags: MaxBatch, cluster: Cluster) -> Report:
     """With several ranks the batch is the global one, and the memory and the peak are one rank's."""
     memory = subject.memory_of(flags)
-    with subject.explained():
+    with explained():
         model, shape = subject.model_and_shape(flags, compiled=True, checkpoint=flags.checkpoint)
         step: dict[str, Any] = {"input_shape": shape, "optimizer": flags.optimizer, "xla": runtime.uses_xla(flags.xla)}
-        if team.size > 1:
-            memory = memory or capacity.available(team)
-        alone = capacity.for_search(model, team.stand_in(), memory) if team.size > 1 else memory
+        if cluster.size > 1:
+            memory = memory or capacity.available(cluster)
+        alone = capacity.for_search(model, cluster.stand_in(), memory) if cluster.size > 1 else memory
         try:
             report = zoo.max_batch_size(model, alone, confirm=flags.confirm, log=console.print, **step)
         except TooMuchMemoryError as error:
             raise UserError(f"{error.fact} Add --no-confirm for a prediction.") from error
-    if team.size == 1:
+    if cluster.size == 1:
         return report
     assert memory is not None
-    size, peak, seconds = min(team.gather(report.batch_size)), report.peak_bytes, []
+    size, peak, seconds = min(cluster.gather(report.batch_size)), report.peak_bytes, []
     if size and flags.confirm:
         step["optimizer"] = flags.optimizer or getattr(model, "optimizer", None) or "adam"
         together = trace_step(model, None, together=True, **step)
@@ -58,8 +57,8 @@ def _search(flags: MaxBatch, team: cluster.Team) -> Report:
             return measured.peak_bytes
 
         with runtime.explaining_memory("Give a smaller --memory."):
-            size, peak = capacity.confirmed(team, size, memory, take_steps)
+            size, peak = capacity.confirmed(cluster, size, memory, take_steps)
     last = seconds[-1] if seconds else None
     return dataclasses.replace(
-        report, memory_bytes=memory, batch_size=size * team.size, peak_bytes=peak, step_seconds=last
+        report, memory_bytes=memory, batch_size=size * cluster.size, peak_bytes=peak, step_seconds=last
     )

@@ -1,14 +1,12 @@
 """The model and the memory that a command's flags describe."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from training import models
-from training.cli.measure.commands import OnModel
-from training.errors import UserError
+from training.cli.commands import OnModel
+from training.errors import UserError, explained
 from zoo.models.bert import Config
 from zoo.recompute import samples
 from zoo.units import parse_bytes
@@ -44,15 +42,6 @@ def model_and_shape(flags: OnModel, **options: Any) -> tuple[keras.Model, tuple[
 def memory_of(flags: OnModel) -> int | None:
     with explained():
         return None if flags.memory is None else parse_bytes(flags.memory)
-
-
-@contextlib.contextmanager
-def explained() -> Iterator[None]:
-    """The library's refusals already name their cause."""
-    try:
-        yield
-    except (ValueError, MemoryError) as error:
-        raise UserError(str(error) or "Out of memory.") from error
 
 
 def _unfit(flags: OnModel, declared: Any) -> str:

@@ -6,12 +6,11 @@ import gc
 from collections.abc import Callable, Sequence
 from typing import get_args
 
-from training.cli.measure.subject import explained
+from training.cli.commands import Tables
 from training.cli.tables import cells, measure, pages
 from training.cli.tables.cases import SUBJECTS
 from training.cli.tables.cells import PREDICTED, Cell, Key
-from training.cli.tables.command import Tables
-from training.errors import UserError
+from training.errors import UserError, explained
 from training.flags import Precision
 from training.output import console, print_json
 from training.run import replacing

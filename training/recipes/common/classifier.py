@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from training.cluster import ALONE, Team
+from training.cluster import ALONE, Cluster
 from training.recipes.common.scores import Scores
 from training.recipes.common.update import Update
 from zoo.backend import replicas
@@ -28,7 +28,7 @@ def training_step(
     coupled_decay: float = 0.0,
     class_weights: Sequence[float] | None = None,
     accumulate: int = 1,
-    team: Team = ALONE,
+    cluster: Cluster = ALONE,
 ) -> Update:
     def gradients(inputs: Any, labels: Any) -> tuple[list[Any], dict[str, Any]]:
         with tf.GradientTape() as tape:
@@ -41,19 +41,19 @@ def training_step(
         hits = tf.equal(tf.argmax(logits, axis=-1, output_type=labels.dtype), labels)
         return found, {"loss": loss, "accuracy": tf.reduce_mean(tf.cast(hits, tf.float32))}
 
-    return Update(model, optimizer, gradients, team, xla=xla, coupled_decay=coupled_decay, accumulate=accumulate)
+    return Update(model, optimizer, gradients, cluster, xla=xla, coupled_decay=coupled_decay, accumulate=accumulate)
 
 
-def inference(model: keras.Model, preprocess: Preprocess, xla: bool = False, team: Team = ALONE) -> Infer:
+def inference(model: keras.Model, preprocess: Preprocess, xla: bool = False, cluster: Cluster = ALONE) -> Infer:
     """A function from a batch of inputs to float32 logits, traced once for each shape."""
-    return team.mapped(logits_of(model, preprocess), xla)
+    return cluster.mapped(logits_of(model, preprocess), xla)
 
 
 def logits_of(model: keras.Model, preprocess: Preprocess) -> Callable[[Any], Any]:
     return lambda inputs: tf.cast(model(preprocess(inputs), training=False), tf.float32)
 
 
-def score(infer: Infer, batches: Batches, team: Team = ALONE) -> Scores:
+def score(infer: Infer, batches: Batches, cluster: Cluster = ALONE) -> Scores:
     """Count each labelled example once, over all processes. Inputs beyond a batch's labels only fill its shape."""
     total_loss, classes, pairs = 0.0, 0, collections.Counter[tuple[int, int]]()
     for inputs, labels in batches:
@@ -61,7 +61,7 @@ def score(infer: Infer, batches: Batches, team: Team = ALONE) -> Scores:
         total_loss += float(tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)))
         classes = logits.shape[-1]
         pairs.update(zip(labels.tolist(), logits.argmax(axis=-1).tolist(), strict=True))
-    losses, counts = zip(*team.gather((total_loss, list(pairs.items()))), strict=True)
+    losses, counts = zip(*cluster.gather((total_loss, list(pairs.items()))), strict=True)
     confusion = np.zeros((classes, classes), np.int64)
     for (true, predicted), count in itertools.chain.from_iterable(counts):
         confusion[true, predicted] += count

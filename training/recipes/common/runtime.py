@@ -12,8 +12,8 @@ import keras
 import tensorflow as tf
 
 import zoo
-from training.cluster import ALONE, Team, capacity
-from training.errors import UserError
+from training.cluster import ALONE, Cluster, capacity
+from training.errors import UserError, explained
 from training.flags import Precision, Xla, is_amount
 from training.output import console
 from training.run import Config, Run
@@ -33,7 +33,7 @@ class Step:
     input_shape: tuple[int, ...]
     optimizer: keras.Optimizer
     xla: bool
-    team: Team = ALONE
+    cluster: Cluster = ALONE
 
     def options(self) -> dict[str, Any]:
         """As the meter and a budget take it."""
@@ -43,22 +43,22 @@ class Step:
 
 def with_policy(model: keras.Model, policy: Any, batch_size: int, step: Step) -> keras.Model:
     """`model` under `--checkpoint`. An amount of memory is a budget for this very step."""
-    with _explaining_values(f"--checkpoint {policy}: " if is_amount(policy) else "--checkpoint: "):
+    with explained(f"--checkpoint {policy}: " if is_amount(policy) else "--checkpoint: "):
         if is_amount(policy):
-            policy = zoo.Budget(policy, batch_size=max(batch_size // step.team.size, 1), **step.options())
+            policy = zoo.Budget(policy, batch_size=max(batch_size // step.cluster.size, 1), **step.options())
         return zoo.checkpoint(model, policy)
 
 
 def streamed(model: keras.Model, tile: int | None) -> keras.Model:
     """`model` under `--tile`."""
-    with _explaining_values(f"--tile {tile}: "):
+    with explained(f"--tile {tile}: "):
         return model if tile is None else zoo.stream(model, tile=tile)
 
 
 def largest_batch(model: keras.Model, step: Step, examples: int) -> int:
     """`--batch-size max`, for a model that gives logits and a training set of this size."""
     console.print("Searching for the largest batch that fits.")
-    search = functools.partial(zoo.max_batch_size, model, capacity.for_search(model, step.team), **step.options())
+    search = functools.partial(zoo.max_batch_size, model, capacity.for_search(model, step.cluster), **step.options())
     try:
         if search(confirm=False).batch_size >= 2 * examples:  # trials of such a batch would be slow, and of no use
             console.print(f"The whole training set of {examples:,} is predicted to fit twice over, so it is the batch.")
@@ -76,7 +76,7 @@ def batch_size(asked: int | str, plain: keras.Model, policy: Any, step: Step, ex
     size = largest_batch(with_policy(plain, policy, 1, step), step, examples) if isinstance(asked, str) else asked
     if size > examples:
         console.print(f"A batch of {size} exceeds the training set, so the batch is the whole set.")
-    replicas, size = step.team.size, min(size, examples)
+    replicas, size = step.cluster.size, min(size, examples)
     if examples < replicas:
         raise UserError(f"{examples} training examples cannot be shared among {replicas} replicas. Use fewer.")
     even = min(-(-size // replicas), examples // replicas) * replicas
@@ -132,13 +132,13 @@ def uses_xla(xla: Xla) -> bool:
     return bool(tf.config.list_logical_devices("GPU")) if xla == "auto" else xla == "on"
 
 
-def trains_with_xla(settings: Settings, team: Team) -> bool:
-    return uses_xla(settings.xla) and not (settings.sync_norm and team.size > 1)
+def trains_with_xla(settings: Settings, cluster: Cluster) -> bool:
+    return uses_xla(settings.xla) and not (settings.sync_norm and cluster.size > 1)
 
 
-def synchronize(model: keras.Model, settings: Settings, team: Team) -> None:
+def synchronize(model: keras.Model, settings: Settings, cluster: Cluster) -> None:
     """Apply `--sync-norm`."""
-    if settings.sync_norm and team.size > 1:
+    if settings.sync_norm and cluster.size > 1:
         zoo.distribute.synchronize_norms(model)
 
 
@@ -147,10 +147,10 @@ def warn_if_slow(precision: Precision) -> None:
         console.print(f"Warning: --precision {precision} saves memory here, but will be slow: {reason}.")
 
 
-def summary(settings: Settings, xla: bool, team: Team, batch_size: int) -> str:
+def summary(settings: Settings, xla: bool, cluster: Cluster, batch_size: int) -> str:
     """How the steps are computed, for the line with which a run begins."""
     own = f"checkpoint {settings.checkpoint}, {settings.precision}, XLA {'on' if xla else 'off'}"
-    return ", ".join(filter(None, [own, team.describe(batch_size)]))
+    return ", ".join(filter(None, [own, cluster.describe(batch_size)]))
 
 
 @contextlib.contextmanager
@@ -160,12 +160,3 @@ def explaining_memory(way_out: str) -> Iterator[None]:
         yield
     except (tf.errors.ResourceExhaustedError, MemoryError) as error:
         raise UserError(f"Out of memory. {way_out}") from error
-
-
-@contextlib.contextmanager
-def _explaining_values(prefix: str) -> Iterator[None]:
-    """The zoo and Keras refuse a setting with a ValueError that is written for people."""
-    try:
-        yield
-    except ValueError as error:
-        raise UserError(f"{prefix}{error}") from error

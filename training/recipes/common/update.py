@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from training.cluster import Team
+from training.cluster import Cluster
 from zoo import distribute
 from zoo.backend import functions, replicas
 from zoo.recompute.adapters import batch_norms
@@ -27,19 +27,19 @@ class Update:
         model: keras.Model,
         optimizer: keras.Optimizer,
         gradients: Gradients,
-        team: Team,
+        cluster: Cluster,
         *,
         xla: bool,
         coupled_decay: float = 0.0,
         accumulate: int = 1,
     ) -> None:
         self._weights, self._optimizer, self._gradients = model.trainable_weights, optimizer, gradients
-        self._coupled_decay, self._accumulate, self._is_shared = coupled_decay, accumulate, team.size > 1
+        self._coupled_decay, self._accumulate, self._is_shared = coupled_decay, accumulate, cluster.size > 1
         # It is built first, or a global float16 policy would have it wrapped in loss scaling that `gradients` does not
         # apply and the snapshot does not hold.
         optimizer.build(self._weights)
         if self._is_shared:
-            self._optimizer = distribute.DistributedOptimizer(optimizer, team.compression)
+            self._optimizer = distribute.DistributedOptimizer(optimizer, cluster.compression)
         self._seeds = replicas.seeds_of(model)
         norms = batch_norms(model)
         self._statistics = [v for norm in norms if norm.trainable for v in (norm.moving_mean, norm.moving_variance)]
@@ -48,7 +48,7 @@ class Update:
         self._totals = [replicas.own_zeros(weight) for weight in self._weights] if accumulate > 1 else []
         # No allreduce can be compiled, so with several replicas XLA gets the gradients alone.
         self._xla_inside, whole = xla and self._is_shared, xla and not self._is_shared
-        self._learn, self._finish = team.function(self._on_batch, whole), team.function(self._on_totals, whole)
+        self._learn, self._finish = cluster.function(self._on_batch, whole), cluster.function(self._on_totals, whole)
 
     def __call__(self, batches: Iterable[Sequence[Any]], learning_rate: float) -> dict[str, float]:
         # Set from outside: the optimizer's own count of steps falls behind whenever an overflow skips one.

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from training import models
-from training.cluster import ALONE, Team
+from training.cluster import ALONE, Cluster
 from training.data.batches import FLIP_AXES
 from training.data.images import domains, validation
 from training.errors import UserError
@@ -31,11 +31,11 @@ _SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --crop-s
 
 
 class Trainer:
-    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, team: Team = ALONE) -> None:
+    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
         assert isinstance(settings, CycleGan)
         if settings.model != "cyclegan":
             raise UserError(f"--model must be cyclegan here, not {settings.model!r}. See --filters and --depth.")
-        self._settings, self._team, self._data = settings, team, (data := domains.load(settings.data))
+        self._settings, self._cluster, self._data = settings, cluster, (data := domains.load(settings.data))
         runtime.require_same_data(resolved, data, "images")
         paths = [domains.paths_of(data.train, domain) for domain in domains.DOMAINS]
         count, xla = max(map(len, paths)), runtime.uses_xla(settings.xla)
@@ -47,10 +47,10 @@ class Trainer:
             own = ("filters", "lambda_cycle", "lambda_identity", "pool_size")
             options = {name: getattr(settings, name) for name in own} | settings.model_options()
             plain = models.create_model("cyclegan", settings.precision, **options)
-            step = runtime.Step(shape, runtime.with_loss_scaling(adam(), settings.precision), xla, team)
+            step = runtime.Step(shape, runtime.with_loss_scaling(adam(), settings.precision), xla, cluster)
             self.resolved = resolved or {
                 "batch_size": runtime.batch_size(
-                    settings.batch_size or team.size, plain, settings.checkpoint, step, count
+                    settings.batch_size or cluster.size, plain, settings.checkpoint, step, count
                 ),
                 "data_sha256": data.digest(),
             }
@@ -62,21 +62,23 @@ class Trainer:
                 found, results = gan.gradients([to_floats(batch) for batch in batches], optimizer.scale_loss, xla)
                 return found, gan.report(results)
 
-            self._update = Update(gan, optimizer, gradients, team, xla=False)  # it compiles its own turns
-        self._losses = _held_out_losses(gan, team)
+            self._update = Update(gan, optimizer, gradients, cluster, xla=False)  # it compiles its own turns
+        self._losses = _held_out_losses(gan, cluster)
         pools = [part for pool in (gan.pool_a, gan.pool_b) for part in (_Seen(pool), _Images(pool, shape))]
         self.variables: Sequence[Any] = [*gan.variables, *optimizer.variables, *pools]
         self.files: dict[str, str] = {}
         self.steps_per_epoch, self.heaviest_step = math.ceil(count / batch_size), 0
         peak = settings.learning_rate or LEARNING_RATE * adam_scale(batch_size)
         self._schedule = FlatSchedule(peak, LEARNING_RATE, settings.epochs, self.steps_per_epoch)
-        self._pairs = domains.Pairs(paths, self._crop, batch_size, team.share, settings.seed, FLIP_AXES[settings.flip])
+        self._pairs = domains.Pairs(
+            paths, self._crop, batch_size, cluster.share, settings.seed, FLIP_AXES[settings.flip]
+        )
         self._batches: Iterator[list[np.ndarray]] = iter(())
         self._next_step = -1
         console.print(
             f"Training CycleGAN on {len(paths[0]):,} images of A and {len(paths[1]):,} of B at {shape[0]}×{shape[1]}, "
             f"with {len(data.held_out):,} held out: batch {batch_size}, {self.steps_per_epoch} steps an epoch, "
-            f"{runtime.summary(settings, xla, team, batch_size)}.\n{self._schedule}"
+            f"{runtime.summary(settings, xla, cluster, batch_size)}.\n{self._schedule}"
         )
 
     def train_step(self, step: int) -> dict[str, float]:
@@ -88,7 +90,7 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         with runtime.explaining_memory(_SMALLER_STEP):
-            return _score(self._losses, self._data.held_out, self._crop, self._team)
+            return _score(self._losses, self._data.held_out, self._crop, self._cluster)
 
     def samples(self) -> np.ndarray:
         """A row for each of a few images: real, translated, and translated back. `--direction` comes first."""
@@ -113,7 +115,7 @@ def evaluate(run: Run, data: str | None) -> dict[str, Any]:
         return {**_score(losses, held_out, domains.Cropper(*settings.sizes()), ALONE), "images": len(held_out)}
 
 
-def _held_out_losses(gan: Any, team: Team) -> dict[str, Any]:
+def _held_out_losses(gan: Any, cluster: Cluster) -> dict[str, Any]:
     """For each domain, a function from a batch to each image's weighted cycle and identity losses."""
 
     def of(direction: str) -> Any:
@@ -125,23 +127,23 @@ def _held_out_losses(gan: Any, team: Team) -> dict[str, Any]:
             distances = tf.stack([tf.reduce_mean(tf.abs(image - real), (1, 2, 3)) for image in results], axis=1)
             return gan.lambda_cycle * distances * (1, gan.lambda_identity)
 
-        return team.mapped(losses, xla=False)
+        return cluster.mapped(losses, xla=False)
 
     return {direction[0]: of(direction) for direction in translating.DIRECTIONS}
 
 
 def _score(
-    losses: dict[str, Any], files: Sequence[validation.File], crop: domains.Cropper, team: Team
+    losses: dict[str, Any], files: Sequence[validation.File], crop: domains.Cropper, cluster: Cluster
 ) -> dict[str, float]:
     """Means over each domain's centre crops, summed over the domains as in training."""
     total = np.zeros(2)
     for domain in domains.DOMAINS:
         paths, own = domains.paths_of(files, domain), np.zeros(2)
-        for start in range(0, len(paths), team.size):
-            batch = paths[start : start + team.size]
-            pixels = np.stack([crop(batch[row]) for row in team.share.rows(len(batch))])
-            own += losses[domain](pixels)[: team.share.new(len(batch), len(batch))].sum(axis=0)
-        total += np.sum(team.gather(own.tolist()), axis=0) / max(len(paths), 1)
+        for start in range(0, len(paths), cluster.size):
+            batch = paths[start : start + cluster.size]
+            pixels = np.stack([crop(batch[row]) for row in cluster.share.rows(len(batch))])
+            own += losses[domain](pixels)[: cluster.share.new(len(batch), len(batch))].sum(axis=0)
+        total += np.sum(cluster.gather(own.tolist()), axis=0) / max(len(paths), 1)
     return {"test_cycle_loss": float(total[0]), "test_identity_loss": float(total[1])} if files else {}
 
 

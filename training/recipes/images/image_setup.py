@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from training.cluster import ALONE, Team
+from training.cluster import ALONE, Cluster
 from training.data.images import shapes, validation
 from training.data.images.contrast import Contrast
 from training.errors import UserError
@@ -27,7 +27,7 @@ SCRATCH_RATE, MAX_FINE_TUNING_RATE = 1e-3, 3e-3  # peak rates, for 16 images a s
 
 
 def prepare(
-    settings: Images, data: validation.Dataset, resolved: dict[str, Any] | None, xla: bool, team: Team = ALONE
+    settings: Images, data: validation.Dataset, resolved: dict[str, Any] | None, xla: bool, cluster: Cluster = ALONE
 ) -> tuple[keras.Model, dict[str, Any]]:
     """The model to train, and the run's `resolved`: the one given, or a new one."""
     wanted = settings.image_size or [SIDE, SIDE]
@@ -38,8 +38,8 @@ def prepare(
     model = networks.create(settings, size, len(data.class_names))
     if settings.image_size is None and None not in model.input_shape[1:3]:
         all_shapes = [list(model.input_shape[1:3])]
-    runtime.synchronize(model, settings, team)
-    step = _step(settings, model, (resolved["shapes"] if resolved else all_shapes)[-1], xla, team)
+    runtime.synchronize(model, settings, cluster)
+    step = _step(settings, model, (resolved["shapes"] if resolved else all_shapes)[-1], xla, cluster)
 
     if resolved is None:
         _check_shapes(settings, model, all_shapes, sizes)
@@ -70,10 +70,10 @@ def optimizer(settings: Images, **options: Any) -> keras.Optimizer:
 def _step_settings(settings: Images, model: keras.Model, step: runtime.Step, images: int) -> dict[str, Any]:
     pretrained = networks.is_pretrained(settings, model)
     each = min(max(BATCH_PIXELS // math.prod(step.input_shape[:2]), 1), BATCH_SIZE)
-    size = settings.batch_size or min(each * step.team.size, images)
+    size = settings.batch_size or min(each * step.cluster.size, images)
     frozen = settings.freeze_norm
     if frozen is None:
-        apart = 1 if settings.sync_norm else step.team.size
+        apart = 1 if settings.sync_norm else step.cluster.size
         small = size == "max" or min(size, images) / apart < SMALL_BATCH  # the search needs this before it has a size
         frozen = bool(pretrained and (small or settings.tile) and batch_norms(model))
         if frozen:
@@ -100,10 +100,10 @@ def _fine_tuning_rate(model: keras.Model, frozen: bool) -> float:
     return min(float(np.median(sizes)) * (0.01 if rescaled else 0.002), MAX_FINE_TUNING_RATE)
 
 
-def _step(settings: Images, model: keras.Model, shape: list[int], xla: bool, team: Team) -> runtime.Step:
+def _step(settings: Images, model: keras.Model, shape: list[int], xla: bool, cluster: Cluster) -> runtime.Step:
     # Keras's accumulators take the memory that the training step's own do.
     stand_in = optimizer(settings, gradient_accumulation_steps=settings.accumulate if settings.accumulate > 1 else None)
-    return runtime.Step((*shape, model.input_shape[-1]), stand_in, xla, team)
+    return runtime.Step((*shape, model.input_shape[-1]), stand_in, xla, cluster)
 
 
 def _check_shapes(settings: Images, model: keras.Model, all_shapes: list[list[int]], sizes: np.ndarray) -> None:

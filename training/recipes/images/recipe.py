@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from training.cluster import ALONE, Team
+from training.cluster import ALONE, Cluster
 from training.data.batches import Examples
 from training.data.images import labelled, validation
 from training.data.images.contrast import Contrast
@@ -30,19 +30,21 @@ _SMALLER_STEP = (
 
 
 class Trainer:
-    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, team: Team = ALONE) -> None:
+    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
         assert isinstance(settings, Images)
-        self._settings, self._team = settings, team
+        self._settings, self._cluster = settings, cluster
         contrast = Preprocessing.of(resolved).contrast if resolved else Contrast(settings.levels)
         data = validation.prepare(_listing(settings, settings.data), contrast, settings.validation, settings.seed)
         runtime.require_same_data(resolved, data, "images")
         class_weights = _class_weights(settings, data)
-        xla = runtime.trains_with_xla(settings, team)
+        xla = runtime.trains_with_xla(settings, cluster)
 
         with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-            self.model, self.resolved = image_setup.prepare(settings, data, resolved, xla, team)
+            self.model, self.resolved = image_setup.prepare(settings, data, resolved, xla, cluster)
             preprocessing = Preprocessing.of(self.resolved)
-            self._train, self._held_out = (_feed(files, self.resolved, team) for files in (data.train, data.held_out))
+            self._train, self._held_out = (
+                _feed(files, self.resolved, cluster) for files in (data.train, data.held_out)
+            )
             self._accumulate = min(settings.accumulate, self._train.batch_count)
             optimizer = image_setup.optimizer(settings)
             self._update = classifier.training_step(
@@ -52,9 +54,9 @@ class Trainer:
                 xla=xla,
                 class_weights=class_weights,
                 accumulate=self._accumulate,
-                team=team,
+                cluster=cluster,
             )
-        self._infer = classifier.inference(self.model, preprocessing.standardize, xla, team)
+        self._infer = classifier.inference(self.model, preprocessing.standardize, xla, cluster)
         self.variables: Sequence[Any] = [*self.model.variables, *optimizer.variables]
         self.files: dict[str, str] = {}
         self.steps_per_epoch = math.ceil(self._train.batch_count / self._accumulate)
@@ -68,7 +70,7 @@ class Trainer:
         console.print(
             f"Training {settings.model} on {len(data.train):,} images of {len(data.class_names)} classes "
             f"at {sizes}, with {len(data.held_out):,} held out: batch {batch}, {self.steps_per_epoch} steps an epoch, "
-            f"{runtime.summary(settings, xla, team, self.resolved['batch_size'])}.\n{self._schedule}"
+            f"{runtime.summary(settings, xla, cluster, self.resolved['batch_size'])}.\n{self._schedule}"
         )
 
     def train_step(self, step: int) -> dict[str, float]:
@@ -82,7 +84,7 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         with runtime.explaining_memory(_SMALLER_STEP):
-            return classifier.score(self._infer, self._held_out.in_order(), self._team).metrics()
+            return classifier.score(self._infer, self._held_out.in_order(), self._cluster).metrics()
 
 
 def evaluate(run: Run, data: str | None) -> dict[str, Any]:
@@ -120,13 +122,13 @@ def _listing(settings: Images, data: str | None) -> labelled.Listing:
     return labelled.load(data, settings.path_column, settings.label_column)
 
 
-def _feed(files: Sequence[validation.File], resolved: dict[str, Any], team: Team = ALONE) -> Feed:
+def _feed(files: Sequence[validation.File], resolved: dict[str, Any], cluster: Cluster = ALONE) -> Feed:
     preprocessing = Preprocessing.of(resolved)
     numbers = {name: number for number, name in enumerate(resolved["class_names"])}
     labels = np.array([numbers[file.item.label] for file in files], np.int32)
     shapes = preprocessing.shapes_of(np.array([file.size for file in files]))
     return Feed(
-        [file.item.path for file in files], labels, shapes, preprocessing.load, resolved["batch_size"], team.share
+        [file.item.path for file in files], labels, shapes, preprocessing.load, resolved["batch_size"], cluster.share
     )
 
 
