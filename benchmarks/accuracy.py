@@ -10,7 +10,7 @@ import training
 from benchmarks import prepare_tfds
 from benchmarks.page import Part, Row, page
 from training.recipes import cifar
-from training.settings import settings_for
+from training.settings import Cifar10
 
 BC40: dict[str, Any] = {"model": "densenet_cifar", "depth": 40, "epochs": 3}
 TFDS = Path("runs", "benchmarks", "tfds")
@@ -78,7 +78,7 @@ def first_losses(data: Path) -> Iterator[Part]:
     """
 
     def losses(policy: bool, source: Path) -> list[float]:
-        trainer = cifar.Trainer(settings_for("cifar10", {**BC40, "checkpoint": policy, "data": source}), None)
+        trainer = cifar.Trainer(Cifar10().updated({**BC40, "checkpoint": policy, "data": source}), None)
         return [trainer.train_step(step)["loss"] for step in range(20)]
 
     def measure() -> list[Row]:

@@ -18,8 +18,8 @@ from benchmarks.compiled import planned_peaks
 from benchmarks.page import Part, Row, mib, page
 from benchmarks.race import against_stock
 from zoo.memory.child import measure_in_child
-from zoo.memory.growth import Growth
-from zoo.memory.step import TrainingStep
+from zoo.memory.search import Growth
+from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
 
 LENGTH = 512
@@ -32,7 +32,7 @@ PAIRS = [
 ]
 
 
-def without_gradients(step: TrainingStep) -> TrainingStep:
+def without_gradients(step: TracedStep) -> TracedStep:
     """The step with each weight's gradient reduced to a number as it appears.
 
     At a small batch the peak comes at the end of the backward pass, when all those gradients exist and the kept
@@ -47,7 +47,7 @@ def without_gradients(step: TrainingStep) -> TrainingStep:
     return dataclasses.replace(step, function=function.get_concrete_function(*traced.structured_input_signature[0]))
 
 
-def base_step(policy: bool | str | None, xla: bool) -> TrainingStep:
+def base_step(policy: bool | str | None, xla: bool) -> TracedStep:
     model = stock.bert() if policy is None else zoo.bert_base(classes=2, checkpoint=policy)
     return without_gradients(trace_step(model, None, input_shape=(LENGTH,), xla=xla))
 

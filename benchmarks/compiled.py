@@ -10,16 +10,16 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from zoo.memory.step import TrainingStep
+from zoo.memory.step import TracedStep
 
 
-def planned_peaks(trace: Callable[[], TrainingStep], sizes: Sequence[int]) -> dict[int, int]:
+def planned_peaks(trace: Callable[[], TracedStep], sizes: Sequence[int]) -> dict[int, int]:
     """By batch size. XLA reads its flags once, so `trace` runs in a new process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_planned, trace, sizes).result()
 
 
-def _planned(trace: Callable[[], TrainingStep], sizes: Sequence[int]) -> dict[int, int]:
+def _planned(trace: Callable[[], TracedStep], sizes: Sequence[int]) -> dict[int, int]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XLA_FLAGS"] = f"--xla_dump_to={folder} --xla_dump_hlo_as_text"
         step, peaks = trace(), {}

@@ -12,7 +12,7 @@ import numpy as np
 import zoo
 from benchmarks import keras_peers, race, with_torch
 from benchmarks.page import VERSIONS, Part, Row, mib, page
-from zoo.memory.step import TrainingStep
+from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
 
 STOCK, REMAT, TORCH, TORCH_CHECKPOINT = "stock Keras", "`keras.remat`", "PyTorch", "PyTorch, checkpointed"
@@ -66,7 +66,7 @@ def peers() -> Iterator[Part]:
 
 def compare(name: str) -> list[Row]:
     family = FAMILIES[name]
-    steps, errors, peaks = dict[str, TrainingStep](), dict[str, Errors](), dict[str, int]()
+    steps, errors, peaks = dict[str, TracedStep](), dict[str, Errors](), dict[str, int]()
     seconds: dict[str, list[float]] = {}
 
     def enter(models: Mapping[str, keras.Model], plain: str) -> None:
@@ -132,13 +132,13 @@ def _budgeted(family: Family, plain: keras.Model, to_beat: int) -> keras.Model:
         memory *= 0.96 * to_beat / peak
 
 
-def _seconds(step: TrainingStep, batch: list) -> float:
+def _seconds(step: TracedStep, batch: list) -> float:
     start = time.perf_counter()
     step.run(batch)
     return time.perf_counter() - start
 
 
-def _results(model: keras.Model, step: TrainingStep) -> list[np.ndarray]:
+def _results(model: keras.Model, step: TracedStep) -> list[np.ndarray]:
     """The gradients of one step, and what it adds to the moving statistics."""
 
     def joined(tensors: list) -> np.ndarray:

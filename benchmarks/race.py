@@ -7,7 +7,7 @@ import keras
 
 import zoo
 from benchmarks.page import Row, mib
-from zoo.memory.step import TrainingStep
+from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
 
 
@@ -61,7 +61,7 @@ def ratio(seconds: Sequence[float], against: Sequence[float]) -> str:
     return f"{statistics.median(ratios):.2f}×{spread}"
 
 
-def compile_all(steps: Sequence[TrainingStep]) -> None:
+def compile_all(steps: Sequence[TracedStep]) -> None:
     """Take each step once, which optimises or compiles it."""
     for step in steps:
         with step.preserved():

@@ -18,7 +18,7 @@ from benchmarks.bert import without_gradients
 from benchmarks.page import Part, Row, page
 from training import models
 from training.flags import Precision
-from zoo.memory.growth import Growth
+from zoo.memory.search import Growth
 from zoo.memory.trace import trace_step
 
 _RECORD_BYTES = 3073  # of an image and its label in CIFAR-10's binary files

@@ -14,8 +14,8 @@ import pytest
 from PIL import Image
 
 import training
-from training.data.batches import Examples
 from training.data.images.cifar import Cifar
+from training.data.images.feed import Examples
 
 TINY_RUN = {"model": "densenet_cifar", "depth": 10, "growth_rate": 4, "dropout": 0.1, "batch_size": 16, "epochs": 3}
 

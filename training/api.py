@@ -4,13 +4,13 @@ import contextlib
 import importlib
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from training.cluster import launch
 from training.errors import UserError
 from training.output import silenced
-from training.recipes import Recipe
 from training.run import Config, Run
 from training.settings import CycleGan, Settings, settings_for
 
@@ -41,8 +41,9 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
         config = Config.of(cluster.from_chief(claim))  # the other ranks need not see the folder
         from training.loop import build_trainer, loop  # only now: the checks above need not wait for TensorFlow
 
-        trainer = build_trainer.build(_recipe(config.settings), config, cluster)
-        return loop.Loop(trainer, config.settings, run, cluster).train()
+        with _recipe(config.settings) as module:
+            trainer = build_trainer.build(module.Trainer, config, cluster)
+        return loop.Loop(trainer, config.settings, run).train()
 
 
 def _config(run: Run, recipe: str, given: dict[str, Any]) -> Config:
@@ -56,7 +57,8 @@ def evaluate(run: PathLike, *, data: PathLike | None = None) -> dict[str, Any]:
     """The held-out metrics of a run's model, overall and by class, on the run's own data or on `data`."""
     folder = Run(run)
     settings = folder.config().settings
-    return _recipe(settings).evaluate(folder, settings.data if data is None else os.fspath(data))
+    with _recipe(settings) as recipe:
+        return recipe.evaluate(folder, settings.data if data is None else os.fspath(data))
 
 
 def predict(
@@ -70,11 +72,11 @@ def predict(
         raise UserError("Name at least one file, folder or sentence after the run.")
     folder, names = Run(run), [os.fspath(given) for given in inputs]
     settings = folder.config().settings
-    if isinstance(settings, CycleGan):
-        return _recipe(settings).predict(folder, names, direction, None if out is None else Path(out).expanduser())
-    if direction is not None or out is not None:
+    options = [direction, None if out is None else Path(out).expanduser()] if isinstance(settings, CycleGan) else []
+    if not options and (direction is not None or out is not None):
         raise UserError(f"Only a CycleGAN has a direction and writes pictures, and this is a {settings.recipe} run.")
-    return _recipe(settings).predict(folder, names)
+    with _recipe(settings) as recipe:
+        return recipe.predict(folder, names, *options)
 
 
 def export(run: PathLike, *, out: PathLike | None = None) -> Path:
@@ -85,12 +87,16 @@ def export(run: PathLike, *, out: PathLike | None = None) -> Path:
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise UserError(f"{target} already exists. Remove it, or choose another --out.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch, _recipe(settings) as recipe:
         partial = Path(scratch, "model")
-        _recipe(settings).export(folder, partial)
+        recipe.export(folder, partial)
         partial.replace(target)
     return target
 
 
-def _recipe(settings: Settings) -> Recipe:
-    return importlib.import_module(settings.module)
+@contextlib.contextmanager
+def _recipe(settings: Settings) -> Iterator[Any]:
+    from training.cluster import capacity  # which imports TensorFlow
+
+    with capacity.explaining_memory():
+        yield importlib.import_module(settings.module)

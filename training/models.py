@@ -1,9 +1,10 @@
-"""What MODEL means on the command line: a zoo name, a `keras.applications` name or a `.keras` file."""
+"""Models by what the user calls them: a zoo name, a `keras.applications` name, a `.keras` file, or a run's."""
 
 import contextlib
 import difflib
 import inspect
 import re
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import zoo
 from training.errors import UserError, explained
 from training.flags import Precision, flag
 from training.output import console
+from training.run import Run
 from zoo.recompute import adapters
 
 
@@ -42,6 +44,16 @@ def create_model(
         else:
             raise UserError(_unknown(name))
         return model if policy is None else zoo.checkpoint(model, policy)
+
+
+def of_run(run: Run) -> keras.Model:
+    """The run's model for inference. It has nothing to recompute, but keeps its tiles."""
+    if not run.model_path.exists():
+        raise UserError(f"{run.folder} has no model.keras yet. `zoo train` writes it with each snapshot.")
+    try:
+        return zoo.checkpoint(keras.models.load_model(run.model_path, compile=False, safe_mode=True), False)
+    except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
+        raise UserError(f"{run.model_path} cannot be loaded. `zoo train --resume` writes it again.") from error
 
 
 def is_bert(name: str) -> bool:

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 import zoo
 from tests.networks import normal, precision
-from training.recipes.common.update import Update
-from zoo.backend import replicas
+from training.recipes.common.trainer import Update
+from zoo.memory import StepSpec
 
 
 def dense_steps(cluster, policy):
@@ -16,14 +16,8 @@ def dense_steps(cluster, policy):
     with cluster.scope(), precision("float64"):
         layers = [keras.Input((4, 4, 3)), zoo.blocks.Conv(4, 1), zoo.blocks.DenseBlock(2, 2), zoo.blocks.BatchNorm()]
         model = zoo.checkpoint(zoo.distribute.synchronize_norms(keras.Sequential(layers)), policy)
-
-        def gradients(x):
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_mean(tf.sin(model(x, training=True) + 1))
-                share = loss * replicas.share_of_loss()
-            return tape.gradient(share, model.trainable_weights), {"loss": loss}
-
-        update = Update(model, keras.optimizers.SGD(), gradients, cluster, xla=False)
+        spec = StepSpec(optimizer=keras.optimizers.SGD(), loss=lambda _, outputs: tf.sin(outputs + 1))
+        update = Update(model, spec, cluster)
     for seed in range(2):
         update([[normal(4, 4, 4, 3, seed=seed).astype("float64")[cluster.share.rows(4)]]], 0.5)
     return np.concatenate([weight.ravel() for weight in model.get_weights()]).tolist()

@@ -19,8 +19,9 @@ import zoo
 from tests.distributed.steps import dense_steps
 from training.cluster import launch
 from training.loop import snapshot
-from training.recipes.common.update import Update
+from training.recipes.common.trainer import Update
 from zoo.backend import replicas
+from zoo.memory import StepSpec
 
 mode, folder = sys.argv[1], Path(sys.argv[2])
 cluster = launch.join(mode)
@@ -37,14 +38,12 @@ def small_update(policy, optimizer):
         model = zoo.checkpoint(keras.Sequential([keras.Input((4,)), *stack, keras.layers.Dense(1)]), policy)
         optimizer = optimizer()
 
-        def gradients(x):
-            with tf.GradientTape() as tape:
-                y = tf.reduce_mean(model(x, training=True))
-                loss = optimizer.scale_loss(y * replicas.share_of_loss())
-            own = tf.one_hot(replicas.index(), 2) * y
-            return tape.gradient(loss, model.trainable_weights), {"loss": y, "first": own[0], "second": own[1]}
+        def metrics(_, outputs):
+            own = tf.one_hot(replicas.index(), 2) * tf.reduce_mean(outputs)
+            return {"first": own[0], "second": own[1]}
 
-        return model, optimizer, Update(model, optimizer, gradients, cluster, xla=True)
+        spec = StepSpec(optimizer=optimizer, loss=lambda _, outputs: outputs, metrics=metrics, xla=True)
+        return model, optimizer, Update(model, spec, cluster)
 
 
 def dropout():

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from training.data.batches import Share
+from training.data.sampler import Share
 from training.errors import UserError
 
 _Plain = TypeVar("_Plain")

@@ -1,38 +1,31 @@
-"""The memory that one replica has, and confirming a batch in it with the steps of a whole cluster."""
+"""The memory that each replica has, and the batch that fits in it."""
 
+import contextlib
 import gc
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import keras
 
-from training.cluster import ALONE, Cluster
-from training.errors import UserError
+from training.cluster import Cluster
+from training.errors import UserError, explained
 from training.output import console
-from zoo.backend import allocator
-from zoo.backend.costs import bytes_of
-from zoo.memory import machine
-from zoo.memory.growth import TRIAL_SHARE
+from zoo.memory import OUT_OF_MEMORY, StepSpec, bytes_of, find_max_batch, gpu_capacity, largest, machine, on_gpu
 from zoo.units import format_bytes
+
+FREE_THE_DEVICE = "Stop other work on the device, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
 
 
 def available(cluster: Cluster) -> int:
     """For one replica: its GPU, or its part of the host's memory, or the cap on its allocator."""
-    if allocator.on_gpu():
-        return allocator.gpu_capacity()
-    return _cpu_limit(cluster) or machine.free_host_memory() // cluster.replicas_sharing_memory
-
-
-def claim() -> None:
-    """Have a capped CPU serve its memory as the search's trials had it, so that the batch which they find trains."""
-    if _cpu_limit(ALONE) and allocator.is_metered() and allocator.peak() < 2**20:
-        allocator.claim_whole_cap()
+    if on_gpu():
+        return gpu_capacity()
+    return _cpu_cap(cluster) or machine.free_host_memory() // cluster.replicas_sharing_memory
 
 
 def for_search(model: keras.Model, cluster: Cluster, memory: int | None = None) -> int | None:
     """What a search on one replica may use, which leaves room for the exchange of gradients. None is all."""
     if cluster.transport_bytes is None:
-        return memory or _cpu_limit(cluster)
+        return memory or _cpu_cap(cluster)  # the search runs in other processes, which would not see the cap
     memory = memory or available(cluster)
     exchange = cluster.transport_bytes + sum(map(bytes_of, model.trainable_weights))
     if exchange >= memory:
@@ -40,27 +33,45 @@ def for_search(model: keras.Model, cluster: Cluster, memory: int | None = None) 
     return memory - exchange
 
 
-def confirmed(
-    cluster: Cluster, size: int, memory: int, take_steps: Callable[[int], int | None]
-) -> tuple[int, int | None]:
-    """The batch for each replica, from the `size` that fitted this one alone; and its highest peak on any.
+def largest_alone(model: keras.Model, spec: StepSpec, cluster: Cluster, examples: int) -> int:
+    """`--batch-size max` on one replica, for a training set of this size."""
+    console.print("Searching for the largest batch that fits.")
+    with explained("--batch-size max: "):
+        report = find_max_batch(model, for_search(model, cluster), spec, True, console.print, most=examples)
+    if not report.batch_size:
+        raise UserError(str(report))
+    return report.batch_size
 
-    `take_steps(size)` takes real steps with the whole cluster and returns the peak, if the allocator reports one.
+
+def largest_together(
+    cluster: Cluster, alone: int, memory: int, take_steps: Callable[[int], int | None]
+) -> tuple[int, int | None]:
+    """The batch for each replica, which is at most the one that fitted `alone`; and its highest peak on any.
+
+    `take_steps(size)` takes real steps on all replicas, and returns this one's peak: None if it ran out of memory.
     """
-    size = min(cluster.gather(size))
-    while size:
+    most, memory, peaks = min(cluster.gather(alone)), min(cluster.gather(memory)), {}
+
+    def trial(size: int) -> int | None:
         console.print(f"Trying batch {size * cluster.size:,} on all {cluster.size} replicas.")
         gc.collect()
-        peaks = cluster.gather((take_steps(size), memory))
-        excess = max((peak or 0) / (own * TRIAL_SHARE) for peak, own in peaks)
-        if excess <= 1:
-            return size, max(peak or 0 for peak, _ in peaks) or None
-        size = int(size / excess)
-    raise UserError(f"Not even one example for each replica fits in {format_bytes(memory)}.")
+        each = cluster.gather(take_steps(size))
+        peaks[size] = None if None in each else max(peak or 0 for peak in each)
+        return peaks[size]
+
+    if not (size := largest(trial, memory, range(1, most + 1), most)):
+        raise UserError(f"Not even one example for each replica fits in {format_bytes(memory)}.")
+    return size, peaks[size]
 
 
-def _cpu_limit(cluster: Cluster) -> int | None:
-    """The cap on this process's CPU allocator, in bytes. The search runs in other processes, and would not see it."""
-    mebibytes = os.environ.get(allocator.CAP_VARIABLE, "")
-    capped = os.environ.get(allocator.METER_VARIABLE, "").lower() in ("true", "1") and mebibytes.isdecimal()
-    return int(mebibytes) * 2**20 // cluster.replicas_sharing_allocator if capped and not allocator.on_gpu() else None
+@contextlib.contextmanager
+def explaining_memory(way_out: str = FREE_THE_DEVICE) -> Iterator[None]:
+    """Turn running out of memory into a message that ends with `way_out`."""
+    try:
+        yield
+    except OUT_OF_MEMORY as error:
+        raise UserError(f"Out of memory. {way_out}") from error
+
+
+def _cpu_cap(cluster: Cluster) -> int | None:
+    return (cap := machine.cpu_cap()) and cap // cluster.replicas_sharing_allocator

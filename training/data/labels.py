@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from training.data import table
-from training.data.batches import SPLIT
+from training.data.sampler import SPLIT
 from training.errors import UserError
 from training.output import console
 

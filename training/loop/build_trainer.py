@@ -1,21 +1,18 @@
 """From a run's settings to its trainer, on one replica or on many."""
 
 import dataclasses
+from collections.abc import Callable
 
 from training.cluster import Cluster, capacity
 from training.errors import UserError
-from training.output import silenced
-from training.recipes import Recipe, Trainer
-from training.recipes.common import runtime
+from training.output import console, silenced
+from training.recipes.common.trainer import Trainer
 from training.run import Config
 from training.settings import Settings
-from zoo.backend import allocator
-from zoo.memory.step import OUT_OF_MEMORY
-
-_AFTER_FAILURE = 1.25  # what a step that ran out of memory is taken to have needed
+from zoo.memory import OUT_OF_MEMORY, machine
 
 
-def build(recipe: Recipe, config: Config, cluster: Cluster) -> Trainer:
+def build(make: Callable[..., Trainer], config: Config, cluster: Cluster) -> Trainer:
     settings, resolved = config.settings, config.resolved or None
     cluster = dataclasses.replace(cluster, compression=None if settings.compression == "none" else settings.compression)
     if resolved and resolved["batch_size"] % cluster.size:
@@ -23,12 +20,13 @@ def build(recipe: Recipe, config: Config, cluster: Cluster) -> Trainer:
             f"The run's batch of {resolved['batch_size']} cannot be shared evenly among {cluster.size} replicas. "
             "Resume it with a number that divides it."
         )
-    capacity.claim()
+    machine.claim_cpu_cap()
     if settings.batch_size == "max" and cluster.size > 1 and not resolved:
-        settings = _with_largest_batch(recipe, settings, cluster)
+        settings = _with_largest_batch(make, settings, cluster)
     with cluster.scope():
-        trainer = recipe.Trainer(settings, resolved, cluster)
-    runtime.warn_if_slow(settings.precision)
+        trainer = make(settings, resolved, cluster)
+    if reason := machine.slowness(settings.precision):
+        console.print(f"Warning: --precision {settings.precision} saves memory here, but will be slow: {reason}.")
     digests = cluster.gather(trainer.resolved["data_sha256"])
     if len(set(digests)) > 1:
         other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
@@ -36,29 +34,25 @@ def build(recipe: Recipe, config: Config, cluster: Cluster) -> Trainer:
     return trainer
 
 
-def _with_largest_batch(recipe: Recipe, settings: Settings, cluster: Cluster) -> Settings:
+def _with_largest_batch(make: Callable[..., Trainer], settings: Settings, cluster: Cluster) -> Settings:
     """Each process searches for one replica. Then all take the recipe's own heaviest step together."""
     memory = capacity.available(cluster.stand_in())
     with silenced():
-        alone = recipe.Trainer(settings, None, cluster.stand_in()).resolved
-    # What was decided before the search must stay so, since memory depends on it.
+        alone = make(settings, None, cluster.stand_in()).resolved
+    # Frozen batch norm changes the memory, so the choice that was made for the search is kept.
     decided = settings.updated({name: alone[name] for name in alone.keys() & {"freeze_norm"}})
 
     def take_steps(size: int) -> int | None:
         with cluster.scope(), silenced():
-            trainer = recipe.Trainer(decided.updated({"batch_size": size * cluster.size}), None, cluster)
+            trainer = make(decided.updated({"batch_size": size * cluster.size}), None, cluster)
         try:
             trainer.train_step(trainer.heaviest_step)  # which also optimises the graph, and tries kernels out
-            if not allocator.is_metered():
-                return None
-            allocator.reset_peak()
-            trainer.train_step(trainer.heaviest_step)
-        except UserError as error:
-            # Other processes would be left waiting for this one's gradients, so then the job must end.
-            if not isinstance(error.__cause__, OUT_OF_MEMORY) or cluster.size > cluster.share.local:
+            peak = machine.peak_of(lambda: trainer.train_step(trainer.heaviest_step))
+            return peak // cluster.replicas_sharing_allocator
+        except OUT_OF_MEMORY:
+            if cluster.size > cluster.share.local:  # the other processes wait for this one's gradients, so the job ends
                 raise
-            return int(memory * _AFTER_FAILURE)
-        return allocator.peak() // cluster.replicas_sharing_allocator
+            return None
 
-    size, _ = capacity.confirmed(cluster, alone["batch_size"], memory, take_steps)
+    size, _ = capacity.largest_together(cluster, alone["batch_size"], memory, take_steps)
     return decided.updated({"batch_size": size * cluster.size})

@@ -13,13 +13,13 @@ from typing import Any
 
 import rich.progress
 
-from training.cluster import ALONE, Cluster
+from training.cluster import capacity
 from training.errors import Interrupted, UserError
 from training.loop import snapshot
 from training.loop.history import History
 from training.loop.snapshot import Progress
 from training.output import console, describe
-from training.recipes import Illustrated, Trainer
+from training.recipes.common.trainer import Trainer
 from training.run import Config, Run, replacing
 from training.settings import Settings
 
@@ -30,10 +30,10 @@ class Loop:
     Only the chief touches the folder. Whatever one process could see differently (a signal, the clock) is shared first.
     """
 
-    def __init__(self, trainer: Trainer, settings: Settings, run: Run, cluster: Cluster = ALONE) -> None:
-        self._trainer, self._settings, self._run, self._cluster = trainer, settings, run, cluster
-        self._progress = Progress(**cluster.from_chief(self._open))
-        cluster.broadcast(trainer.variables)
+    def __init__(self, trainer: Trainer, settings: Settings, run: Run) -> None:
+        self._trainer, self._settings, self._run, self._cluster = trainer, settings, run, trainer.cluster
+        self._progress = Progress(**self._cluster.from_chief(self._open))
+        self._cluster.broadcast(trainer.variables)
         self._total_steps = settings.epochs * trainer.steps_per_epoch
         self._last_step = min(self._total_steps, settings.max_steps or self._total_steps)
         self._saved_at = time.monotonic()
@@ -54,13 +54,14 @@ class Loop:
         if progress.step:
             console.print(f"Resuming after step {progress.step} of {self._total_steps}.")
         try:
-            if progress.step < self._last_step:
-                self._take_steps()
-            else:
-                # The row may be missing, if --max-steps was lowered; the files stale, if a crash followed the snapshot.
-                if not progress.epochs or progress.epochs[-1]["step"] != progress.step:
-                    self._evaluate()
-                self._save()
+            with capacity.explaining_memory(self._trainer.smaller_step):
+                if progress.step < self._last_step:
+                    self._take_steps()
+                else:
+                    # Lowering --max-steps leaves the last row missing, and a crash can leave the other files stale.
+                    if not progress.epochs or progress.epochs[-1]["step"] != progress.step:
+                        self._evaluate()
+                    self._save()
         except FloatingPointError as error:
             wider = " or with --precision bfloat16" if self._settings.precision == "float16" else ""
             raise UserError(
@@ -82,10 +83,9 @@ class Loop:
                 if ended:
                     self._evaluate()
                 is_due = time.monotonic() - self._saved_at >= 60 * self._settings.snapshot_minutes
-                # Read once: a signal that arrives during this save waits for the next.
-                stopping, is_due = map(
-                    max, zip(*self._cluster.gather((signals[0] if signals else 0, is_due)), strict=True)
-                )
+                # The signals are read only here, so one that arrives during the save below stops the next step.
+                each = self._cluster.gather((signals[0] if signals else 0, is_due))
+                stopping, is_due = map(max, zip(*each, strict=True))
                 if ended or stopping or is_due:
                     self._save()
                 if stopping:
@@ -112,7 +112,7 @@ class Loop:
         return metrics["loss"]
 
     def _evaluate(self) -> None:
-        """Write the current epoch's row, over the one that it has if --max-steps once cut it short."""
+        """Write the current epoch's row. If --max-steps once cut this epoch short, that row is replaced."""
         progress, epoch = self._progress, self._epoch
         steps = progress.step - (epoch - 1) * self._trainer.steps_per_epoch
         metrics = {name: total / steps for name, total in progress.totals.items()} | self._trainer.evaluate()
@@ -132,8 +132,8 @@ class Loop:
             self._trainer.model.save(path)
         if self._progress.epochs:
             self._history.write_epochs(self._progress.epochs)
-        if isinstance(self._trainer, Illustrated):
-            self._history.add_samples(self._progress.step, self._trainer.samples())
+        if (picture := self._trainer.samples()) is not None:
+            self._history.add_samples(self._progress.step, picture)
 
 
 def _progress_bar() -> rich.progress.Progress:

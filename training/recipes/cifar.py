@@ -1,8 +1,6 @@
 """CIFAR-10 and CIFAR-100 by the recipe of Huang et al., "Densely Connected Convolutional Networks" (2017)."""
 
-import math
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -10,15 +8,17 @@ import keras
 import zoo
 from training import models
 from training.cluster import ALONE, Cluster
-from training.data.batches import augmented_batch, in_order
 from training.data.images import cifar
+from training.data.images.feed import ArrayFeed, Examples
 from training.errors import UserError
-from training.output import console
-from training.recipes.common import classifier, runtime, serving
+from training.recipes.common import classifier, runtime, trainer
 from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.common.schedule import StepSchedule
+from training.recipes.common.serving import export, predict
 from training.run import Run
 from training.settings import Cifar10, Settings
+
+__all__ = ["Trainer", "evaluate", "export", "predict"]
 
 WEIGHT_DECAY, MOMENTUM, NORM_MOMENTUM = 1e-4, 0.9, 0.9
 
@@ -27,74 +27,51 @@ _CHANNEL_MOMENTS = {  # of the official training sets
     "cifar10": {"mean": [125.3, 123.0, 113.9], "std": [63.0, 62.1, 66.7]},
     "cifar100": {"mean": [129.3, 124.1, 112.4], "std": [68.2, 65.4, 70.4]},
 }
-_SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --batch-size (max finds the largest that fits)."
 
 
-class Trainer:
-    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
-        assert isinstance(settings, Cifar10)
-        self._seed, self._cluster = settings.seed, cluster
-        self._data = data = cifar.load(settings.recipe, settings.data)
+class Trainer(trainer.Trainer):
+    smaller_step = "Try --checkpoint memory, or start a run with a smaller --batch-size (max finds the largest)."
+
+    def __init__(self, settings: Cifar10, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
+        data = cifar.load(settings.recipe, settings.data)
         runtime.require_same_data(resolved, data, "images")
-        xla = runtime.trains_with_xla(settings, cluster)
-
-        with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-            plain, step = _model(settings, data), runtime.Step(cifar.SHAPE, _optimizer(settings), xla, cluster)
-            runtime.synchronize(plain, settings, cluster)
-            self.resolved = resolved or {
-                "batch_size": runtime.batch_size(
-                    settings.batch_size, plain, settings.checkpoint, step, len(data.train.labels)
-                ),
-                "class_names": data.class_names,
-                **_CHANNEL_MOMENTS[settings.recipe],
-                "data_sha256": data.digest(),
-            }
-            batch_size, standardize = self.resolved["batch_size"], _preprocessing(self.resolved).standardize
-            self.model = runtime.with_policy(plain, settings.checkpoint, batch_size, step)
-            optimizer = _optimizer(settings)
-            self._update = classifier.training_step(
-                self.model, standardize, optimizer, xla=xla, coupled_decay=WEIGHT_DECAY, cluster=cluster
-            )
-        self._infer = classifier.inference(self.model, standardize, xla, cluster)
-        self.variables: Sequence[Any] = [*self.model.variables, *optimizer.variables]  # `weights` lacks dropout's seeds
-        self.files: dict[str, str] = {}
-        self.steps_per_epoch, self.heaviest_step = math.ceil(len(data.train.labels) / batch_size), 0
-        self._schedule = StepSchedule.scaled(batch_size, settings.epochs, self.steps_per_epoch, settings.learning_rate)
-        console.print(
-            f"Training {settings.model} on {len(data.train.labels):,} images of {settings.recipe}: "
-            f"batch {batch_size}, {self.steps_per_epoch} steps an epoch, "
-            f"{runtime.summary(settings, xla, cluster, batch_size)}.\n{self._schedule}"
+        plain, count, moments = _model(settings, data), len(data.train.labels), _CHANNEL_MOMENTS[settings.recipe]
+        runtime.synchronize(plain, settings, cluster)
+        sgd = keras.optimizers.SGD(momentum=MOMENTUM, nesterov=True)
+        spec = classifier.step_spec(
+            input_shape=cifar.SHAPE,
+            optimizer=runtime.with_loss_scaling(sgd, settings.precision),
+            xla=runtime.trains_with_xla(settings, cluster),
+            preprocess=Preprocessing.of(resolved or moments).standardize,
+            raw_batch=lambda count: runtime.random_pixels(count, cifar.SHAPE),
+            coupled_decay=WEIGHT_DECAY,
         )
+        resolved = resolved or {
+            "batch_size": runtime.batch_size(settings.batch_size, plain, settings.checkpoint, spec, cluster, count),
+            "class_names": data.class_names,
+            **moments,
+            "data_sha256": data.digest(),
+        }
+        super().__init__(plain, spec, settings, resolved, cluster)
+        size = resolved["batch_size"]
+        self._train, self._held_out = ArrayFeed(data.train, size, cluster.share), _test_feed(data, size, cluster)
+        self._infer = classifier.inference(self.model, spec.preprocess, bool(spec.xla), cluster)
+        self.steps_per_epoch = self._train.sampler.batch_count
+        self.schedule = StepSchedule.scaled(size, settings.epochs, self.steps_per_epoch, settings.learning_rate)
+        self.announce(f"Training {settings.model} on {count:,} images of {settings.recipe}")
 
-    def train_step(self, step: int) -> dict[str, float]:
-        with runtime.explaining_memory(_SMALLER_STEP):
-            size, fill = self.resolved["batch_size"], self.resolved["mean"]
-            batch = augmented_batch(self._data.train, size, self._seed, step, fill, self._cluster.share)
-            return self._update([batch], self._schedule(step))
+    def batches(self, step: int) -> Iterator[Examples]:
+        return self._train.from_step(self.settings.seed, step, fill=self.resolved["mean"])
 
     def evaluate(self) -> dict[str, float]:
-        with runtime.explaining_memory(_SMALLER_STEP):
-            return classifier.score(
-                self._infer, _test_batches(self._data, self.resolved, self._cluster), self._cluster
-            ).metrics()
+        return classifier.score(self._infer, self._held_out.in_order(), self.cluster).metrics()
 
 
 def evaluate(run: Run, data: str | None) -> dict[str, Any]:
     config = run.config()
-    batches = _test_batches(cifar.load(config.settings.recipe, data), config.resolved)
-    with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-        infer = classifier.inference(runtime.load_model(run), _preprocessing(config.resolved).standardize)
-        return classifier.score(infer, batches).report(config.resolved["class_names"])
-
-
-def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
-    resolved = run.config().resolved
-    return serving.predict(runtime.load_model(run), _preprocessing(resolved), resolved["class_names"], inputs)
-
-
-def export(run: Run, target: Path) -> None:
-    resolved = run.config().resolved
-    serving.export(runtime.load_model(run), _preprocessing(resolved), resolved["class_names"], target)
+    feed = _test_feed(cifar.load(config.settings.recipe, data), config.resolved["batch_size"])
+    infer = classifier.inference(models.of_run(run), Preprocessing.of(config.resolved).standardize)
+    return classifier.score(infer, feed.in_order()).report(config.resolved["class_names"])
 
 
 def _model(settings: Settings, data: cifar.Cifar) -> keras.Model:
@@ -115,13 +92,5 @@ def _model(settings: Settings, data: cifar.Cifar) -> keras.Model:
     )
 
 
-def _optimizer(settings: Settings) -> keras.Optimizer:
-    return runtime.with_loss_scaling(keras.optimizers.SGD(momentum=MOMENTUM, nesterov=True), settings.precision)
-
-
-def _preprocessing(resolved: dict[str, Any]) -> Preprocessing:
-    return Preprocessing(resolved["mean"], resolved["std"], shapes=[list(cifar.SHAPE[:2])])
-
-
-def _test_batches(data: cifar.Cifar, resolved: dict[str, Any], cluster: Cluster = ALONE) -> classifier.Batches:
-    return in_order(data.test, min(resolved["batch_size"], _MAX_TEST_BATCH * cluster.size), cluster.share)
+def _test_feed(data: cifar.Cifar, batch_size: int, cluster: Cluster = ALONE) -> ArrayFeed:
+    return ArrayFeed(data.test, min(batch_size, _MAX_TEST_BATCH * cluster.size), cluster.share)

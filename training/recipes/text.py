@@ -15,10 +15,10 @@ from training.data import labels
 from training.data.text import buckets, sentences
 from training.errors import UserError, explained
 from training.output import console
-from training.recipes.common import classifier, runtime
+from training.recipes.common import classifier, runtime, trainer
 from training.recipes.common.schedule import CosineSchedule, adam_scale
 from training.run import Run
-from training.settings import Settings, Text
+from training.settings import Text
 from zoo.pretrained import wordpiece
 
 WEIGHTS = {
@@ -30,60 +30,59 @@ WEIGHTS = {
 BASE_RATE, BASE_WIDTH, BASE_BATCH_SIZE = 3e-5, 768, 32  # a narrower model needs a higher rate
 
 _MAX_TEST_BATCH = 32  # the loaded model has no tiles, so a training batch might not fit
-_SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --batch-size or --length."
 
 
-class Trainer:
-    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
-        assert isinstance(settings, Text)
+class Trainer(trainer.Trainer):
+    smaller_step = "Try --checkpoint memory, or start a run with a smaller --batch-size or --length."
+
+    def __init__(self, settings: Text, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
         if settings.model not in WEIGHTS:
             raise UserError(f"--model must be one of {', '.join(WEIGHTS)} for text, not {settings.model!r}.")
-        self._seed, self._cluster, weights = settings.seed, cluster, settings.weights or WEIGHTS[settings.model]
         data = sentences.for_training(_corpus(settings, settings.data), settings.validation, settings.seed)
         runtime.require_same_data(resolved, data, "examples")
-        xla, names = runtime.uses_xla(settings.xla), data.class_names
+        weights, names = settings.weights or WEIGHTS[settings.model], data.class_names
 
         keras.utils.set_random_seed(settings.seed)
-        with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-            options = {"weights": weights, "classes": len(names), **settings.model_options()}
-            plain = models.create_model(settings.model, settings.precision, **options)
-            tokenizer = _tokenizer(weights, settings.length, plain, is_paired=len(data.train[0].texts) == 2)
-            encodings = [_encoded(tokenizer, [each.texts for each in part]) for part in (data.train, data.held_out)]
-            lengths = buckets.lengths_for(max(len(each) for part in encodings for each in part), tokenizer.max_length)
-            step = runtime.Step((lengths[-1],), _optimizer(settings), xla, cluster)
-            self.resolved = resolved or {
-                **_step_settings(settings, plain, step, len(data.train)),
+        options = {"weights": weights, "classes": len(names), **settings.model_options()}
+        plain = models.create_model(settings.model, settings.precision, **options)
+        is_paired = len(data.train[0].texts) == 2
+        tokenizer = _tokenizer(weights, settings.length, plain, is_paired)
+        encodings = [_encoded(tokenizer, [each.texts for each in part]) for part in (data.train, data.held_out)]
+        lengths = buckets.lengths_for(max(len(each) for part in encodings for each in part), tokenizer.max_length)
+        adamw = runtime.adamw(settings.precision, global_clipnorm=1.0, epsilon=1e-6)  # as BERT was trained
+        spec = classifier.step_spec(input_shape=(lengths[-1],), optimizer=adamw, xla=runtime.uses_xla(settings.xla))
+        if resolved is None:
+            size = runtime.batch_size(settings.batch_size, plain, settings.checkpoint, spec, cluster, len(data.train))
+            scale = BASE_WIDTH / plain.get_layer("pooler").units * adam_scale(size / BASE_BATCH_SIZE)
+            resolved = {
+                "batch_size": size,
+                "learning_rate": settings.learning_rate or BASE_RATE * scale,
                 "class_names": names,
-                "is_paired": len(data.train[0].texts) == 2,
+                "is_paired": is_paired,
                 "lengths": lengths,
                 "data_sha256": data.digest(),
             }
-            batch_size, optimizer = self.resolved["batch_size"], _optimizer(settings)
-            self.model = runtime.with_policy(plain, settings.checkpoint, batch_size, step)
-            self._update = classifier.training_step(self.model, dict, optimizer, xla=xla, cluster=cluster)
-        self._infer = classifier.inference(self.model, dict, xla, cluster)
+        super().__init__(plain, spec, settings, resolved, cluster)
+        self._infer = classifier.inference(self.model, dict, bool(spec.xla), cluster)
         self._train, self._held_out = (
-            buckets.Buckets(tokenizer, own, _numbers(part, names), lengths, batch_size, cluster.share)
+            buckets.Buckets(tokenizer, own, _numbers(part, names), lengths, resolved["batch_size"], cluster.share)
             for own, part in zip(encodings, (data.train, data.held_out), strict=True)
         )
-        self.variables: Sequence[Any] = [*self.model.variables, *optimizer.variables]
         self.files = {wordpiece.FILE: tokenizer.to_json()}
-        self.steps_per_epoch, self.heaviest_step = self._train.batch_count, self._train.heaviest(settings.seed)
-        self._schedule = CosineSchedule(self.resolved["learning_rate"], settings.epochs * self.steps_per_epoch)
-        console.print(
-            f"Fine-tuning {weights} on {len(data.train):,} {'pairs' if self.resolved['is_paired'] else 'sentences'} of "
-            f"{len(names)} classes, with {len(data.held_out):,} held out: batch {batch_size}, "
-            f"{' or '.join(map(str, lengths))} tokens, {self.steps_per_epoch} steps an epoch, "
-            f"{runtime.summary(settings, xla, cluster, batch_size)}.\n{self._schedule}"
+        self.steps_per_epoch = self._train.sampler.batch_count
+        self.heaviest_step = self._train.sampler.heaviest(settings.seed, self._train.lengths)
+        self.schedule = CosineSchedule(resolved["learning_rate"], settings.epochs * self.steps_per_epoch)
+        self.announce(
+            f"Fine-tuning {weights} on {len(data.train):,} {'pairs' if is_paired else 'sentences'} of "
+            f"{len(names)} classes, with {len(data.held_out):,} held out",
+            f"{' or '.join(map(str, lengths))} tokens",
         )
 
-    def train_step(self, step: int) -> dict[str, float]:
-        with runtime.explaining_memory(_SMALLER_STEP):
-            return self._update([self._train.at(self._seed, step)], self._schedule(step))
+    def batches(self, step: int) -> Iterator[buckets.Batch]:
+        return self._train.from_step(self.settings.seed, step)
 
     def evaluate(self) -> dict[str, float]:
-        with runtime.explaining_memory(_SMALLER_STEP):
-            return classifier.score(self._infer, self._held_out.in_order(), self._cluster).metrics()
+        return classifier.score(self._infer, self._held_out.in_order(), self.cluster).metrics()
 
 
 def evaluate(run: Run, data: str | None) -> dict[str, Any]:
@@ -99,8 +98,7 @@ def evaluate(run: Run, data: str | None) -> dict[str, Any]:
     texts = [example.texts for example in examples]
     _require_like_training(texts, resolved, str(data))
     batches = _batches(run, texts, _numbers(examples, resolved["class_names"]))
-    with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-        scores = classifier.score(classifier.inference(runtime.load_model(run), dict), batches)
+    scores = classifier.score(classifier.inference(models.of_run(run), dict), batches)
     return scores.report(resolved["class_names"], "examples")
 
 
@@ -114,10 +112,9 @@ def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
         _require_like_training(new, resolved, given)
     batches = _batches(run, texts, range(len(texts)))  # each is labelled with its place
     probabilities = np.zeros((len(texts), len(resolved["class_names"])))
-    with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-        infer = classifier.inference(runtime.load_model(run), dict)
-        for batch, chosen in batches:
-            probabilities[chosen] = tf.nn.softmax(infer(batch))[: len(chosen)]
+    infer = classifier.inference(models.of_run(run), dict)
+    for batch, chosen in batches:
+        probabilities[chosen] = tf.nn.softmax(infer(batch))[: len(chosen)]
     return [
         {
             **dict(zip(("text", "pair"), text, strict=False)),
@@ -130,7 +127,7 @@ def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
 
 def export(run: Run, target: Path) -> None:
     """It takes tokens, since TensorFlow itself has no WordPiece. The tokenizer goes beside it."""
-    model, tokenizer, names = runtime.load_model(run), _own_tokenizer(run), run.config().resolved["class_names"]
+    model, tokenizer, names = models.of_run(run), _own_tokenizer(run), run.config().resolved["class_names"]
 
     def serve(token_ids: Any, segment_ids: Any, padding_mask: Any) -> dict[str, Any]:
         logits = model(dict(zip(wordpiece.INPUTS, (token_ids, segment_ids, padding_mask), strict=True)), training=False)
@@ -199,13 +196,3 @@ def _require_like_training(texts: Sequence[tuple[str, ...]], resolved: dict[str,
 def _numbers(examples: Sequence[sentences.Example], class_names: Sequence[str]) -> list[int]:
     numbers = {name: number for number, name in enumerate(class_names)}
     return [numbers[example.label] for example in examples]
-
-
-def _optimizer(settings: Settings) -> keras.Optimizer:
-    return runtime.adamw(settings.precision, global_clipnorm=1.0, epsilon=1e-6)  # as BERT was trained
-
-
-def _step_settings(settings: Text, plain: keras.Model, step: runtime.Step, examples: int) -> dict[str, Any]:
-    size = runtime.batch_size(settings.batch_size, plain, settings.checkpoint, step, examples)
-    scale = BASE_WIDTH / plain.get_layer("pooler").units * adam_scale(size / BASE_BATCH_SIZE)
-    return {"batch_size": size, "learning_rate": settings.learning_rate or BASE_RATE * scale}

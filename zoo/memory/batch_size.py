@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,17 +10,14 @@ import keras
 
 from zoo.backend import allocator
 from zoo.backend.costs import bytes_of
+from zoo.backend.programs import OUT_OF_MEMORY
 from zoo.memory import child, machine
-from zoo.memory.growth import TRIAL_SHARE, Growth, probe
 from zoo.memory.machine import Machine
-from zoo.memory.step import OUT_OF_MEMORY, Measurement, TrainingStep
+from zoo.memory.search import Growth, largest, probe, trial_cap
+from zoo.memory.step import Measurement, TracedStep
 from zoo.memory.trace import trace_step
+from zoo.recompute.spec import StepSpec
 from zoo.units import format_bytes, parse_bytes
-
-Trial = Callable[[int], Measurement | None]  # real steps at this batch size; None if they run out of memory
-
-_CONFIRMING_STEPS = 1  # after the first, which is not measured but must fit as well
-_WORTH_A_TRIAL = 1.1  # a confirmed size stands unless one this many times larger is predicted
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -85,15 +83,27 @@ def max_batch_size(
     >>> max_batch_size(model, "1GiB", confirm=False).batch_size > 10_000
     True
     """
-    room = machine.free_memory() + _already_on_gpu(model)
+    spec = StepSpec(input_shape=input_shape, sample=sample, targets=targets, optimizer=optimizer, loss=loss, xla=xla)
+    return find_max_batch(model, memory, spec, confirm, log)
+
+
+def find_max_batch(
+    model: keras.Model,
+    memory: int | str | None,
+    spec: StepSpec,
+    confirm: bool,
+    log: Callable[[str], object],
+    most: int = sys.maxsize,
+) -> MaxBatch:
+    """`max_batch_size` for the step that `spec` describes. No batch above `most` is confirmed."""
+    on_gpu = model.weights if allocator.on_gpu() and isinstance(model, keras.Model) else ()
+    room = machine.free_memory() + sum(map(bytes_of, on_gpu))  # the weights are part of a peak
     memory = room if memory is None else parse_bytes(memory)
     if confirm and memory > room:
         raise TooMuchMemoryError(memory, room)
-    if optimizer is None and (loss is not None or not getattr(model, "compiled", False)):
-        optimizer = getattr(model, "optimizer", None) or "adam"
-    step = trace_step(
-        model, None, input_shape=input_shape, sample=sample, targets=targets, optimizer=optimizer, loss=loss, xla=xla
-    )
+    if spec.optimizer is None and (spec.loss is not None or not getattr(model, "compiled", False)):
+        spec = dataclasses.replace(spec, optimizer=getattr(model, "optimizer", None) or "adam")
+    step, trials = trace_step(model, None, spec), dict[int, Measurement]()
 
     def report(batch_size: int, peak_bytes: int | None, confirmed: bool = False, **more: Any) -> MaxBatch:
         setting = {"model": model.name, "optimizer": step.optimizer, "xla": step.xla, "machine": Machine.current()}
@@ -114,17 +124,18 @@ def max_batch_size(
             return report(0, None)
         if growth.peaks[1] > memory:
             return report(0, growth.peaks[1])
+        size = max(growth.largest_batch(memory), 1)
         if not confirm:
-            size = max(growth.largest_batch(memory), 1)
             return report(size, growth.peak(size), bytes_per_example=growth.bytes_per_example)
 
-        def trial(size: int) -> Measurement | None:
+        def trial(size: int) -> int | None:
             log(f"Trying batch {size:,} in {format_bytes(memory)}.")
-            with contextlib.suppress(*OUT_OF_MEMORY), meter(_trial_cap(size, memory)) as measure:
-                return measure(size, _CONFIRMING_STEPS, True)
+            with contextlib.suppress(*OUT_OF_MEMORY), meter(trial_cap(size, memory)) as measure:
+                trials[size] = measure(size, 1, True)  # the step before the measured one must fit as well
+                return trials[size].peak_bytes
             return None
 
-        best = confirm_largest(trial, growth, memory)
+        best = trials.get(largest(trial, memory, range(1, most + 1), size, known=growth.peaks))
     if best is None:
         return report(0, None)
     slope = Growth({**growth.peaks, best.batch_size: best.peak_bytes}).bytes_per_example
@@ -139,43 +150,11 @@ class TooMuchMemoryError(ValueError):
         super().__init__(f"{self.fact} Pass confirm=False for a prediction.")
 
 
-def confirm_largest(trial: Trial, growth: Growth, memory: int) -> Measurement | None:
-    """The trial of the largest batch that was seen to fit. Each one corrects the prediction for the next."""
-    best: Measurement | None = None
-    size, too_large, retreat = max(growth.largest_batch(memory), 1), None, 0.9
-    while True:
-        measured = trial(size)
-        if measured is not None:
-            growth = Growth({**growth.peaks, size: measured.peak_bytes})
-        if measured is not None and measured.peak_bytes <= _trial_cap(size, memory):
-            best = measured
-        else:
-            too_large = size
-        size = growth.largest_batch(memory)
-        if too_large is not None:
-            if measured is None:  # the allocator needs more than the peak when its free space is in pieces
-                retreat, size = retreat**2, min(size, int(too_large * retreat))
-            size = min(size, too_large - 1) if best is None else min(size, (best.batch_size + too_large) // 2)
-        if too_large == 1 or (best is not None and size < best.batch_size * _WORTH_A_TRIAL):
-            return best
-        size = max(size, 1)
-
-
-def _trial_cap(size: int, memory: int) -> int:
-    return memory if size == 1 else int(memory * TRIAL_SHARE)
-
-
 @contextlib.contextmanager
-def _meters(step: TrainingStep) -> Iterator[Callable[[int | None], contextlib.AbstractContextManager[child.Measure]]]:
-    """A way to start measuring under a cap. This process holds the GPU, so there the only hard cap is the card."""
+def _meters(step: TracedStep) -> Iterator[Callable[[int | None], contextlib.AbstractContextManager[child.Measure]]]:
+    """Yields a function that starts measuring under a cap. A GPU cannot be capped, since this process holds it."""
     if allocator.on_gpu():
         yield lambda _: contextlib.nullcontext(step.measure)
     else:
         with child.saved(step) as folder:
             yield lambda cap: child.started(folder, cap)
-
-
-def _already_on_gpu(model: keras.Model) -> int:
-    """The model's weights are part of a peak, so they count as memory that it has."""
-    weights = model.weights if allocator.on_gpu() and isinstance(model, keras.Model) else ()
-    return sum(map(bytes_of, weights))

@@ -14,22 +14,19 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import tensorflow as tf
-
-from zoo.backend import allocator
+from zoo.backend import allocator, programs
 from zoo.memory import machine
-from zoo.memory.step import OUT_OF_MEMORY, Measurement, TrainingStep
+from zoo.memory.step import Measurement, TracedStep
 from zoo.units import format_bytes, parse_bytes
 
-Measure = Callable[..., Measurement]  # `TrainingStep.measure`, wherever it runs
+Measure = Callable[..., Measurement]  # `TracedStep.measure`, wherever it runs
 
-_PYTHON_OPERATIONS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _KILLED = -getattr(signal, "SIGKILL", 9)
 _REFUSED = "ran out of memory trying to allocate"  # the allocator's warning, after which oneDNN crashes
 
 
 def measure_in_child(
-    step: TrainingStep, batch_size: int | None = None, steps: int = 3, cap: int | str | None = None, cold: bool = False
+    step: TracedStep, batch_size: int | None = None, steps: int = 3, cap: int | str | None = None, cold: bool = False
 ) -> Measurement:
     """`step.measure` in a fresh process. Raises MemoryError if it needs more than `cap`, or than the machine has.
 
@@ -39,24 +36,17 @@ def measure_in_child(
     >>> measure_in_child(step, cap="64MiB").peak_bytes < 2**20
     True
     """
-    cap = None if cap is None else check_cap(parse_bytes(cap))
+    cap = None if cap is None else parse_bytes(cap)
+    if cap and cap > (free := machine.free_host_memory()):  # the system would kill the process before it got there
+        raise ValueError(f"Cannot try {format_bytes(cap)} on this machine, which has {format_bytes(free)} to spare.")
     with saved(step) as folder, started(folder, cap) as measure:
         return measure(batch_size, steps, True, cold)
 
 
-def check_cap(cap: int) -> int:
-    """The system would kill a process before it reached a cap above the free memory."""
-    if cap > (free := machine.free_host_memory()):
-        raise ValueError(f"Cannot try {format_bytes(cap)} on this machine, which has {format_bytes(free)} to spare.")
-    return cap
-
-
 @contextlib.contextmanager
-def saved(step: TrainingStep) -> Iterator[Path]:
+def saved(step: TracedStep) -> Iterator[Path]:
     """A temporary folder with the step in it."""
-    graph = step.function.graph.as_graph_def()
-    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
-    if any(node.op in _PYTHON_OPERATIONS for node in nodes):
+    if programs.calls_python(step.function):
         raise ValueError(
             "The step calls Python through tf.py_function or tf.numpy_function, so it cannot run in another process. "
             f"Set {allocator.METER_VARIABLE}=true before importing TensorFlow, and zoo.profile measures it in this one."
@@ -70,13 +60,11 @@ def saved(step: TrainingStep) -> Iterator[Path]:
 def started(folder: Path, cap: int | None = None) -> Iterator[Measure]:
     """A process that measures the step in `folder` until the context ends. By default it may use all that is free."""
     cap, is_tight = cap or machine.free_host_memory(), cap is not None
-    threading = tf.config.threading
-    threads = threading.get_inter_op_parallelism_threads(), threading.get_intra_op_parallelism_threads()
     environment = {name: value for name, value in os.environ.items() if name != allocator.CAP_VARIABLE}
     environment |= {allocator.METER_VARIABLE: "true", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     environment["TF_CPP_MIN_LOG_LEVEL"] = "1"
     script = f"import {__name__} as child; child.serve()"
-    command = [sys.executable, "-P", "-c", script, *map(str, (folder, cap, is_tight, *threads))]
+    command = [sys.executable, "-P", "-c", script, *map(str, (folder, cap, is_tight, *programs.threads()))]
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryFile() as log,
@@ -107,15 +95,13 @@ def serve() -> None:
     folder, cap, is_tight, inter_op, intra_op = sys.argv[1:]
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the model prints must not pass for an answer
-    tf.config.set_visible_devices([], "GPU")
-    tf.config.threading.set_inter_op_parallelism_threads(int(inter_op))
-    tf.config.threading.set_intra_op_parallelism_threads(int(intra_op))
+    programs.use_cpu(int(inter_op), int(intra_op))
     try:
         allocator.set_cap(int(cap))
         if is_tight == "True":
             allocator.claim_whole_cap()
-        step = TrainingStep.load(Path(folder))
+        step = TracedStep.load(Path(folder))
         for request in sys.stdin:
             print(json.dumps(dataclasses.asdict(step.measure(*json.loads(request)))), file=answers, flush=True)
-    except OUT_OF_MEMORY:
+    except programs.OUT_OF_MEMORY:
         print("null", file=answers, flush=True)

@@ -7,12 +7,13 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from zoo.backend.costs import bytes_of
+from zoo.backend.programs import OUT_OF_MEMORY
+from zoo.backend.tensors import dense
 from zoo.memory.difference import PRECISIONS, Arrays, difference
-from zoo.memory.growth import MARGIN, probe
-from zoo.memory.step import OUT_OF_MEMORY, TrainingStep
+from zoo.memory.search import MARGIN, probe
+from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
 from zoo.recompute.model import checkpoint
 
@@ -62,14 +63,12 @@ class Comparison:
             max_batch_size=self._largest(step, memory, {self._batch_size: measured.peak_bytes}),
         )
 
-    def _gradients(self, step: TrainingStep) -> Arrays:
+    def _gradients(self, step: TracedStep) -> Arrays:
         with step.preserved():
             gradients = step.run(step.batch(self._batch_size))
-        return {
-            str(i): None if g is None else np.asarray(tf.convert_to_tensor(g).numpy()) for i, g in enumerate(gradients)
-        }
+        return {str(i): None if g is None else np.asarray(dense(g).numpy()) for i, g in enumerate(gradients)}
 
-    def _largest(self, step: TrainingStep, memory: int | None, known: dict[int, int]) -> int | None:
+    def _largest(self, step: TracedStep, memory: int | None, known: dict[int, int]) -> int | None:
         if memory is None:
             return None
         memory -= round(2 * sum(map(bytes_of, self._model.trainable_weights)) / (1 - MARGIN))  # Adam's moments

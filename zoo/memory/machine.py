@@ -6,13 +6,13 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import keras
 import psutil
-import tensorflow as tf
 
-from zoo.backend import allocator
+from zoo.backend import allocator, programs
 
 _CAPABILITIES = {"float16": 7, "bfloat16": 8}  # from which NVIDIA's tensor cores take the type
 _PROCESS_BYTES = 2**30  # about what a process needs outside the allocator: TensorFlow itself, and the graph
@@ -41,7 +41,7 @@ class Machine:
             device="GPU" if gpu else "CPU",
             device_name=allocator.gpu_name() if gpu else _processor(),
             cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
-            tensorflow=tf.__version__,
+            tensorflow=programs.VERSION,
             keras=keras.__version__,
             python=platform.python_version(),
             onednn=allocator.uses_onednn(),
@@ -78,6 +78,28 @@ def free_host_memory() -> int:
         statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
         free = min(free, int((group / "memory.max").read_text()) - int(statistics.get("anon", 0)))
     return max(free - _PROCESS_BYTES, free // 2)
+
+
+def cpu_cap() -> int | None:
+    """The cap on this process's allocator in bytes, if it computes on a CPU and has one."""
+    mebibytes = os.environ.get(allocator.CAP_VARIABLE, "")
+    capped = os.environ.get(allocator.METER_VARIABLE, "").lower() in ("true", "1") and mebibytes.isdecimal()
+    return int(mebibytes) * 2**20 if capped and not allocator.on_gpu() else None
+
+
+def claim_cpu_cap() -> None:
+    """Make a capped CPU serve its memory as it does in the search's trials, so that the batch they find trains."""
+    if cpu_cap() and allocator.is_metered() and allocator.peak() < 2**20:
+        allocator.claim_whole_cap()
+
+
+def peak_of(work: Callable[[], object]) -> int:
+    """The most that the allocator holds during `work`, or 0 if it keeps no statistics."""
+    if not allocator.is_metered():
+        return 0
+    allocator.reset_peak()
+    work()
+    return allocator.peak()
 
 
 def peak_resident_bytes() -> int:

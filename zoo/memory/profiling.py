@@ -6,10 +6,11 @@ from typing import Any
 import keras
 
 from zoo.backend import allocator
+from zoo.backend.programs import OUT_OF_MEMORY
 from zoo.memory.child import measure_in_child
 from zoo.memory.machine import Machine
-from zoo.memory.step import OUT_OF_MEMORY
 from zoo.memory.trace import trace_step
+from zoo.recompute.spec import StepSpec
 from zoo.units import check_count, format_bytes
 
 
@@ -72,17 +73,9 @@ def profile(
     True
     """
     batch_size, steps = check_count("batch_size", batch_size), check_count("steps", steps)
+    spec = StepSpec(input_shape=input_shape, sample=sample, targets=targets, optimizer=optimizer, loss=loss, xla=xla)
     try:
-        step = trace_step(
-            model,
-            batch_size,
-            input_shape=input_shape,
-            sample=sample,
-            targets=targets,
-            optimizer=optimizer,
-            loss=loss,
-            xla=xla,
-        )
+        step = trace_step(model, batch_size, spec)
         measured = step.measure(steps=steps) if allocator.is_metered() else measure_in_child(step, steps=steps)
     except OUT_OF_MEMORY as error:
         raise MemoryError(

@@ -10,16 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from zoo.backend import allocator
+from zoo.backend import allocator, programs, tensors
 from zoo.backend.autodiff import Tensor
 from zoo.backend.costs import bytes_of
 from zoo.backend.state import Snapshot
 from zoo.memory import machine
 from zoo.units import check_count
-
-OUT_OF_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,24 +29,23 @@ class Measurement:
 
 
 @dataclasses.dataclass
-class TrainingStep:
+class TracedStep:
     """Made by `trace_step`. Running it changes the model, as training does; `measure` and `preserved` undo that."""
 
     function: Any  # a concrete function of the batch's flat tensors
     examples: Sequence[np.ndarray]  # a few rows of each of them, which are repeated to fill a batch
-    variables: Sequence[tf.Variable]  # all that it uses
+    variables: Sequence[Any]  # all that it uses
+    resources: Sequence[Any]  # lookup tables and their like
     held_bytes: int  # what is held between steps: weights, optimizer state and constants
     batch_size: int | None  # None if it takes any
     xla: bool
     optimizer: str | None
     trace_seconds: float
-    resources: Sequence[Any] = ()  # lookup tables and their like
     _first_seconds: dict[int, float] = dataclasses.field(default_factory=dict, init=False)
 
     def batch(self, batch_size: int | None = None) -> list[Tensor]:
         """The argument of `run`, on the device."""
-        size = self._size(batch_size)
-        return [tf.gather(rows, np.arange(size) % len(rows)) for rows in self.examples]
+        return [tensors.repeated(rows, self._size(batch_size)) for rows in self.examples]
 
     def run(self, batch: Sequence[Tensor]) -> Any:
         """Take one step and wait for it. Without an optimizer, the result is the gradients of the weights."""
@@ -68,8 +64,8 @@ class TrainingStep:
     ) -> Measurement:
         """Take `steps` steps in this process, after a first one that is not counted.
 
-        Each new size costs time once, to compile. If not `timed`, its first step is counted where the peak allows.
-        If `cold`, it always is, which suits a step that takes far longer than its compiling.
+        The first step at each size also compiles, so its time is misleading. Without `timed` it is counted anyway,
+        unless its peak would mislead too. With `cold` it is always counted, which suits steps that take minutes.
         """
         check_count("steps", steps)
         if not allocator.is_metered():
@@ -101,29 +97,13 @@ class TrainingStep:
         )
 
     def save(self, folder: Path) -> None:
-        """Write a SavedModel, which holds operations and values but no Python."""
-        root = tf.Module()
-        root.function, root.state, root.resources = self.function, list(self.variables), list(self.resources)
-        # The gradients are in the graph already. Saving would trace each definition of one again.
-        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(root, str(folder), signatures={}, options=options)
-        tensors = [tf.convert_to_tensor(rows) for rows in self.examples]
-        for index, tensor in enumerate(tensors):
-            (folder / f"{index}.tensor").write_bytes(tf.io.serialize_tensor(tensor).numpy())
-        facts = {
-            name: getattr(self, name) for name in ("held_bytes", "batch_size", "xla", "optimizer", "trace_seconds")
-        }
-        (folder / "step.json").write_text(json.dumps({**facts, "dtypes": [tensor.dtype.name for tensor in tensors]}))
+        programs.save(folder, self.function, self.examples, self.variables, self.resources)
+        names = ("held_bytes", "batch_size", "xla", "optimizer", "trace_seconds")
+        (folder / "step.json").write_text(json.dumps({name: getattr(self, name) for name in names}))
 
     @classmethod
-    def load(cls, folder: Path) -> "TrainingStep":
-        facts = json.loads((folder / "step.json").read_text())
-        examples = [
-            tf.io.parse_tensor((folder / f"{index}.tensor").read_bytes(), dtype).numpy()
-            for index, dtype in enumerate(facts.pop("dtypes"))
-        ]
-        root = tf.saved_model.load(str(folder))
-        return cls(root.function, examples, list(root.state), resources=[root], **facts)
+    def load(cls, folder: Path) -> "TracedStep":
+        return cls(*programs.load(folder), **json.loads((folder / "step.json").read_text()))
 
     def _size(self, batch_size: int | None) -> int:
         size = check_count("batch_size", self.batch_size if batch_size is None else batch_size)

@@ -1,19 +1,20 @@
 """From a model to the training step that is measured."""
 
+import dataclasses
 import time
-from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from zoo import distribute
-from zoo.backend import autodiff, functions, state, structure
+from zoo.backend import programs, state
 from zoo.backend.autodiff import Tensor
 from zoo.backend.costs import bytes_of
-from zoo.memory.step import TrainingStep
+from zoo.backend.tensors import dtype_of
+from zoo.memory.step import TracedStep
 from zoo.recompute import adapters, samples
+from zoo.recompute.spec import StepSpec
 from zoo.recompute.turns import InTurns
+from zoo.training_step import TrainingStep
 from zoo.units import check_count
 
 _EXAMPLES = 8  # distinct ones that are made up; larger batches repeat them
@@ -22,22 +23,22 @@ _EXAMPLES = 8  # distinct ones that are made up; larger batches repeat them
 def trace_step(
     model: keras.Model,
     batch_size: int | None,
+    spec: StepSpec | None = None,
     *,
-    input_shape: Any = None,
-    sample: Any = None,
-    targets: Any = None,
-    optimizer: Any = None,
-    loss: Any = None,
-    xla: bool | None = None,
     update: bool = True,
     together: bool = False,
     any_length: bool = False,
-) -> TrainingStep:
-    """One forward and backward pass as a `tf.function`, with an update if an optimizer is compiled or given.
+    **fields: Any,
+) -> TracedStep:
+    """One forward and backward pass, traced, with an update if an optimizer is compiled or given.
 
-    The arguments are those of `profile`. With `batch_size=None`, the one trace serves every size. Without `update`,
-    the step returns its gradients whatever the model is compiled with. A step that is taken `together` averages its
-    gradients over Horovod's ranks, so all of them must take it. With `any_length`, the axis after the batch's is open.
+    The step is described by `spec`, or by the keywords of `profile`.
+
+    Args:
+        batch_size: With None, the one trace serves every size.
+        update: Without it, the step returns its gradients, whatever the model is compiled with.
+        together: Average the gradients over Horovod's ranks, all of which must then take the step.
+        any_length: Leave the axis after the batch's open too.
 
     >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])
     >>> step = trace_step(model, None)
@@ -45,103 +46,60 @@ def trace_step(
     [TensorShape([8, 2]), TensorShape([2])]
     """
     _check(model, batch_size)
-    rows = min(batch_size or _EXAMPLES, _EXAMPLES)
-    x = samples.inputs_for(model, rows, input_shape, sample)
+    spec, rows = dataclasses.replace(spec or StepSpec(), **fields), min(batch_size or _EXAMPLES, _EXAMPLES)
+    x = samples.inputs_for(model, rows, spec.input_shape, spec.sample)
     in_turns = isinstance(model, InTurns)
-    own_step = update and not in_turns and optimizer is None and loss is None and _has_own_step(model)
-    xla = bool(model.jit_compile if xla is None else xla)
-    loss = None if in_turns else state.compiled_loss(model, loss)
+    own_step = update and not in_turns and spec.optimizer is None and spec.loss is None and _has_own_step(model)
+    xla = bool(model.jit_compile if spec.xla is None else spec.xla)
+    loss = None if in_turns else state.compiled_loss(model, spec.loss)
     state.global_seed()
 
+    def symbol(rows: Any) -> keras.KerasTensor:
+        opened = [batch_size, None] if any_length else [batch_size]
+        return keras.KerasTensor([*opened[: rows.ndim], *rows.shape[len(opened) :]], dtype_of(rows))
+
     with state.keeping_losses(model):
-        y = None if targets is None else samples.as_arrays(targets, "targets")
+        y = None if spec.targets is None else samples.as_arrays(spec.targets, "targets")
         if loss is not None or not (model.built or own_step):
-            symbols = keras.tree.map_structure(lambda a: keras.KerasTensor((batch_size, *a.shape[1:]), _dtype(a)), x)
+            symbols = keras.tree.map_structure(lambda a: keras.KerasTensor((batch_size, *a.shape[1:]), dtype_of(a)), x)
             outputs = adapters.symbolic_result(model, (symbols,), {})
             if loss is not None and y is None:
                 y = samples.targets_for(outputs, loss, rows)
-        if own_step:
-            optimizer, train = model.optimizer, model.train_step
-        else:
-            optimizer = _optimizer_for(model, optimizer) if update else None
-            optimizer = distribute.DistributedOptimizer(optimizer) if together else optimizer
-            train = _standard_step(model, optimizer, loss, xla)
-
-        data = (x, y) if y is not None or not own_step else x
+        optimizer = model.optimizer if own_step else _optimizer_for(model, spec.optimizer) if update else None
+        if not own_step:  # work on the host is left out, since it takes none of the device's memory
+            spec = dataclasses.replace(spec, optimizer=optimizer, loss=loss, xla=xla)
+            step = TrainingStep(model, spec, distributed=together, use_host=False)
+        data = (x if spec.raw_batch is None else spec.raw_batch(rows), y)
         examples = [rows for rows in keras.tree.flatten(data) if rows is not None]
 
         def flat_step(*tensors: Tensor) -> Any:
             remaining = iter(tensors)
-            return train(keras.tree.map_structure(lambda rows: None if rows is None else next(remaining), data))
+            x, y = keras.tree.map_structure(lambda rows: None if rows is None else next(remaining), data)
+            if own_step:
+                return model.train_step(x if y is None else (x, y))
+            if optimizer is None:
+                return step.gradients(x, y)[0]
+            metrics = step.on_batch(x, y)
+            step.on_totals()
+            return metrics
 
         start = time.perf_counter()
-        opened = [batch_size, None] if any_length else [batch_size]
-        specs = [tf.TensorSpec([*opened[: rows.ndim], *rows.shape[len(opened) :]], _dtype(rows)) for rows in examples]
-        function = tf.function(flat_step, jit_compile=xla and not (in_turns or together)).get_concrete_function(*specs)
+        function = programs.trace(flat_step, list(map(symbol, examples)), xla if own_step else step.compiles_whole)
         seconds = time.perf_counter() - start
 
-    # Weights that the step does not use take memory too. What `assign` returns shares its variable's handle.
-    owned = [adapters.stored_value(variable) for variable in model.variables]
-    variables = list({id(v.handle): v for v in (*reversed(function.variables), *owned)}.values())
-    handles = {id(variable.handle) for variable in variables}
-    others = [tensor for tensor in function.captured_inputs if id(tensor) not in handles]
-    return TrainingStep(
+    # Weights that the step does not use take memory too.
+    variables, captured = programs.held_by(function, [adapters.stored_value(each) for each in model.variables])
+    return TracedStep(
         function,
         examples,
         variables,
-        held_bytes=sum(map(bytes_of, [*variables, *others])),
+        programs.resources(model, captured),
+        held_bytes=sum(map(bytes_of, [*variables, *captured])),
         batch_size=batch_size,
         xla=xla,
         optimizer=None if optimizer is None else type(getattr(optimizer, "inner_optimizer", optimizer)).__name__,
         trace_seconds=seconds,
-        resources=_resources(model) if any(tensor.dtype == tf.resource for tensor in others) else (),
     )
-
-
-def arbitrary_loss(outputs: Any, added_losses: list[Tensor]) -> Tensor:
-    """A fixed random projection of all outputs and added losses. A plain sum would not do: a softmax's is constant."""
-    total = tf.zeros(())
-    for index, y in enumerate(structure.split([outputs, added_losses])[1]):
-        if autodiff.is_differentiable(y):
-            y = y if y.dtype == tf.float64 else tf.cast(y, tf.float32)
-            direction = tf.random.stateless_normal(tf.shape(y), (index, 1), dtype=y.dtype)
-            # About unit length, at which gradients neither overflow nor vanish in float16.
-            scale = tf.math.rsqrt(tf.cast(tf.maximum(tf.size(y, tf.int64), 1), y.dtype))
-            total += tf.cast(tf.reduce_sum(y * direction) * scale, tf.float32)
-    return total
-
-
-def _standard_step(model: keras.Model, optimizer: keras.Optimizer | None, loss: Any, xla: bool) -> Callable[[Any], Any]:
-    weights = model.trainable_weights
-    if not weights:
-        raise ValueError(f"{model.name!r} has no trainable weights, so it has no training step to measure.")
-    if optimizer is not None:
-        optimizer.build(weights)
-
-    scale = tf.identity if optimizer is None else optimizer.scale_loss
-
-    def in_one_pass(x: Any, y: Any) -> tuple[list[Tensor], Tensor]:
-        with tf.GradientTape() as tape:
-            outputs = model(x, training=True)
-            if loss is None:
-                total = arbitrary_loss(outputs, model.losses)
-            else:
-                terms = [loss(y, outputs), *model.losses]
-                total = tf.add_n([tf.reduce_sum(tf.cast(term, tf.float32)) for term in terms])
-            total = scale(total)
-        return tape.gradient(total, weights), total
-
-    def train(data: Any) -> Any:
-        if isinstance(model, InTurns):  # what it does on the host takes none of the device's memory
-            gradients, total = model.gradients(data[0], scale, xla, use_host=False)[0], None
-        else:
-            gradients, total = functions.compiled(in_one_pass, xla and distribute.is_distributed(optimizer))(*data)
-        if optimizer is None:
-            return gradients
-        optimizer.apply(gradients, weights)
-        return total
-
-    return train
 
 
 def _optimizer_for(model: keras.Model, given: Any) -> keras.Optimizer | None:
@@ -174,12 +132,3 @@ def _check(model: Any, batch_size: int | None) -> None:
             raise ValueError(
                 f"The input {x.name!r} fixes the batch size at {x.shape[0]}. Build it without a batch size."
             )
-
-
-def _dtype(array: Any) -> str:
-    return tf.as_dtype(array.dtype).name
-
-
-def _resources(model: keras.Model) -> list[Any]:
-    found = tf.train.TrackableView(model).descendants()
-    return [item for item in found if isinstance(item, tf.saved_model.experimental.TrackableResource)]

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from zoo.backend import autodiff, replay_count, state, structure
 from zoo.backend.autodiff import Tensor
+from zoo.backend.tensors import arbitrary_loss
 from zoo.memory.difference import PRECISIONS, Arrays, Difference, Precision, difference
-from zoo.memory.trace import arbitrary_loss
 from zoo.recompute import adapters, dry_run, sweep
 
 Mode = Literal["eager", "graph", "xla"]

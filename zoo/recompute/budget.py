@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+from zoo.recompute.spec import StepSpec
 from zoo.units import check_count, format_bytes, parse_bytes
 
 
@@ -19,7 +20,7 @@ class Workload:
 
 
 @dataclasses.dataclass(frozen=True)
-class Budget:
+class Budget(StepSpec):
     """The fastest plan whose training step fits in `memory`, found from shapes alone.
 
     It counts weights, gradients, optimizer state, the batch, activations and kernels' scratch space. The optimizer,
@@ -33,11 +34,6 @@ class Budget:
     memory: Any
     batch_size: int = 32
     _: dataclasses.KW_ONLY
-    input_shape: Any = None
-    sample: Any = dataclasses.field(default=None, compare=False)
-    optimizer: Any = None
-    loss: Any = None
-    xla: bool | None = None
     workload: Workload | None = dataclasses.field(default=None, compare=False)  # filled in by `checkpoint`
 
     def __post_init__(self) -> None:

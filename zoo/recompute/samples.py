@@ -6,9 +6,8 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from zoo.backend import state
+from zoo.backend import state, tensors
 from zoo.recompute import adapters
 from zoo.recompute.turns import InTurns
 
@@ -45,7 +44,7 @@ def as_arrays(batch: Any, name: str, declared: Any = None) -> Any:
     """A user's batch as arrays, in the declared types where those are known."""
 
     def converted(x: Any, like: Any = None) -> np.ndarray:
-        if isinstance(x, tf.RaggedTensor | tf.SparseTensor) or not np.shape(x) or not len(x):
+        if tensors.is_composite(x) or not np.shape(x) or not len(x):
             raise ValueError(f"{name}= takes dense arrays whose first axis is the batch, not {x!r}.")
         x = np.asarray(x)
         if like is not None and like.dtype != "string":
@@ -79,7 +78,7 @@ def _target(shape: tuple[int, ...], dtype: str, loss: Callable[[Any, Any], Any] 
     failure = None
     for target in (values, random.integers(shape[-1], size=shape[:-1], dtype=np.int32)):
         try:
-            loss(target[:1], tf.cast(values[:1], dtype))
+            loss(target[:1], keras.ops.cast(values[:1], dtype))
             return target
         except Exception as error:  # a user's loss may fail in any way
             failure = error
@@ -117,12 +116,13 @@ def _resolved(declared: keras.KerasTensor, given: Sequence[int | None] | None) -
     if given is not None:
         if not all(size is None or (isinstance(size, int | np.integer) and size > 0) for size in given):
             raise ValueError(f"input_shape takes whole numbers above 0, not {given!r}.")
-        if not tf.TensorShape(shape).is_compatible_with(given):
+        pairs = list(zip(shape, given, strict=False))
+        if len(given) != len(shape) or any(own and size and own != size for own, size in pairs):
             raise ValueError(
                 f"input_shape={tuple(given)} does not fit the input {declared.name!r}, whose shape is {shape}. "
                 "Leave out the batch axis."
             )
-        shape = tuple(tf.TensorShape(shape).merge_with(given))
+        shape = tuple(own or size for own, size in pairs)
     if None in shape:
         raise ValueError(
             f"The input {declared.name!r} has the shape {shape}, and memory depends on the sizes that are None. "

@@ -34,7 +34,8 @@ def resolved(budget: Budget, model: keras.Model) -> Budget:
             outputs = adapters.symbolic_result(model, (inputs,), {})
     optimizer = keras.optimizers.get(budget.optimizer or getattr(model, "optimizer", None) or "adam")
     xla = bool(model.jit_compile if budget.xla is None else budget.xla)
-    workload = Workload(inputs, _copies(optimizer), *_around_loss(loss, outputs, budget.batch_size), xla)
+    copies = _copies(optimizer) + (budget.accumulate > 1)
+    workload = Workload(inputs, copies, *_around_loss(loss, outputs, budget.batch_size), xla)
     return Budget(budget.memory, budget.batch_size, workload=workload)
 
 

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from training import cli
-from training.cli.tables import cells, measure, runner
-from training.cli.tables.cases import SUBJECTS, Work
+from training.cli.tables import cells, runner
+from training.cli.tables.cases import SUBJECTS, Case
+from zoo.memory import largest
 
 NEAR = st.sampled_from([0, 1, 500, 10**9])
 
@@ -18,8 +19,8 @@ def test_the_search_ends_within_a_percent_of_the_largest(subject, floor, slope, 
     def peak(size):
         return max(floor, slope * size**2)
 
-    size, found = measure.largest(peak, subject, limit, near)
-    assert (found <= limit) == bool(size)
+    size = largest(peak, limit, subject.sizes, near, power=subject.power, measured=False)
+    assert (peak(size or subject.sizes[0]) <= limit) == bool(size)
     place = subject.sizes.index(size) if size else -1
     assert peak(subject.sizes[place + max(place // 100, 1)]) > limit
 
@@ -27,8 +28,8 @@ def test_the_search_ends_within_a_percent_of_the_largest(subject, floor, slope, 
 @pytest.fixture
 def small(monkeypatch):
     """The BC-100 row, on a network that is quick to run."""
-    work = Work("densenet_cifar", (("depth", 10),), 2, (32, 32, 3))
-    changes = {"small": work, "at": lambda size: dataclasses.replace(work, batch_size=size), "headline": ("true",)}
+    case = Case("densenet_cifar", (("depth", 10),), 2, (32, 32, 3))
+    changes = {"small": case, "at": lambda size: dataclasses.replace(case, batch_size=size), "headline": ("true",)}
     row = dataclasses.replace(runner._BY_NAME["densenet-bc100"], **changes)
     monkeypatch.setitem(runner._BY_NAME, row.name, row)
 

@@ -1,26 +1,12 @@
 """What can be checked of distribution in one process. tests/distributed has the real jobs."""
 
 import keras
-import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import zoo
 from tests.networks import assert_close, chain, normal, precision
 from training import cli
 from training.cluster import ALONE, capacity
-from training.data.batches import Share, grouped
-
-
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(1, 3), st.integers(1, 2), st.integers(1, 3))
-def test_processes_take_equal_steps_and_count_each_example_once(groups, processes, local, each):
-    replicas, order = processes * local, np.arange(len(groups))
-    shares = [Share(rank * local, local, replicas) for rank in range(processes)]
-    batches = [grouped(order, np.array(groups), each * replicas, share) for share in shares]
-    assert len({tuple(len(chosen) for chosen, _ in own) for own in batches}) == 1
-    assert sorted(index for own in batches for chosen, new in own for index in chosen[:new]) == list(order)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +30,7 @@ def test_a_wrong_launch_is_refused_before_anything_is_written(
 
 
 def test_a_batch_is_lowered_until_the_clusters_step_leaves_a_margin():
-    assert capacity.confirmed(ALONE, 100, 1000, lambda size: 12 * size) == (80, 960)
+    assert capacity.largest_together(ALONE, 100, 1000, lambda size: 12 * size) == (78, 936)
 
 
 def test_loss_scaling_survives_checkpoint_and_reloading(tmp_path):

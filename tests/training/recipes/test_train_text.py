@@ -1,6 +1,7 @@
 """`zoo train text` from end to end."""
 
 import csv
+import itertools
 import json
 import shutil
 
@@ -78,7 +79,7 @@ def test_buckets_hold_every_example_in_a_few_lengths(given):
     assert lengths == [16, 24, 40]
     batches = buckets.Buckets(tokenizer, encodings, range(50), lengths, 4)
     assert sorted(np.concatenate([labels for _, labels in batches.in_order()])) == list(range(50))
-    epoch = [batches.at(0, step) for step in range(batches.batch_count)]
+    epoch = list(itertools.islice(batches.from_step(0, 0), batches.sampler.batch_count))
     assert set(np.concatenate([labels for _, labels in epoch])) == set(range(50))
     assert {inputs["token_ids"].shape for inputs, _ in epoch} == {(4, length) for length in lengths}
     for inputs, labels in epoch:

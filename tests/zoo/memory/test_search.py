@@ -3,9 +3,7 @@ import pytest
 from keras import layers
 
 import zoo
-from zoo.memory.batch_size import confirm_largest
-from zoo.memory.growth import MARGIN, Growth, probe
-from zoo.memory.step import Measurement
+from zoo.memory.search import MARGIN, largest, probe
 
 MIB = 2**20
 
@@ -66,14 +64,19 @@ def test_only_a_size_that_ran_is_returned(slope, runs_up_to, least):
 
     def trial(size):
         tried.append(size)
-        times = {"step_seconds": 1, "first_step_seconds": 1, "peak_resident_bytes": 0}
-        return Measurement(batch_size=size, peak_bytes=slope * size, **times) if size <= runs_up_to else None
+        return slope * size if size <= runs_up_to else None
 
-    best = confirm_largest(trial, Growth({1: 10, 2: 20}), 10_000)
+    best = largest(trial, 10_000, range(1, 10**6), 940, known={1: 10, 2: 20})
     assert len(tried) == len(set(tried)) <= 9
     if not least:
-        assert (best, tried[-1]) == (None, 1)
+        assert (best, tried[-1]) == (0, 1)
     else:
-        assert best.batch_size in tried
-        assert least <= best.batch_size <= runs_up_to
-        assert best.peak_bytes <= 10_000 * (1 - MARGIN / 2)
+        assert best in tried
+        assert least <= best <= runs_up_to
+        assert slope * best <= 10_000 * (1 - MARGIN / 2)
+
+
+def test_peaks_that_do_not_fall_with_the_size_end_the_search_soon():
+    tried = []
+    assert largest(lambda size: tried.append(size) or (1200 if size > 300 else 900), 1000, range(1, 1001), 1000) > 250
+    assert len(tried) <= 9

@@ -7,7 +7,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from training.errors import UserError
-from zoo.memory.comparison import Row
+from zoo.memory import Row
 
 
 def check_path(path: Path) -> None:

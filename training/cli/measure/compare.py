@@ -13,9 +13,7 @@ from training.errors import UserError, explained
 from training.flags import POLICIES
 from training.output import console, print_json
 from training.recipes.common import runtime
-from zoo.backend import allocator
-from zoo.memory import machine
-from zoo.memory.comparison import Comparison, Row
+from zoo.memory import Comparison, Row, machine, set_cap
 from zoo.recompute import samples
 from zoo.units import format_bytes
 
@@ -24,7 +22,7 @@ _BUDGETS = 4  # that --plot tries, between the lowest peak and the highest
 
 def run(flags: Compare) -> None:
     # With a cap, a step that is too large raises an error. Without one, the system kills the process.
-    allocator.set_cap(machine.free_host_memory())
+    set_cap(machine.free_host_memory())
     if flags.plot is not None:
         chart.check_path(flags.plot)
     memory, xla = subject.memory_of(flags) or machine.free_memory(), runtime.uses_xla(flags.xla)

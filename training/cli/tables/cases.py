@@ -21,13 +21,14 @@ _BERT = {"base": (64, 32, 16, 14, 12, 6), "large": (12, 6, 2, 1, 0, 0)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
-    """One training step."""
+class Case:
+    """A model at one size."""
 
     model: str
     options: tuple[tuple[str, object], ...]
     batch_size: int
     input_shape: tuple[int, ...]
+    optimizer: str = "sgd"
 
     def __str__(self) -> str:
         depth = "".join(f", depth {value}" for name, value in self.options if name == "depth")
@@ -39,9 +40,8 @@ class Subject:
     table: str
     name: str  # for --only
     title: str
-    at: Callable[[int], Work]
-    small: Work  # what a CPU times
-    optimizer: str = "sgd"
+    at: Callable[[int], Case]
+    small: Case  # what a CPU times
     published: str = ""
     sizes: range = range(1, 2**24)
     power: float = 1  # memory grows about as this power of the size
@@ -49,38 +49,38 @@ class Subject:
     headline: tuple[str, ...] = ()  # the policies that a CPU runs under the cap too
 
 
-def _batches(name: str, title: str, small: Work, **more: Any) -> Subject:
+def _batches(name: str, title: str, small: Case, **more: Any) -> Subject:
     return Subject("batch", name, title, lambda size: dataclasses.replace(small, batch_size=size), small, **more)
 
 
-def _square(model: str, side: int) -> Work:
-    options = () if model == "cyclegan" else (("input_shape", (None, None, 3)), _LOGITS)
-    return Work(model, options, 1, (side, side, 3))
+def _square(model: str, side: int) -> Case:
+    if model == "cyclegan":
+        return Case(model, (), 1, (side, side, 3), "adam")
+    return Case(model, (("input_shape", (None, None, 3)), _LOGITS), 1, (side, side, 3))
 
 
-def _deep(depth: int, batch_size: int = 64) -> Work:
-    return Work("densenet_cifar", (("depth", depth), _LOGITS), batch_size, (32, 32, 3))
+def _deep(depth: int, batch_size: int = 64) -> Case:
+    return Case("densenet_cifar", (("depth", depth), _LOGITS), batch_size, (32, 32, 3))
 
 
 SUBJECTS = [
     _batches(
         "densenet121-32",
         "DenseNet-121, 32×32",
-        Work("densenet121", (("input_shape", (32, 32, 3)), ("classes", 10), _LOGITS), 64, (32, 32, 3)),
+        Case("densenet121", (("input_shape", (32, 32, 3)), ("classes", 10), _LOGITS), 64, (32, 32, 3)),
         published="3,750 plain and 6,000 efficient (efficient_densenet_tensorflow)",
         headline=("false", "true"),
     ),
-    _batches("densenet121-224", "DenseNet-121, 224×224", Work("densenet121", (_LOGITS,), 4, (224, 224, 3))),
+    _batches("densenet121-224", "DenseNet-121, 224×224", Case("densenet121", (_LOGITS,), 4, (224, 224, 3))),
     _batches("densenet-bc100", "DenseNet-BC-100, 32×32", _deep(100, 32)),
     _batches(
-        "resnet50", "ResNet-50, 224×224", Work("resnet50", (_LOGITS,), 4, (224, 224, 3)), headline=("false", "true")
+        "resnet50", "ResNet-50, 224×224", Case("resnet50", (_LOGITS,), 4, (224, 224, 3)), headline=("false", "true")
     ),
     *(
         _batches(
             f"bert-{size}-{length}",
             f"BERT-{size}, {length} tokens",
-            Work(f"bert_{size}", (("classes", 2),), 1, (length,)),
-            optimizer="adamw",
+            Case(f"bert_{size}", (("classes", 2),), 1, (length,), "adamw"),
             published=f"{published} (google-research/bert)",
             headline=("memory",) if (size, length) == ("base", 512) else (),
         )
@@ -103,7 +103,6 @@ SUBJECTS = [
         "CycleGAN",
         functools.partial(_square, "cyclegan"),
         _square("cyclegan", 64),
-        optimizer="adam",
         sizes=range(32, 2**17, 32),
         power=2,
     ),

@@ -13,8 +13,8 @@ from typing import TypeVar
 import numpy as np
 
 from training.data import tfds
-from training.data.batches import Examples
 from training.data.images import plain_pickle
+from training.data.images.feed import Examples
 from training.errors import UserError
 from training.output import console
 

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -12,11 +11,11 @@ import numpy as np
 from PIL import Image
 
 from training.data import tfds, threads
-from training.data.batches import AUGMENTATION, ORDER, Share
 from training.data.images import images, validation
 from training.data.images.contrast import Contrast
 from training.data.images.labelled import Item
 from training.data.labels import SPLITS, held_out_split
+from training.data.sampler import AUGMENTATION, Share, shuffled
 from training.errors import UserError
 from training.output import console
 
@@ -106,17 +105,12 @@ class Pairs:
         )
         loaded = threads.map_ahead(self._image, wanted)
         while True:
-            yield [np.stack(list(itertools.islice(loaded, len(rows)))) for _ in self.paths]
+            yield [np.stack([next(loaded) for _ in rows]) for _ in self.paths]
 
     def _image(self, place: tuple[int, int]) -> np.ndarray:
         domain, position = place
         lap, index = divmod(position, len(self.paths[domain]))
-        path = self.paths[domain][_order(len(self.paths[domain]), self.seed, domain, lap)[index]]
+        path = self.paths[domain][shuffled(len(self.paths[domain]), self.seed, domain, lap)[index]]
         *where, vertical, horizontal = np.random.default_rng([self.seed, AUGMENTATION, domain, position]).random(4)
         axes = tuple(axis for axis in self.flip_axes if (vertical, horizontal)[axis] < 0.5)
         return np.flip(self.crop(path, where), axes)
-
-
-@functools.lru_cache(maxsize=4)
-def _order(count: int, seed: int, domain: int, lap: int) -> np.ndarray:
-    return np.random.default_rng([seed, ORDER, domain, lap]).permutation(count)

@@ -1,24 +1,60 @@
-"""Batches from image files, of which only a few are in memory at a time."""
+"""Batches of images: from arrays in memory, or from files of which only a few are read at a time."""
 
+import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from training.data import threads
-from training.data.batches import AUGMENTATION, FLIP_AXES, WHOLE, Examples, Share, grouped, shuffled
+from training.data.sampler import AUGMENTATION, WHOLE, Sampler, Share
 from training.flags import Flip
+
+FLIP_AXES = {"none": (), "horizontal": (1,), "both": (0, 1)}
+PADDING = 4
 
 _PIXELS_AHEAD = 2**24  # a batch of small images, or one large image
 
 
-class Feed:
-    """`load` makes the file paths[i] an array of shapes[i]. Images of one shape are batched together.
+class Examples(NamedTuple):
+    images: np.ndarray  # (count, height, width, channels) uint8
+    labels: np.ndarray  # (count,) int32
 
-    A shape's last batch is topped up from its first, so that each shape is traced once.
-    """
+
+class ArrayFeed:
+    """Images of one shape that are held in memory."""
+
+    def __init__(self, examples: Examples, batch_size: int, share: Share = WHOLE) -> None:
+        (self._images, self._labels), self.sampler = (
+            examples,
+            Sampler(np.zeros(len(examples.labels)), batch_size, share),
+        )
+
+    def in_order(self) -> Iterator[Examples]:
+        """Every image once. Those that top a batch up come last in it, and have no label."""
+        return (Examples(self._images[chosen], self._labels[chosen[:new]]) for chosen, new in self.sampler.in_order())
+
+    def from_step(self, seed: int, first: int, fill: Sequence[float]) -> Iterator[Examples]:
+        """The batches from step `first` on: padded with the colour `fill`, cropped and flipped."""
+        (height, width, channels), size = self._images.shape[1:], self.sampler.batch_size
+        own = self.sampler.share.rows(size)
+        for step, (_, chosen) in enumerate(self.sampler.from_step(seed, first), first):
+            random = np.random.default_rng([seed, AUGMENTATION, step])
+            top, left = random.integers(2 * PADDING + 1, size=(2, size))[:, own]
+            flipped = random.random(size)[own] < 0.5
+            padded = np.empty((len(own), height + 2 * PADDING, width + 2 * PADDING, channels), np.uint8)
+            padded[:] = np.full(padded.shape[1:], np.round(fill), np.uint8)  # whole images copy far faster than pixels
+            padded[:, PADDING:-PADDING, PADDING:-PADDING] = self._images[chosen]
+            images = sliding_window_view(padded, (1, height, width, channels))[np.arange(len(own)), top, left, 0, 0]
+            images[flipped] = images[flipped].take(np.arange(width)[::-1], axis=2)
+            yield Examples(images, self._labels[chosen])
+
+
+class FileFeed:
+    """`load` makes the file paths[i] an array of shapes[i]. Images of one shape are batched together."""
 
     def __init__(
         self,
@@ -29,37 +65,31 @@ class Feed:
         batch_size: int,
         share: Share = WHOLE,
     ) -> None:
-        self._paths, self.labels, self._load, self._batch_size = paths, labels, load, batch_size
-        self._share, self._pixels = share, shapes.prod(axis=1)
-        self._groups = np.unique(shapes, axis=0, return_inverse=True)[1].ravel()
-        self._ahead = int(np.clip(_PIXELS_AHEAD // self._pixels.max(), 1, max(batch_size, threads.WORKERS)))
-        self.batch_count = sum(math.ceil(count / batch_size) for count in np.bincount(self._groups))
+        self._paths, self._labels, self._load, self.pixels = paths, labels, load, shapes.prod(axis=1)
+        self.sampler = Sampler(np.unique(shapes, axis=0, return_inverse=True)[1].ravel(), batch_size, share)
+        self._ahead = int(np.clip(_PIXELS_AHEAD // self.pixels.max(), 1, max(batch_size, threads.WORKERS)))
 
     def in_order(self) -> Iterator[Examples]:
         """Every image once. Those that top a batch up come last in it, and have no label."""
-        batches = grouped(np.arange(len(self.labels)), self._groups, self._batch_size, self._share)
-        loaded = self._loaded([chosen for chosen, _ in batches], lambda index: self._load(self._paths[index]))
-        for (_, new), batch in zip(batches, loaded, strict=True):
-            yield Examples(batch.images, batch.labels[:new])
+        batches = self.sampler.in_order()
+        paths = (self._paths[index] for chosen, _ in batches for index in chosen)
+        images = threads.map_ahead(self._load, paths, self._ahead)
+        for chosen, new in batches:
+            yield Examples(np.stack([next(images) for _ in chosen]), self._labels[chosen[:new]])
 
-    def heaviest(self, seed: int) -> int:
-        """The position of the first epoch's batch with the most pixels."""
-        batches = grouped(shuffled(len(self.labels), seed, 0), self._groups, self._batch_size)
-        return int(np.argmax([self._pixels[chosen].sum() for chosen, _ in batches]))
+    def from_step(self, seed: int, first: int, flip: Flip, accumulate: int = 1) -> Iterator[Examples]:
+        """The batches from step `first` on, flipped at random."""
 
-    def augmented(self, seed: int, epoch: int, positions: range, flip: Flip) -> Iterator[Examples]:
-        """These batches of the epoch, which wraps around. They depend on the arguments alone."""
-        batches = grouped(shuffled(len(self.labels), seed, epoch), self._groups, self._batch_size, self._share)
-        coins = np.random.default_rng([seed, AUGMENTATION, epoch]).random((len(self.labels), 2)) < 0.5
+        @functools.lru_cache(maxsize=2)
+        def coins(epoch: int) -> np.ndarray:
+            return np.random.default_rng([seed, AUGMENTATION, epoch]).random((len(self._labels), 2)) < 0.5
 
-        def load(index: int) -> np.ndarray:
-            return np.flip(
-                self._load(self._paths[index]), tuple(axis for axis in FLIP_AXES[flip] if coins[index, axis])
-            )
+        def load(place: tuple[int, int]) -> np.ndarray:
+            epoch, index = place
+            axes = tuple(axis for axis in FLIP_AXES[flip] if coins(epoch)[index, axis])
+            return np.flip(self._load(self._paths[index]), axes)
 
-        return self._loaded([batches[position % len(batches)][0] for position in positions], load)
-
-    def _loaded(self, batches: list[np.ndarray], load: Callable[[int], np.ndarray]) -> Iterator[Examples]:
-        images = threads.map_ahead(load, itertools.chain.from_iterable(batches), self._ahead)
-        for chosen in batches:
-            yield Examples(np.stack(list(itertools.islice(images, len(chosen)))), self.labels[chosen])
+        batches, coming = itertools.tee(self.sampler.from_step(seed, first, accumulate))
+        images = threads.map_ahead(load, ((epoch, index) for epoch, chosen in coming for index in chosen), self._ahead)
+        for _, chosen in batches:
+            yield Examples(np.stack([next(images) for _ in chosen]), self._labels[chosen])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import zoo
-from training.data.batches import WHOLE, Share, grouped, shuffled
+from training.data.sampler import WHOLE, Sampler, Share
 
 MAX_BUCKETS, _MULTIPLE = 4, 8
 
@@ -32,31 +32,16 @@ class Buckets:
         share: Share = WHOLE,
     ) -> None:
         self._tokenizer, self._encodings, self._labels = tokenizer, encodings, np.array(labels, np.int32)
-        self._lengths = np.take(lengths, np.searchsorted(lengths, [len(each) for each in encodings]))
-        self._batch_size, self._share = batch_size, share
-        self._sorted = grouped(np.arange(len(encodings)), self._lengths, batch_size, share)
-        self._epoch: tuple[int, list[tuple[np.ndarray, int]]] = (-1, [])
-        self.batch_count = len(self._sorted)
+        self.lengths = np.take(lengths, np.searchsorted(lengths, [len(each) for each in encodings]))
+        self.sampler = Sampler(self.lengths, batch_size, share)
 
     def in_order(self) -> Iterator[Batch]:
         """Every example once. Those that top a batch up come last in it, and have no label."""
-        return (self._batch(chosen, new) for chosen, new in self._sorted)
+        return (self._batch(chosen, new) for chosen, new in self.sampler.in_order())
 
-    def at(self, seed: int, step: int) -> Batch:
-        """It depends on the arguments alone."""
-        epoch, position = divmod(step, self.batch_count)
-        if self._epoch[0] != epoch:
-            self._epoch = epoch, self._shuffled(seed, epoch, self._share)
-        chosen, _ = self._epoch[1][position]
-        return self._batch(chosen, len(chosen))
-
-    def heaviest(self, seed: int) -> int:
-        """The step of the first epoch with the most tokens."""
-        return int(np.argmax([self._lengths[chosen].sum() for chosen, _ in self._shuffled(seed, 0, WHOLE)]))
-
-    def _shuffled(self, seed: int, epoch: int, share: Share) -> list[tuple[np.ndarray, int]]:
-        return grouped(shuffled(len(self._labels), seed, epoch), self._lengths, self._batch_size, share)
+    def from_step(self, seed: int, first: int) -> Iterator[Batch]:
+        return (self._batch(chosen, len(chosen)) for _, chosen in self.sampler.from_step(seed, first))
 
     def _batch(self, chosen: np.ndarray, labelled: int) -> Batch:
-        inputs = self._tokenizer.padded([self._encodings[index] for index in chosen], int(self._lengths[chosen[0]]))
+        inputs = self._tokenizer.padded([self._encodings[index] for index in chosen], int(self.lengths[chosen[0]]))
         return inputs, self._labels[chosen[:labelled]]

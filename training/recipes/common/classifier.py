@@ -11,37 +11,32 @@ import tensorflow as tf
 
 from training.cluster import ALONE, Cluster
 from training.recipes.common.scores import Scores
-from training.recipes.common.update import Update
-from zoo.backend import replicas
+from zoo.memory import StepSpec
 
 Preprocess = Callable[[Any], Any]
 Infer = Callable[[Any], np.ndarray]
 Batches = Iterable[tuple[Any, Any]]  # of inputs and labels
 
 
-def training_step(
-    model: keras.Model,
-    preprocess: Preprocess,
-    optimizer: keras.Optimizer,
-    *,
-    xla: bool,
-    coupled_decay: float = 0.0,
-    class_weights: Sequence[float] | None = None,
-    accumulate: int = 1,
-    cluster: Cluster = ALONE,
-) -> Update:
-    def gradients(inputs: Any, labels: Any) -> tuple[list[Any], dict[str, Any]]:
-        with tf.GradientTape() as tape:
-            logits = tf.cast(model(preprocess(inputs), training=True), tf.float32)
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-            loss = tf.reduce_mean(losses if class_weights is None else losses * tf.gather(class_weights, labels))
-            total = sum((tf.cast(added, tf.float32) for added in model.losses), loss)
-            objective = optimizer.scale_loss(total * replicas.share_of_loss())
-        found = tape.gradient(objective, model.trainable_weights, unconnected_gradients="zero")
-        hits = tf.equal(tf.argmax(logits, axis=-1, output_type=labels.dtype), labels)
-        return found, {"loss": loss, "accuracy": tf.reduce_mean(tf.cast(hits, tf.float32))}
+class CrossEntropy(keras.losses.Loss):
+    """Each example's loss, times the weight of its class."""
 
-    return Update(model, optimizer, gradients, cluster, xla=xla, coupled_decay=coupled_decay, accumulate=accumulate)
+    def __init__(self, class_weights: Sequence[float] | None) -> None:
+        super().__init__(reduction=None, dtype="float32")
+        self._class_weights = class_weights
+
+    def call(self, labels: Any, logits: Any) -> Any:
+        labels = tf.cast(labels, tf.int32)  # Keras has made them floats
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        return losses if self._class_weights is None else losses * tf.gather(self._class_weights, labels)
+
+
+def step_spec(class_weights: Sequence[float] | None = None, **fields: Any) -> StepSpec:
+    def metrics(labels: Any, logits: Any) -> dict[str, Any]:
+        hits = tf.equal(tf.argmax(logits, axis=-1, output_type=labels.dtype), labels)
+        return {"accuracy": tf.reduce_mean(tf.cast(hits, tf.float32))}
+
+    return StepSpec(loss=CrossEntropy(class_weights), metrics=metrics, **fields)
 
 
 def inference(model: keras.Model, preprocess: Preprocess, xla: bool = False, cluster: Cluster = ALONE) -> Infer:

@@ -24,7 +24,7 @@ class Preprocessing:
     mean: list[float]
     std: list[float]
     """Of 0-255 pixels, in the order of `channels`."""
-    shapes: list[list[int]]
+    shapes: list[list[int]] = dataclasses.field(default_factory=lambda: [[32, 32]])
     """The (height, width) that the model was trained on, smallest first."""
     channels: Channels = "rgb"
     resize: bool = True
@@ -33,8 +33,9 @@ class Preprocessing:
 
     @classmethod
     def of(cls, resolved: Mapping[str, Any]) -> Self:
-        stored = {field.name: resolved[field.name] for field in dataclasses.fields(cls)}
-        stored["contrast"] = Contrast(**resolved["contrast"])
+        """A CIFAR run stores only `mean` and `std`."""
+        stored = {field.name: resolved[field.name] for field in dataclasses.fields(cls) if field.name in resolved}
+        stored["contrast"] = Contrast(**resolved.get("contrast", {}))
         return cls(**stored)
 
     def load(self, path: Path) -> np.ndarray:

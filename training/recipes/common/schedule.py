@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Self
 
-from zoo.models.cyclegan.model import decay
+from zoo.models.cyclegan import decay
 
 BASE_RATE, BASE_BATCH_SIZE = 0.1, 64
 MAX_RATE = 0.8  # linear scaling (Goyal et al., 2017) holds only up to a point

@@ -7,15 +7,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from training import models
+from training.cluster import capacity
 from training.data.images import images
 from training.errors import UserError
-from training.recipes.common import classifier, runtime
+from training.recipes.common import classifier
 from training.recipes.common.preprocessing import Preprocessing
+from training.run import Run
 
 
-def predict(
-    model: keras.Model, preprocessing: Preprocessing, class_names: Sequence[str], inputs: Sequence[str]
-) -> list[dict[str, Any]]:
+def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
+    model, resolved = models.of_run(run), run.config().resolved
+    preprocessing, class_names = Preprocessing.of(resolved), resolved["class_names"]
     # An image that no shape holds keeps its size, and must not cost a trace.
     signature = None if preprocessing.resize else [tf.TensorSpec([1, None, None, 3], tf.uint8)]
     logits, rows = classifier.logits_of(model, preprocessing.standardize), []
@@ -23,7 +26,7 @@ def predict(
     for path in images.find([Path(given).expanduser() for given in inputs]):
         row: dict[str, Any] = {"path": str(path), "label": None, "probability": None, "error": None}
         try:
-            with runtime.explaining_memory(f"{path} is too large for this device. Crop it, or leave it out."):
+            with capacity.explaining_memory(f"{path} is too large for this device. Crop it, or leave it out."):
                 probabilities = tf.nn.softmax(infer(preprocessing.load(path)[None]))[0].numpy()
             row.update(label=class_names[probabilities.argmax()], probability=float(probabilities.max()))
         except UserError as error:  # one bad file must not cost the other results
@@ -32,10 +35,12 @@ def predict(
     return rows
 
 
-def export(model: keras.Model, preprocessing: Preprocessing, class_names: Sequence[str], target: Path) -> None:
+def export(run: Run, target: Path) -> None:
+    model, resolved = models.of_run(run), run.config().resolved
+    preprocessing, class_names = Preprocessing.of(resolved), resolved["class_names"]
+
     def serve(images: Any) -> dict[str, Any]:
-        inputs = preprocessing.standardize(preprocessing.fit(images))
-        logits = tf.cast(model(inputs, training=False), tf.float32)
+        logits = classifier.logits_of(model, preprocessing.standardize)(preprocessing.fit(images))
         return {"label": tf.gather(list(class_names), tf.argmax(logits, -1)), "probabilities": tf.nn.softmax(logits)}
 
     def serve_levels(levels: Any) -> dict[str, Any]:

@@ -10,92 +10,75 @@ import tensorflow as tf
 
 from training import models
 from training.cluster import ALONE, Cluster
-from training.data.batches import FLIP_AXES
 from training.data.images import domains, validation
+from training.data.images.feed import FLIP_AXES
 from training.errors import UserError
-from training.output import console
-from training.recipes.common import runtime
+from training.recipes.common import runtime, trainer
 from training.recipes.common.schedule import FlatSchedule, adam_scale
-from training.recipes.common.update import Update
 from training.recipes.cyclegan import translating
 from training.recipes.cyclegan.translating import export, predict, to_bytes, to_floats
 from training.run import Run
-from training.settings import CycleGan, Settings
-from zoo.models.cyclegan.image_pool import ImagePool
-from zoo.models.cyclegan.model import LEARNING_RATE, adam
+from training.settings import CycleGan
+from zoo.memory import StepSpec
+from zoo.models.cyclegan import LEARNING_RATE, ImagePool, adam
 
 __all__ = ["Trainer", "evaluate", "export", "predict"]
 
 _SAMPLES = 3  # of each domain
-_SMALLER_STEP = "Try --checkpoint memory, or start a run with a smaller --crop-size or with --precision float16."
 
 
-class Trainer:
-    def __init__(self, settings: Settings, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
-        assert isinstance(settings, CycleGan)
+class Trainer(trainer.Trainer):
+    smaller_step = "Try --checkpoint memory, or start a run with a smaller --crop-size or with --precision float16."
+    settings: CycleGan
+
+    def __init__(self, settings: CycleGan, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
         if settings.model != "cyclegan":
             raise UserError(f"--model must be cyclegan here, not {settings.model!r}. See --filters and --depth.")
-        self._settings, self._cluster, self._data = settings, cluster, (data := domains.load(settings.data))
+        self._data = data = domains.load(settings.data)
         runtime.require_same_data(resolved, data, "images")
         paths = [domains.paths_of(data.train, domain) for domain in domains.DOMAINS]
-        count, xla = max(map(len, paths)), runtime.uses_xla(settings.xla)
         self._crop = domains.Cropper(*settings.sizes())
-        shape = (*self._crop.crop_size, 3)
+        count, shape = max(map(len, paths)), (*self._crop.crop_size, 3)
 
         keras.utils.set_random_seed(settings.seed)
-        with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-            own = ("filters", "lambda_cycle", "lambda_identity", "pool_size")
-            options = {name: getattr(settings, name) for name in own} | settings.model_options()
-            plain = models.create_model("cyclegan", settings.precision, **options)
-            step = runtime.Step(shape, runtime.with_loss_scaling(adam(), settings.precision), xla, cluster)
-            self.resolved = resolved or {
-                "batch_size": runtime.batch_size(
-                    settings.batch_size or cluster.size, plain, settings.checkpoint, step, count
-                ),
-                "data_sha256": data.digest(),
-            }
-            batch_size = self.resolved["batch_size"]
-            self.model = gan = runtime.with_policy(plain, settings.checkpoint, batch_size, step)
-            optimizer = runtime.with_loss_scaling(adam(), settings.precision)
-
-            def gradients(*batches: Any) -> tuple[list[Any], dict[str, Any]]:
-                found, results = gan.gradients([to_floats(batch) for batch in batches], optimizer.scale_loss, xla)
-                return found, gan.report(results)
-
-            self._update = Update(gan, optimizer, gradients, cluster, xla=False)  # it compiles its own turns
+        own = {name: getattr(settings, name) for name in ("filters", "lambda_cycle", "lambda_identity", "pool_size")}
+        plain = models.create_model("cyclegan", settings.precision, **own, **settings.model_options())
+        spec = StepSpec(
+            input_shape=shape,
+            optimizer=runtime.with_loss_scaling(adam(), settings.precision),
+            xla=runtime.uses_xla(settings.xla),
+            preprocess=lambda pair: [to_floats(batch) for batch in pair],
+            raw_batch=lambda count: [runtime.random_pixels(count, shape)] * 2,
+            metrics=lambda _, results: plain.report(results),
+        )
+        asked = settings.batch_size or cluster.size
+        resolved = resolved or {
+            "batch_size": runtime.batch_size(asked, plain, settings.checkpoint, spec, cluster, count),
+            "data_sha256": data.digest(),
+        }
+        super().__init__(plain, spec, settings, resolved, cluster)
+        gan, size = self.model, resolved["batch_size"]
+        self.variables += [part for pool in (gan.pool_a, gan.pool_b) for part in (_Seen(pool), _Images(pool, shape))]
         self._losses = _held_out_losses(gan, cluster)
-        pools = [part for pool in (gan.pool_a, gan.pool_b) for part in (_Seen(pool), _Images(pool, shape))]
-        self.variables: Sequence[Any] = [*gan.variables, *optimizer.variables, *pools]
-        self.files: dict[str, str] = {}
-        self.steps_per_epoch, self.heaviest_step = math.ceil(count / batch_size), 0
-        peak = settings.learning_rate or LEARNING_RATE * adam_scale(batch_size)
-        self._schedule = FlatSchedule(peak, LEARNING_RATE, settings.epochs, self.steps_per_epoch)
-        self._pairs = domains.Pairs(
-            paths, self._crop, batch_size, cluster.share, settings.seed, FLIP_AXES[settings.flip]
-        )
-        self._batches: Iterator[list[np.ndarray]] = iter(())
-        self._next_step = -1
-        console.print(
+        self._pairs = domains.Pairs(paths, self._crop, size, cluster.share, settings.seed, FLIP_AXES[settings.flip])
+        self.steps_per_epoch = math.ceil(count / size)
+        peak = settings.learning_rate or LEARNING_RATE * adam_scale(size)
+        self.schedule = FlatSchedule(peak, LEARNING_RATE, settings.epochs, self.steps_per_epoch)
+        self.announce(
             f"Training CycleGAN on {len(paths[0]):,} images of A and {len(paths[1]):,} of B at {shape[0]}×{shape[1]}, "
-            f"with {len(data.held_out):,} held out: batch {batch_size}, {self.steps_per_epoch} steps an epoch, "
-            f"{runtime.summary(settings, xla, cluster, batch_size)}.\n{self._schedule}"
+            f"with {len(data.held_out):,} held out"
         )
 
-    def train_step(self, step: int) -> dict[str, float]:
-        if step != self._next_step:  # otherwise the reading ahead goes on
-            self._batches = self._pairs.from_step(step)
-        self._next_step = step + 1
-        with runtime.explaining_memory(_SMALLER_STEP):
-            return self._update([next(self._batches)], self._schedule(step))
+    def batches(self, step: int) -> Iterator[Sequence[Any]]:
+        return ([pair] for pair in self._pairs.from_step(step))  # inputs, and no targets
 
     def evaluate(self) -> dict[str, float]:
-        with runtime.explaining_memory(_SMALLER_STEP):
-            return _score(self._losses, self._data.held_out, self._crop, self._cluster)
+        return _score(self._losses, self._data.held_out, self._crop, self.cluster)
 
     def samples(self) -> np.ndarray:
         """A row for each of a few images: real, translated, and translated back. `--direction` comes first."""
         rows = []
-        for direction in sorted(translating.DIRECTIONS, key=lambda each: each != self._settings.direction):
+        for direction in sorted(translating.DIRECTIONS, key=lambda each: each != self.settings.direction):
             there, back = (translating.generator(self.model, way) for way in (direction, direction[::-1]))
             paths = domains.paths_of(self._data.held_out, direction[0])
             for path in (paths or domains.paths_of(self._data.train, direction[0]))[:_SAMPLES]:
@@ -110,9 +93,8 @@ def evaluate(run: Run, data: str | None) -> dict[str, Any]:
     assert isinstance(settings, CycleGan)
     if not (held_out := domains.load(data).held_out):
         raise UserError(f"{data} has no testA or testB, so there is nothing to score.")
-    with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
-        losses = _held_out_losses(runtime.load_model(run), ALONE)
-        return {**_score(losses, held_out, domains.Cropper(*settings.sizes()), ALONE), "images": len(held_out)}
+    losses = _held_out_losses(models.of_run(run), ALONE)
+    return {**_score(losses, held_out, domains.Cropper(*settings.sizes()), ALONE), "images": len(held_out)}
 
 
 def _held_out_losses(gan: Any, cluster: Cluster) -> dict[str, Any]:

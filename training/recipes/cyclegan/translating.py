@@ -11,15 +11,16 @@ import tensorflow as tf
 from PIL import Image
 
 import zoo
+from training import models
+from training.cluster import capacity
 from training.data.images import images
 from training.data.images.contrast import Contrast
 from training.errors import UserError
 from training.flags import Direction
-from training.recipes.common import runtime
 from training.run import Run, replacing
 from training.settings import CycleGan
 from zoo.memory import machine
-from zoo.models.cyclegan.translation import host_bytes
+from zoo.models.cyclegan import host_bytes
 from zoo.units import format_bytes
 
 DIRECTIONS: tuple[str, ...] = get_args(Direction)
@@ -48,7 +49,7 @@ def predict(
     if folder.is_file():
         raise UserError(f"{folder} is a file. Give --out a folder for the translations.")
     paths = images.find([Path(given).expanduser() for given in inputs])
-    model, rows = generator(runtime.load_model(run), direction), []
+    model, rows = generator(models.of_run(run), direction), []
     for path in paths:
         row: dict[str, Any] = {"path": str(path), "translation": None, "error": None}
         try:
@@ -70,7 +71,7 @@ def _translated(model: keras.Model, path: Path) -> Image.Image:
     needed, free = host_bytes(model, pixels.shape[0] * pixels.shape[1]), machine.free_host_memory()
     if needed > free:
         raise UserError(f"{path} needs {format_bytes(needed)} of host memory, and {format_bytes(free)} is free.")
-    with runtime.explaining_memory(runtime.FREE_THE_DEVICE):
+    with capacity.explaining_memory():
         with tf.device("CPU"):
             image = to_floats(pixels).numpy()
         translation = zoo.translate(model, image)
@@ -79,7 +80,7 @@ def _translated(model: keras.Model, path: Path) -> Image.Image:
 
 
 def export(run: Run, target: Path) -> None:
-    gan = runtime.load_model(run)
+    gan = models.of_run(run)
 
     def serve(direction: str, images: Any) -> dict[str, Any]:
         return {"translations": to_bytes(generator(gan, direction)(to_floats(images), training=False))}

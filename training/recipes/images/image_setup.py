@@ -1,5 +1,6 @@
 """What `zoo train images` works out when a run begins, and the model that follows from it."""
 
+import collections
 import dataclasses
 import math
 from typing import Any
@@ -7,17 +8,18 @@ from typing import Any
 import keras
 import numpy as np
 
+import zoo
 from training.cluster import ALONE, Cluster
 from training.data.images import shapes, validation
 from training.data.images.contrast import Contrast
 from training.errors import UserError
 from training.output import console
-from training.recipes.common import runtime
+from training.recipes.common import classifier, runtime
 from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.common.schedule import adam_scale
 from training.recipes.images import networks
 from training.settings import Images
-from zoo.blocks.layers import freeze_norms
+from zoo.memory import StepSpec
 from zoo.recompute.adapters import batch_norms
 
 SIDE = 224
@@ -27,9 +29,9 @@ SCRATCH_RATE, MAX_FINE_TUNING_RATE = 1e-3, 3e-3  # peak rates, for 16 images a s
 
 
 def prepare(
-    settings: Images, data: validation.Dataset, resolved: dict[str, Any] | None, xla: bool, cluster: Cluster = ALONE
-) -> tuple[keras.Model, dict[str, Any]]:
-    """The model to train, and the run's `resolved`: the one given, or a new one."""
+    settings: Images, data: validation.Dataset, resolved: dict[str, Any] | None, cluster: Cluster = ALONE
+) -> tuple[keras.Model, StepSpec, dict[str, Any]]:
+    """The model without its policy, its step, and the run's `resolved`: the one given, or a new one."""
     wanted = settings.image_size or [SIDE, SIDE]
     sizes = np.array([file.size for file in (*data.train, *data.held_out)])
     all_shapes = shapes.covering(sizes) if isinstance(wanted, str) else [wanted]
@@ -39,41 +41,45 @@ def prepare(
     if settings.image_size is None and None not in model.input_shape[1:3]:
         all_shapes = [list(model.input_shape[1:3])]
     runtime.synchronize(model, settings, cluster)
-    step = _step(settings, model, (resolved["shapes"] if resolved else all_shapes)[-1], xla, cluster)
 
     if resolved is None:
         _check_shapes(settings, model, all_shapes, sizes)
-        preprocessing = Preprocessing(
-            **networks.input_scale(settings, model),
-            shapes=all_shapes,
-            resize=not isinstance(wanted, str),
-            contrast=Contrast(settings.levels),
-        )
-        resolved = {
-            **_step_settings(settings, model, step, len(data.train)),
-            "class_names": data.class_names,
-            **dataclasses.asdict(preprocessing),
-            "data_sha256": data.digest(),
-        }
+        scale, contrast = networks.input_scale(settings, model), Contrast(settings.levels)
+        preprocessing = Preprocessing(**scale, shapes=all_shapes, resize=not isinstance(wanted, str), contrast=contrast)
+    else:
+        preprocessing = Preprocessing.of(resolved)
+    shape = (*preprocessing.shapes[-1], model.input_shape[-1])
+    spec = classifier.step_spec(
+        _class_weights(settings, data),
+        input_shape=shape,
+        optimizer=runtime.adamw(settings.precision),
+        xla=runtime.trains_with_xla(settings, cluster),
+        preprocess=preprocessing.standardize,
+        raw_batch=lambda count: runtime.random_pixels(count, shape),
+        accumulate=settings.accumulate,
+    )
+    resolved = resolved or {
+        **_step_settings(settings, model, spec, cluster, len(data.train)),
+        "class_names": data.class_names,
+        **dataclasses.asdict(preprocessing),
+        "data_sha256": data.digest(),
+    }
     if resolved["freeze_norm"]:  # nothing is ever thawed: a file's own frozen layers stay so
-        freeze_norms(model)
+        zoo.blocks.freeze_norms(model)
     if not model.trainable_weights:
         raise UserError(f"Every layer of {settings.model} is frozen. Save it again with some of them trainable.")
-    tiled = runtime.streamed(model, settings.tile)  # first, so that a budget counts on the tiles
-    return runtime.with_policy(tiled, settings.checkpoint, resolved["batch_size"], step), resolved
+    return runtime.streamed(model, settings.tile), spec, resolved
 
 
-def optimizer(settings: Images, **options: Any) -> keras.Optimizer:
-    return runtime.adamw(settings.precision, **options)
-
-
-def _step_settings(settings: Images, model: keras.Model, step: runtime.Step, images: int) -> dict[str, Any]:
+def _step_settings(
+    settings: Images, model: keras.Model, spec: StepSpec, cluster: Cluster, images: int
+) -> dict[str, Any]:
     pretrained = networks.is_pretrained(settings, model)
-    each = min(max(BATCH_PIXELS // math.prod(step.input_shape[:2]), 1), BATCH_SIZE)
-    size = settings.batch_size or min(each * step.cluster.size, images)
+    each = min(max(BATCH_PIXELS // math.prod(spec.input_shape[:2]), 1), BATCH_SIZE)
+    size = settings.batch_size or min(each * cluster.size, images)
     frozen = settings.freeze_norm
     if frozen is None:
-        apart = 1 if settings.sync_norm else step.cluster.size
+        apart = 1 if settings.sync_norm else cluster.size
         small = size == "max" or min(size, images) / apart < SMALL_BATCH  # the search needs this before it has a size
         frozen = bool(pretrained and (small or settings.tile) and batch_norms(model))
         if frozen:
@@ -81,8 +87,8 @@ def _step_settings(settings: Images, model: keras.Model, step: runtime.Step, ima
             console.print(f"Batch norm is frozen at its pretrained statistics, since {reason} (see --freeze-norm).")
     searched = model
     if size == "max":
-        searched = runtime.streamed(freeze_norms(model) if frozen else model, settings.tile)
-    size = runtime.batch_size(size, searched, settings.checkpoint, step, images)
+        searched = runtime.streamed(zoo.blocks.freeze_norms(model) if frozen else model, settings.tile)
+    size = runtime.batch_size(size, searched, settings.checkpoint, spec, cluster, images)
 
     rate = _fine_tuning_rate(model, frozen) if pretrained else SCRATCH_RATE
     scale = adam_scale(min(size * settings.accumulate, images) / BATCH_SIZE)
@@ -100,10 +106,16 @@ def _fine_tuning_rate(model: keras.Model, frozen: bool) -> float:
     return min(float(np.median(sizes)) * (0.01 if rescaled else 0.002), MAX_FINE_TUNING_RATE)
 
 
-def _step(settings: Images, model: keras.Model, shape: list[int], xla: bool, cluster: Cluster) -> runtime.Step:
-    # Keras's accumulators take the memory that the training step's own do.
-    stand_in = optimizer(settings, gradient_accumulation_steps=settings.accumulate if settings.accumulate > 1 else None)
-    return runtime.Step((*shape, model.input_shape[-1]), stand_in, xla, cluster)
+def _class_weights(settings: Images, data: validation.Dataset) -> list[float] | None:
+    given, names = settings.class_weights, data.class_names
+    if given is None:
+        return None
+    if isinstance(given, str):
+        counts = collections.Counter(file.item.label for file in data.train)
+        given = {name: len(data.train) / (len(names) * counts[name]) for name in names}
+    if unknown := sorted(given.keys() - {*names}):
+        raise UserError(f"--class-weights names {unknown[0]!r}, but the classes are: {', '.join(names)}.")
+    return [float(given.get(name, 1)) for name in names]
 
 
 def _check_shapes(settings: Images, model: keras.Model, all_shapes: list[list[int]], sizes: np.ndarray) -> None:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from training.recipes.common import classifier, runtime
 from training.recipes.common.scores import Scores
+from training.recipes.common.trainer import Update
 
 X = np.random.default_rng(0).normal(size=(8, 5)).astype(np.float32)
 Y = np.arange(8, dtype=np.int32) % 3
@@ -15,6 +16,10 @@ Y = np.arange(8, dtype=np.int32) % 3
 def linear(dtype="float32"):
     dense = keras.layers.Dense(3, use_bias=False, kernel_initializer=keras.initializers.HeNormal(0), dtype=dtype)
     return keras.Sequential([keras.Input((5,)), dense, keras.layers.Activation("linear", dtype="float32")])
+
+
+def update(model, optimizer, **fields):
+    return Update(model, classifier.step_spec(optimizer=optimizer, **fields))
 
 
 def loss_and_gradient(kernel):
@@ -33,7 +38,7 @@ def loss_and_gradient(kernel):
 def test_nesterov_with_coupled_decay_that_the_loss_leaves_out(precision, dtype, xla, tolerance):
     model = linear(dtype)
     optimizer = runtime.with_loss_scaling(keras.optimizers.SGD(momentum=0.9, nesterov=True), precision)
-    step = classifier.training_step(model, tf.identity, optimizer, coupled_decay=0.3, xla=xla)
+    step = update(model, optimizer, coupled_decay=0.3, xla=xla)
     kernel, velocity = model.get_weights()[0], 0
     for _ in range(3):
         loss, gradient = loss_and_gradient(kernel)
@@ -48,7 +53,7 @@ def test_an_overflow_skips_the_step_and_reports_a_finite_loss():
     model = linear("mixed_float16")
     optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**30)
     before = model.get_weights()
-    metrics = classifier.training_step(model, tf.identity, optimizer, coupled_decay=0.3, xla=False)([(X, Y)], 0.2)
+    metrics = update(model, optimizer, coupled_decay=0.3, xla=False)([(X, Y)], 0.2)
     assert metrics["loss"] == pytest.approx(loss_and_gradient(before[0])[0], abs=2e-3)
     assert optimizer.dynamic_scale.numpy() == 2.0**29
     np.testing.assert_equal(model.get_weights(), before)
@@ -58,7 +63,7 @@ def test_an_overflow_skips_the_step_and_reports_a_finite_loss():
 def test_two_accumulated_halves_equal_the_whole_batch(precision, dtype):
     model = linear(dtype)
     optimizer = runtime.with_loss_scaling(keras.optimizers.SGD(), precision)
-    step = classifier.training_step(model, tf.identity, optimizer, xla=False, accumulate=2)
+    step = update(model, optimizer, xla=False, accumulate=2)
     kernel = model.get_weights()[0]
     for _ in range(2):
         loss, gradient = loss_and_gradient(kernel)
@@ -71,9 +76,7 @@ def test_class_weights_and_the_models_own_penalties():
     model, weights = linear(), np.array([3.0, 1.0, 0.5])
     model.layers[0].kernel.regularizer = keras.regularizers.L2(0.1)
     kernel = model.get_weights()[0]
-    step = classifier.training_step(
-        model, tf.identity, keras.optimizers.SGD(), xla=False, class_weights=[3.0, 1.0, 0.5]
-    )
+    step = update(model, keras.optimizers.SGD(), xla=False, class_weights=[3.0, 1.0, 0.5])
     step([(X, Y)], 1.0)
     errors = np.exp(X @ kernel) / np.exp(X @ kernel).sum(axis=1, keepdims=True) - np.eye(3)[Y]
     gradient = X.T @ (errors * weights[Y, None]) / 8 + 0.2 * kernel

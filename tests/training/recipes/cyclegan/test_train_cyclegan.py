@@ -14,8 +14,8 @@ from PIL import Image
 
 import training
 from training import Run, UserError, cli
-from training.data.batches import Share
 from training.data.images import domains
+from training.data.sampler import Share
 from training.settings import settings_for
 
 SMALL = {"filters": 4, "depth": 1, "dropout": 0.2, "crop_size": 24, "pool_size": 2, "epochs": 4}

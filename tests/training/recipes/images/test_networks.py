@@ -46,7 +46,7 @@ def folder(write_classes, tmp_path_factory):
 @pytest.fixture
 def resolve(folder):
     data = validation.prepare(labelled.load(str(folder)), Contrast(), 0.2, 0)
-    return lambda settings: image_setup.prepare(settings, data, None, xla=False)
+    return lambda settings: image_setup.prepare(settings, data, None)[::2]  # the model and `resolved`
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_a_tiled_run_equals_a_whole_one_and_can_be_served_and_trained_further(sa
 @pytest.mark.slow
 def test_the_largest_batch_is_at_most_the_training_set(saved, resolve, capsys):
     assert resolve(saved(scores(), batch_size="max", image_size=16, accumulate=2))[1]["batch_size"] == 20
-    assert "predicted to fit twice over" in capsys.readouterr().err
+    assert "Trying batch 20 in" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -138,3 +139,17 @@ def test_fine_tuning_a_downloaded_resnet_tile_by_tile(given, tmp_path, capsys):
     printed = capsys.readouterr()
     assert "Batch norm is frozen" in printed.err
     assert training.evaluate(tmp_path)["test_loss"] == pytest.approx(json.loads(printed.out)["test_loss"], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_the_largest_batch_counts_the_preprocessing(write_classes, start_zoo, tmp_path):
+    """This model's own step takes far less memory than turning RGB bytes into its gray input."""
+    layers = [keras.Input((256, 256, 1)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(2)]
+    keras.Sequential(layers).save(tmp_path / "gray.keras")
+    data, run = write_classes(tmp_path / "data", {"a": 60, "b": 60}, [(256, 256)]), Run(tmp_path / "run")
+    words = ["--data", data, "--model", tmp_path / "gray.keras", "--out", run.folder, "--checkpoint=false"]
+    words += ["--batch-size=max", "--accumulate=2", "--class-weights=a=2", "--max-steps=1"]
+    process = start_zoo("train", "images", *words, TF_CPU_ALLOCATOR_USE_BFC="true", TF_CPU_BFC_MEM_LIMIT_IN_MB="64")
+    errors = process.communicate()[1]
+    assert process.returncode == 0, errors
+    assert 24 <= run.config().resolved["batch_size"] <= 64  # an image takes 1 to 2 MiB

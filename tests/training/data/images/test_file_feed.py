@@ -1,11 +1,12 @@
-import time
+import itertools
+import threading
 
 import numpy as np
 import pytest
 
 from training.data import threads
 from training.data.images import shapes
-from training.data.images.feed import Feed
+from training.data.images.feed import FileFeed
 
 SHAPES = np.array([(2, 3)] * 7 + [(4, 4)] * 2)
 
@@ -18,11 +19,16 @@ def load(index):
 
 
 def feed(batch_size=3):
-    return Feed(range(9), np.arange(9, dtype=np.int32), SHAPES, load, batch_size)
+    return FileFeed(range(9), np.arange(9, dtype=np.int32), SHAPES, load, batch_size)
+
+
+def taken(seed, first, count, flip):
+    """An epoch has 4 batches."""
+    return list(itertools.islice(feed().from_step(seed, first, flip), count))
 
 
 def test_an_epoch_has_every_image_in_batches_of_one_shape():
-    batches = list(feed().augmented(0, 0, range(feed().batch_count), "none"))
+    batches = taken(0, 0, feed().sampler.batch_count, "none")
     assert sorted(batch.images.shape[:3] for batch in batches) == [(2, 4, 4)] + [(3, 2, 3)] * 3
     assert {label for batch in batches for label in batch.labels} == set(range(9))
     for batch in batches:
@@ -30,16 +36,17 @@ def test_an_epoch_has_every_image_in_batches_of_one_shape():
 
 
 def test_a_batch_depends_on_seed_epoch_and_position_alone():
-    whole = list(feed().augmented(5, 1, range(4), "both"))
-    np.testing.assert_equal(list(feed().augmented(5, 1, range(2, 4), "both")), whole[2:])
+    whole = taken(5, 4, 4, "both")
+    np.testing.assert_equal(taken(5, 6, 2, "both"), whole[2:])
+    np.testing.assert_equal(taken(5, 0, 8, "both")[4:], whole)
     for seed, epoch in ((5, 2), (6, 1)):
-        other = feed().augmented(seed, epoch, range(4), "both")
+        other = taken(seed, 4 * epoch, 4, "both")
         assert [batch.labels.tolist() for batch in other] != [batch.labels.tolist() for batch in whole]
 
 
 @pytest.mark.parametrize(("flip", "corners"), [("none", {0}), ("horizontal", {0, 2}), ("both", {0, 2, 3, 5})])
 def test_flips(flip, corners):
-    batches = [batch for epoch in range(9) for batch in feed().augmented(0, epoch, range(4), flip)]
+    batches = taken(0, 0, 36, flip)
     assert {image[..., 1].argmax() for batch in batches for image in batch.images if len(image) == 2} == corners
 
 
@@ -49,13 +56,20 @@ def test_scoring_labels_each_image_once_in_full_batches():
     assert [len(batch.images) for batch in batches] == [3, 3, 3, 2]
 
 
-@pytest.mark.parametrize(("size", "most"), [((3000, 4000), 2), ((32, 32), 1 + threads.WORKERS)])
-def test_only_a_few_images_are_read_ahead(size, most):
-    loaded = []
-    batches = Feed(range(99), np.arange(99), np.tile(size, (99, 1)), lambda at: loaded.append(at) or 0, 1).in_order()
+@pytest.mark.parametrize(("size", "ahead"), [((3000, 4000), 1), ((32, 32), threads.WORKERS)])
+def test_only_a_few_images_are_read_ahead(size, ahead):
+    asked, loaded = [], [threading.Event() for _ in range(99)]
+
+    class Paths:  # the feed looks a path up as it hands that image to a thread
+        def __getitem__(self, index):
+            asked.append(index)
+            return index
+
+    batches = FileFeed(Paths(), np.arange(99), np.tile(size, (99, 1)), lambda at: loaded[at].set() or 0, 1).in_order()
     next(batches)
-    time.sleep(0.1)
-    assert 1 <= len(loaded) <= most
+    assert asked == list(range(1 + ahead))
+    for index in asked:
+        loaded[index].wait()  # they are read although no further batch is taken
 
 
 def test_a_few_sizes_are_kept_as_they_are():

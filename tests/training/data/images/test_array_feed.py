@@ -2,14 +2,14 @@ import itertools
 
 import numpy as np
 
-from training.data.batches import Examples, augmented_batch, in_order
+from training.data.images.feed import ArrayFeed, Examples
 
 FILL = (1, 2, 3)
 EXAMPLES = Examples(np.random.default_rng(0).integers(0, 256, (50, 6, 8, 3), np.uint8), np.arange(50, dtype=np.int32))
 
 
 def batch(step, seed=0, size=16):
-    return augmented_batch(EXAMPLES, size, seed, step, FILL)
+    return next(ArrayFeed(EXAMPLES, size).from_step(seed, step, FILL))
 
 
 def test_each_epoch_shows_every_example_in_a_new_order():
@@ -22,8 +22,8 @@ def test_each_epoch_shows_every_example_in_a_new_order():
 def test_a_batch_depends_on_seed_and_step_alone():
     expected = batch(5)
     assert batch(5, seed=1).labels.tolist() != expected.labels.tolist()
-    batch(11)
-    np.testing.assert_equal(batch(5), expected)
+    from_the_start = ArrayFeed(EXAMPLES, 16).from_step(0, 0, FILL)
+    np.testing.assert_equal(next(itertools.islice(from_the_start, 5, None)), expected)
 
 
 def test_images_are_padded_crops_with_every_shift_and_flip():
@@ -38,4 +38,4 @@ def test_images_are_padded_crops_with_every_shift_and_flip():
 
 
 def test_in_order_keeps_the_last_few():
-    assert [each.labels.tolist() for each in in_order(EXAMPLES, 48)] == [list(range(48)), [48, 49]]
+    assert [each.labels.tolist() for each in ArrayFeed(EXAMPLES, 48).in_order()] == [list(range(48)), [48, 49]]
