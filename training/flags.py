@@ -4,9 +4,11 @@ import dataclasses
 import difflib
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
 
 import tyro
+from pydantic import PositiveFloat, PositiveInt
 
 _BOOLEANS = {"true": True, "false": False}
 POLICIES: dict[str, bool | str] = {"false": False, "speed": "speed", "true": True, "memory": "memory"}
@@ -65,22 +67,38 @@ def _parse_class_weights(text: str) -> dict[str, float] | str:
     return {name.strip(): float(weight) for name, _, weight in pairs}
 
 
-def _read_with(parse: Callable[[str], Any], metavar: str) -> Any:
+def _parse_xla(text: str) -> str:
+    if text not in get_args(Xla):
+        raise ValueError(f"expected auto, on, off or nothing, not {text!r}")
+    return text
+
+
+def _read_with(parse: Callable[[str], Any], metavar: str, bare: str | None = None) -> Any:
+    """With `bare`, the flag needs no value, and then means that."""
+
+    def read(words: list[str]) -> Any:
+        if len(words) > 1:
+            raise ValueError(f"expected at most one value, not {' '.join(words)!r}")
+        return parse(words[0] if words else str(bare))
+
     return tyro.constructors.PrimitiveConstructorSpec(
-        nargs=1,
+        nargs=1 if bare is None else "*",
         metavar=metavar,
-        instance_from_str=lambda words: parse(words[0]),
+        instance_from_str=read,
         is_instance=lambda _: True,
         str_from_instance=lambda value: [str(value).lower() if isinstance(value, bool) else str(value)],
     )
 
 
 Checkpoint = Annotated[bool | str | list[str], _read_with(parse_checkpoint, "POLICY")]
-BatchSize = Annotated[int | Literal["max"], _read_with(_parse_batch_size, "INT|max")]
-OptionalBatchSize = Annotated[int | Literal["max"] | None, _read_with(_parse_batch_size, "INT|max")]
+BatchSize = Annotated[PositiveInt | Literal["max"], _read_with(_parse_batch_size, "INT|max")]
+OptionalBatchSize = Annotated[PositiveInt | Literal["max"] | None, _read_with(_parse_batch_size, "INT|max")]
 ImageSize = Annotated[list[int] | str | None, _read_with(parse_image_size, "SIDE|HxW|native")]
 Numbers = Annotated[list[float] | None, _read_with(_parse_numbers, "NUMBER,...")]
-ClassWeights = Annotated[dict[str, float] | str | None, _read_with(_parse_class_weights, "balanced|CLASS=WEIGHT,...")]
+PositiveNumbers = Annotated[list[PositiveFloat] | None, _read_with(_parse_numbers, "NUMBER,...")]
+ClassWeights = Annotated[
+    dict[str, PositiveFloat] | Literal["balanced"] | None, _read_with(_parse_class_weights, "balanced|CLASS=WEIGHT,...")
+]
 OptionalBoolean = Annotated[bool | None, _read_with(parse_boolean, "{true,false}")]
 Switch = tyro.conf.FlagCreatePairsOff[bool]
 Precision = Literal["float32", "float16", "bfloat16"]
@@ -89,6 +107,8 @@ Direction = Literal["AtoB", "BtoA"]
 Distribute = Literal["none", "horovod", "mirrored", "multiworker"]
 Compression = Literal["none", "float16"]
 Xla = Literal["auto", "on", "off"]
+XlaOrBare = Annotated[Xla, _read_with(_parse_xla, "[{auto,on,off}]", bare="on")]
+PlotFile = Annotated[Path | None, _read_with(Path, "[FILE]", bare="compare.png")]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

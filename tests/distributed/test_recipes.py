@@ -72,7 +72,7 @@ def job(request, settings, launch, tmp_path_factory):
     cifar = settings["cifar10"]
     noisy = {**with_dropout(settings), "precision": "float16", "compression": "float16"}
     policies = dict(zip(RECIPES[1:], [*POLICIES[mode], mode == "horovod"], strict=True))
-    half = {"checkpoint": EVERY_HALF, "sync_norm": False, "max_steps": 2}
+    half = {"checkpoint": EVERY_HALF}
     jobs = [
         {**cifar, "out": "cifar10", "checkpoint": True},
         {**cifar, "out": "control", "checkpoint": False},
@@ -137,12 +137,19 @@ def test_a_resumed_float16_run_equals_an_uninterrupted_one(job):
     assert all(np.array_equal(resumed[name], whole[name]) for name in whole if name != "progress")
 
 
+def moments_of(folder):
+    """The optimizer's running means of the gradients, which are zero until it has taken a step."""
+    model, snapshot = keras.models.load_model(folder / "model.keras", compile=False), np.load(folder / "snapshot.npz")
+    state = [snapshot[f"arr_{index}"] for index in range(len(model.variables), len(snapshot) - 1)]
+    return [value for value in state if value.ndim][: 2 * len(model.trainable_weights)]  # CycleGAN's pools follow
+
+
 def test_half_precision_tracks_float32(job, alone):
     for recipe, kind in HALF[job["mode"]]:
         runs = (job["runs"] / f"{kind} {recipe}", alone / recipe)
         losses = [[row["loss"] for row in Run(run).steps()] for run in runs]
-        assert losses[0][0] == pytest.approx(losses[1][0], rel=0.05)
-        assert np.isfinite(losses[0]).all()
+        assert losses[0] == pytest.approx(losses[1], rel=0.05)
+        assert_close(*map(moments_of, runs), 0.5)
     assert "--precision bfloat16 saves memory here, but will be slow" in job["printed"]
 
 

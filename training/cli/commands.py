@@ -1,40 +1,16 @@
 """The flags of each command. A command is called by its class's name in kebab case."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Literal
 
 import tyro
 from tyro.conf import Positional, Suppress
 
 from training import flags
 from training.errors import UserError
-from training.flags import Precision, Switch, Xla
+from training.flags import Precision, Switch
 from training.settings import Cifar10, Cifar100, CycleGan, Images, Text
-
-
-def _value_optional(parse: Callable[[str], Any], bare: str, metavar: str) -> Any:
-    """A flag that means `bare` when no value follows it."""
-
-    def read(words: list[str]) -> Any:
-        if len(words) > 1:
-            raise ValueError(f"expected at most one value, not {' '.join(words)!r}")
-        return parse(words[0] if words else bare)
-
-    return tyro.constructors.PrimitiveConstructorSpec(
-        nargs="*",
-        metavar=metavar,
-        instance_from_str=read,
-        is_instance=lambda _: True,
-        str_from_instance=lambda value: [str(value)],
-    )
-
-
-def _parse_xla(text: str) -> str:
-    if text not in get_args(Xla):
-        raise ValueError(f"expected auto, on, off or nothing, not {text!r}")
-    return text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,7 +36,7 @@ class OnModel(JsonFlag, flags.ModelFlags):
     """Outputs of the classifier. Without it, the model's own."""
     precision: Precision | None = None
     """The type to compute in. Without it, float32, or a file's own."""
-    xla: Annotated[Xla, _value_optional(_parse_xla, "on", "[{auto,on,off}]")] = "auto"
+    xla: flags.XlaOrBare = "auto"
     """Whether to compile the step with XLA. Alone it means on; auto does on a GPU."""
     memory: Annotated[str | None, tyro.conf.arg(metavar="AMOUNT")] = None
     """What the largest batch must fit in, such as 12GiB. Without it, what the device has free."""
@@ -72,7 +48,7 @@ class Compare(OnModel):
 
     batch_size: int = 32
     """Examples in the measured step."""
-    plot: Annotated[Path | None, _value_optional(Path, "compare.png", "[FILE]")] = None
+    plot: flags.PlotFile = None
     """Also try a range of budgets, and draw memory against time in FILE, or in compare.png."""
 
     def __post_init__(self) -> None:

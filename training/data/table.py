@@ -1,6 +1,5 @@
 """The one reader of users' tables: CSV, TSV and JSON Lines, as people and spreadsheets save them."""
 
-import contextlib
 import csv
 import dataclasses
 import io
@@ -16,6 +15,8 @@ from training.errors import UserError
 _DELIMITERS = "\t,;|"
 _MAX_TITLE_ROWS = 50
 _Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
+
+csv.field_size_limit(max(csv.field_size_limit(), text_file.MAX_BYTES))  # the module has one limit for the process
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +52,7 @@ def read(path: Path, columns: Mapping[str, Column], header: Sequence[str] | None
         delimiter, (header_line, header, records) = "", _from_json(path, text, columns)
     else:
         delimiter, header_line, header = ("\t", 0, list(header)) if header else _find_header(path, text, columns)
-        with _cells_of_any_size():
-            records = _body(path, text, delimiter, header_line, len(header))
+        records = _body(path, text, delimiter, header_line, len(header))
     positions = {}
     for name, column in columns.items():
         found = column.positions(header)
@@ -113,15 +113,6 @@ def _from_json(path: Path, text: str, columns: Mapping[str, Column]) -> tuple[in
     return objects[0][0], header, records
 
 
-@contextlib.contextmanager
-def _cells_of_any_size() -> Iterator[None]:
-    before = csv.field_size_limit(text_file.MAX_BYTES)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(before)
-
-
 def _lacks(cells: list[str], columns: Mapping[str, Column]) -> list[str]:
     return [name for name, column in columns.items() if column.required and not column.positions(cells)]
 
@@ -142,7 +133,7 @@ def _find_header(path: Path, text: str, columns: Mapping[str, Column]) -> tuple[
         (delimiter, number, cells)
         for number, line in lines
         for delimiter in _DELIMITERS
-        for _, cells in _records(line[: csv.field_size_limit()], delimiter, strict=False)
+        for _, cells in _records(line, delimiter, strict=False)
     ]
     if not candidates:
         raise UserError(f"{path} is empty.")

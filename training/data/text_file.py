@@ -1,11 +1,13 @@
 """Users' text files: their encodings, their lines, and the JSON objects in them."""
 
-import codecs
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import charset_normalizer
 
 from training.errors import UserError
 from training.output import console
@@ -13,12 +15,7 @@ from training.output import console
 MAX_BYTES = 2**30  # a table is read into memory whole
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods, .xls
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 # Numbers stay as they were written. NaN is how pandas writes a missing value.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
@@ -29,26 +26,19 @@ def lines(path: Path) -> Iterator[str]:
 
 
 def read(path: Path, tell: bool = False) -> str:
-    """With `tell`, a guessed encoding gets a note."""
+    """With `tell`, reading it as Windows-1252 gets a note."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES // 2**30} GiB, the limit for a table. Use a part of it.")
     content = path.read_bytes()
     if content.startswith(_WORKBOOKS):
         raise UserError(f'{path} is a workbook or an archive. Save the sheet as "CSV UTF-8", or unpack the archive.')
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in content[:2]:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-        if tell and "\0" not in text:
-            console.print(
-                f'Note: {path} is not UTF-8, so it is read as Windows-1252. If wrong, save it as "CSV UTF-8".'
-            )
-    if "\0" in text:
-        raise UserError(f'{path} is not a text table. Save it as "CSV UTF-8".')
-    return text.replace("\ufeff", "").rstrip("\x1a")
+    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if match is None or "\0" in str(match):
+        line = re.split("[\0\ufffd]", content.decode(errors="replace"), maxsplit=1)[0].count("\n") + 1
+        raise UserError(f'{path} is not a text table, or is damaged at line {line}. Save it as "CSV UTF-8".')
+    if tell and match.encoding == "cp1252":
+        console.print(f'Note: {path} is not UTF-8, so it is read as Windows-1252. If wrong, save it as "CSV UTF-8".')
+    return str(match).replace("\ufeff", "").rstrip("\x1a")
 
 
 def json_objects(path: Path, text: str) -> list[tuple[int, dict[str, Any]]]:

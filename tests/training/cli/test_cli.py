@@ -38,8 +38,8 @@ def test_usage_errors(words, message, capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--epochs 0", "--epochs must be a whole number above 0"),
-        ("--batch-size 0", "--batch-size must be"),
+        ("--epochs 0", "--epochs must be greater than 0, not 0."),
+        ("--batch-size 0", "--batch-size must be greater than 0 or 'max', not 0."),
         ("--learning-rate nan", "--learning-rate must be"),
         ("--seed -1", "--seed must be"),
         ("--fp16 maybe", "--fp16 takes True or False"),

@@ -75,3 +75,9 @@ def test_a_named_column_and_an_optional_one(read):
 def test_what_cannot_be_read_is_explained(text, message, read):
     with pytest.raises(UserError, match=message):
         read(text)
+
+
+def test_utf8_with_one_bad_byte_is_refused_with_its_line(tmp_path):
+    (tmp_path / "t.csv").write_bytes("path,label\ngröße.png,café\n".encode() + b"b\xff.png,na\xc3\xafve\n")
+    with pytest.raises(UserError, match="damaged at line 3"):
+        table.read(tmp_path / "t.csv", COLUMNS)

@@ -4,6 +4,9 @@ import csv
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+
+import pydantic
 
 from training.errors import UserError
 from training.output import print_csv
@@ -13,7 +16,7 @@ PREDICTED, RAN = "predicted", "ran"
 Key = tuple[str, str, str]
 
 
-@dataclasses.dataclass(frozen=True)
+@pydantic.dataclasses.dataclass(frozen=True)
 class Cell:
     subject: str
     policy: str
@@ -35,16 +38,12 @@ def read(path: Path) -> dict[Key, Cell]:
         return {}
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            return {cell.key: cell for cell in map(_parsed, csv.DictReader(file))}
-    except (ValueError, KeyError, TypeError, csv.Error) as error:
-        raise UserError(f"{path} is not as `zoo tables` wrote it ({error!r}). Move it away, or use --out.") from error
+            rows: list[Any] = [{name: text for name, text in row.items() if text} for row in csv.DictReader(file)]
+        return {cell.key: cell for cell in (Cell(**row) for row in rows)}
+    except (ValueError, TypeError, csv.Error) as error:
+        raise UserError(f"{path} is not as `zoo tables` wrote it. Move it away, or use --out.") from error
 
 
 def write(path: Path, cells: Iterable[Cell]) -> None:
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         print_csv([dataclasses.asdict(cell) for cell in cells], file)
-
-
-def _parsed(row: dict[str, str]) -> Cell:
-    numbers = {name: int(row[name]) for name in ("largest", "peak_bytes")}
-    return Cell(**{**row, **numbers, "step_seconds": float(row["step_seconds"]) if row["step_seconds"] else None})  # type: ignore[arg-type]

@@ -111,7 +111,7 @@ def test_the_export_agrees_with_predict_on_8_and_16_bits(run, unseen, tmp_path):
     [
         ("--class-weights red=2", "names 'red', but the classes are: =rouge, blue, grün"),
         ("--class-weights blue=0", "--class-weights must be"),
-        ("--validation 20", "--validation must be a share"),
+        ("--validation 20", "--validation must be less than 1"),
         ("--levels 9,1", "--levels must be a lower and a higher value"),
         ("--std 0", "--std must be"),
         ("--model resnet5", "Did you mean resnet50"),
