@@ -27,30 +27,26 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
     if resume and "distribute" not in given and run.config_path.is_file():
         mode = run.config().settings.distribute
     cluster = launch.join(mode)
-    with cluster.explaining_loss(), silenced(not cluster.is_chief), contextlib.ExitStack() as held:
+    with cluster.explaining_lost_peers(), silenced(not cluster.is_chief), contextlib.ExitStack() as held:
 
         def claim() -> dict[str, Any]:
-            config = _config(run, recipe, given) if resume else Config(settings_for(recipe, given), {})
+            config = run.config() if resume else Config(settings_for(recipe, given), {})
+            if config.settings.recipe != recipe:
+                raise UserError(f"{run.folder} is a {config.settings.recipe} run. Name that recipe to resume it.")
+            settings = config.settings.resumed(given) if resume else config.settings
             held.enter_context(run.locked())
             if not resume:
                 run.require_vacant()
             elif run.model_path.exists() and not run.snapshot_path.exists():
                 raise UserError(f"{run.snapshot_path} is missing, so the run cannot go on. Start one in another --out.")
-            return config.stored()
+            return Config(settings, config.resolved).stored()
 
         config = Config.of(cluster.from_chief(claim))  # the other ranks need not see the folder
         from training.loop import build_trainer, loop  # only now: the checks above need not wait for TensorFlow
 
         with _recipe(config.settings) as module:
             trainer = build_trainer.build(module.Trainer, config, cluster)
-        return loop.Loop(trainer, config.settings, run).train()
-
-
-def _config(run: Run, recipe: str, given: dict[str, Any]) -> Config:
-    config = run.config()
-    if config.settings.recipe != recipe:
-        raise UserError(f"{run.folder} is a {config.settings.recipe} run. Name that recipe to resume it.")
-    return Config(config.settings.resumed(given), config.resolved)
+        return loop.Loop(trainer, run).train()
 
 
 def evaluate(run: PathLike, *, data: PathLike | None = None) -> dict[str, Any]:
@@ -58,7 +54,7 @@ def evaluate(run: PathLike, *, data: PathLike | None = None) -> dict[str, Any]:
     folder = Run(run)
     settings = folder.config().settings
     with _recipe(settings) as recipe:
-        return recipe.evaluate(folder, settings.data if data is None else os.fspath(data))
+        return recipe.evaluate(folder, settings, settings.data if data is None else os.fspath(data))
 
 
 def predict(
@@ -76,7 +72,7 @@ def predict(
     if not options and (direction is not None or out is not None):
         raise UserError(f"Only a CycleGAN has a direction and writes pictures, and this is a {settings.recipe} run.")
     with _recipe(settings) as recipe:
-        return recipe.predict(folder, names, *options)
+        return recipe.predict(folder, settings, names, *options)
 
 
 def export(run: PathLike, *, out: PathLike | None = None) -> Path:
@@ -89,7 +85,7 @@ def export(run: PathLike, *, out: PathLike | None = None) -> Path:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch, _recipe(settings) as recipe:
         partial = Path(scratch, "model")
-        recipe.export(folder, partial)
+        recipe.export(folder, settings, partial)
         partial.replace(target)
     return target
 

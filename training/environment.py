@@ -18,5 +18,5 @@ def meter() -> None:
 
 def expect_a_cap() -> None:
     """oneDNN's kernels crash the process when the allocator refuses them. The others raise an error."""
-    if "tensorflow" not in sys.modules:  # or only child processes would follow, and measure other kernels
+    if "tensorflow" not in sys.modules:  # later it would affect only child processes, whose kernels would then differ
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")

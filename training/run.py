@@ -79,7 +79,7 @@ class Run:
             raise UserError(f"{self.folder} already holds a run. Go on with --resume, or choose another --out.")
         outputs = [self.model_path, self.metrics_path, self.curves_path, self.samples_folder]
         if self.config_path.exists():
-            self.config()  # a run that failed before its first snapshot may be replaced; another's file may not
+            self.config()  # refuses another program's config.json; a run with no snapshot may be replaced
         else:
             outputs += [self.steps_path, self.folder / "tokenizer.json"]
         for path in outputs:

@@ -27,7 +27,7 @@ class Settings(ModelFlags):
     """What every recipe takes."""
 
     recipe: ClassVar[str]
-    module: ClassVar[str]  # named, not imported, since it needs TensorFlow
+    module: ClassVar[str]  # the recipe's module, by name, because importing it imports TensorFlow
 
     data: Annotated[str | None, tyro.conf.arg(metavar="PATH")] = None
     """A folder or archive of data. Without it, tensorflow-datasets downloads the data."""
@@ -263,7 +263,7 @@ def settings_for(recipe: str, given: Mapping[str, Any]) -> Settings:
 
 def _stored(name: str, value: Any) -> Any:
     """The one form in which config.json holds a value, however a Python caller wrote it."""
-    if value is None or (name, value) == ("weights", "imagenet"):  # a name, even beside a folder called so
+    if value is None or (name, value) == ("weights", "imagenet"):  # never a path, even if such a folder exists
         return value
     if name in ("data", "model", "weights"):  # a path is made absolute, so that the run resumes from any folder
         path = Path(value).expanduser()

@@ -20,14 +20,7 @@ class TrainingStep:
     leaves every variable the same on all replicas. Without `use_host`, no Python runs in it, so it can be saved.
     """
 
-    def __init__(
-        self,
-        model: keras.Model,
-        spec: StepSpec,
-        distributed: bool = False,
-        compression: str | None = None,
-        use_host: bool = True,
-    ) -> None:
+    def __init__(self, model: keras.Model, spec: StepSpec, distributed: bool = False, use_host: bool = True) -> None:
         self._model, self._spec, self._distributed, self._use_host = model, spec, distributed, use_host
         self._weights, self.optimizer = model.trainable_weights, spec.optimizer
         if not self._weights:
@@ -35,7 +28,7 @@ class TrainingStep:
         if self.optimizer is not None:
             self.optimizer.build(self._weights)  # first, or a global float16 policy would add loss scaling to it
         if distributed:
-            self.optimizer = distribute.DistributedOptimizer(self.optimizer, compression)
+            self.optimizer = distribute.DistributedOptimizer(self.optimizer, spec.compression)
         self._preprocess, self._metrics = spec.preprocess or (lambda x: x), spec.metrics or (lambda *_: {})
         self._scale = (lambda loss: loss) if self.optimizer is None else self.optimizer.scale_loss
         # These are zero between steps, so a snapshot can leave them out. Keras's own accumulation loses its place

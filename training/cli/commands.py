@@ -84,7 +84,7 @@ class Train(JsonFlag):
     resume: Switch = False
     """Go on with the run in --out, whose settings need not be given again."""
     typed: Suppress[frozenset[str]] = frozenset()
-    """The words of the command line. On resuming, a flag that was left out is the run's and not the default."""
+    """The words of the command line. On resuming, a flag that was not typed takes the run's value, not its default."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -24,27 +24,20 @@ def execute(command: commands.Command) -> None:
             _predict(command)
         case commands.Export():
             _report({"saved_model": api.export(command.run, out=command.out)}, command.json)
-        case commands.List():
-            from training.cli.measure import listing
+        case _:
+            _measure(command)
 
-            listing.run(command.json)
-        case commands.Compare():
-            environment.meter()
-            environment.expect_a_cap()
-            from training.cli.measure import compare
 
-            compare.run(command)
-        case commands.MaxBatch():
-            if launch.launched_by():
-                environment.meter()  # the ranks' joint steps are measured in their own processes
-            from training.cli.measure import max_batch
+def _measure(command: Any) -> None:
+    if isinstance(command, commands.Compare):
+        environment.expect_a_cap()
+    if isinstance(command, commands.Compare | commands.Tables) or launch.launched_by():  # these measure in this process
+        environment.meter()
+    from training.cli.measure import compare, listing, max_batch
+    from training.cli.tables import runner
 
-            max_batch.run(command)
-        case commands.Tables():
-            environment.meter()
-            from training.cli.tables import runner
-
-            runner.run(command)
+    modules = {commands.List: listing, commands.Compare: compare, commands.MaxBatch: max_batch, commands.Tables: runner}
+    modules[type(command)].run(command)
 
 
 def _train(command: commands.Train) -> None:

@@ -19,7 +19,6 @@ class Cluster:
 
     share: Share = dataclasses.field(default_factory=Share)
     transport: str = ""
-    compression: str | None = None
     replicas_sharing_memory: int = 1
     """The replicas that draw on the same memory as this one, itself included."""
     replicas_sharing_allocator: int = 1
@@ -35,11 +34,11 @@ class Cluster:
     def is_chief(self) -> bool:
         return self.share.first == 0
 
-    def describe(self, batch_size: int) -> str:
+    def describe(self, batch_size: int, compression: str | None = None) -> str:
         """For the line with which a run begins."""
         if not self.transport:
             return ""
-        compressed = f", compressed to {self.compression}" if self.compression else ""
+        compressed = f", compressed to {compression}" if compression else ""
         ranks = f"{self.size} rank{'s' * (self.size > 1)}"
         return f"{ranks} with a batch of {batch_size // self.size} on each, over {self.transport}{compressed}"
 
@@ -78,9 +77,21 @@ class Cluster:
         """Its value on each of this process's replicas."""
         return [variable.numpy()]
 
-    def explaining_loss(self) -> contextlib.AbstractContextManager[None]:
-        """Turn the failure of another process into a message."""
-        return contextlib.nullcontext()
+    def is_lost_peer(self, error: Exception) -> bool:
+        """Whether `error` means that another process has gone."""
+        return False
+
+    @contextlib.contextmanager
+    def explaining_lost_peers(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self.is_lost_peer(error):
+                raise
+            raise UserError(
+                "Another rank has died or cannot be reached, so training stops. "
+                "Start all ranks again with --resume to go on from the last snapshot."
+            ) from error
 
     def from_chief(self, work: Callable[[], _Plain]) -> _Plain:
         """The result of `work`, which only the chief does. If that fails, all do."""
@@ -98,17 +109,3 @@ class Cluster:
 
 
 ALONE = Cluster()
-
-
-@contextlib.contextmanager
-def lost(kinds: tuple[type[Exception], ...], marks: Sequence[str] = ("",)) -> Iterator[None]:
-    """Errors of these kinds, with one of these marks in their text, mean that another process has gone."""
-    try:
-        yield
-    except kinds as error:
-        if not any(mark in str(error).lower() for mark in marks):
-            raise
-        raise UserError(
-            "Another rank has died or cannot be reached, so training stops. "
-            "Start all ranks again with --resume to go on from the last snapshot."
-        ) from error

@@ -1,6 +1,5 @@
 """One process for each replica, started by horovodrun."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from training.cluster import Cluster, lost
+from training.cluster import Cluster
 from training.data.sampler import Share
 from training.errors import UserError
 from zoo import distribute
@@ -33,8 +32,9 @@ class HorovodCluster(Cluster):
     def broadcast(self, variables: Sequence[Any]) -> None:
         distribute.broadcast(variables)
 
-    def explaining_loss(self) -> contextlib.AbstractContextManager[None]:
-        return lost((tf.errors.UnknownError, tf.errors.FailedPreconditionError), ("horovod", "gloo"))
+    def is_lost_peer(self, error: Exception) -> bool:
+        is_of_a_collective = any(name in str(error).lower() for name in ("horovod", "gloo"))
+        return is_of_a_collective and isinstance(error, tf.errors.UnknownError | tf.errors.FailedPreconditionError)
 
 
 def join() -> Cluster:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from training.cluster import Cluster, lost
+from training.cluster import Cluster
 from training.data.sampler import Share
 from training.errors import UserError
 from training.output import console
@@ -64,9 +64,8 @@ class StrategyCluster(Cluster):
             return [variable.numpy()] * self.share.local
         return [copy.numpy() for copy in self.strategy.experimental_local_results(variable.value)]
 
-    def explaining_loss(self) -> contextlib.AbstractContextManager[None]:
-        errors = tf.errors
-        return lost((errors.UnavailableError, errors.AbortedError, errors.CancelledError))
+    def is_lost_peer(self, error: Exception) -> bool:
+        return isinstance(error, tf.errors.UnavailableError | tf.errors.AbortedError | tf.errors.CancelledError)
 
     def _on_first(self, first: np.ndarray, others: np.ndarray) -> Any:
         """A value for each of this process's replicas."""

@@ -25,7 +25,7 @@ class Share:
         return np.arange(self.first * each, (self.first + self.local) * each) % count
 
     def new(self, count: int, new: int) -> int:
-        """How many of those rows are among the batch's first `new`. They come first."""
+        """How many of its rows hold one of the batch's first `new` examples. The others only fill the batch up."""
         each = math.ceil(count / self.replicas)
         return min(max(new - self.first * each, 0), self.local * each)
 

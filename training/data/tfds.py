@@ -69,7 +69,7 @@ def as_image_files(name: str) -> Path:
 
 
 def as_domain_folders(name: str) -> Path:
-    """Likewise a folder with trainA, trainB, testA and testB."""
+    """Like `as_image_files`, but a folder with trainA, trainB, testA and testB."""
     return _as_files(name, _write_domains)
 
 
@@ -89,7 +89,7 @@ def _as_files(name: str, write: Callable[[Any, Path], None]) -> Path:
 
 
 def _one_at_a_time(builder: Any) -> filelock.BaseFileLock:
-    """The ranks of a run all start together."""
+    """A lock, because all ranks of a run start together and would each prepare the data."""
     return filelock.FileLock(Path(builder.data_dir_root, ".zoo.lock"))
 
 

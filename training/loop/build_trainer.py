@@ -1,6 +1,5 @@
 """From a run's settings to its trainer, on one replica or on many."""
 
-import dataclasses
 from collections.abc import Callable
 
 from training.cluster import Cluster, capacity
@@ -14,7 +13,6 @@ from zoo.memory import OUT_OF_MEMORY, machine
 
 def build(make: Callable[..., Trainer], config: Config, cluster: Cluster) -> Trainer:
     settings, resolved = config.settings, config.resolved or None
-    cluster = dataclasses.replace(cluster, compression=None if settings.compression == "none" else settings.compression)
     if resolved and resolved["batch_size"] % cluster.size:
         raise UserError(
             f"The run's batch of {resolved['batch_size']} cannot be shared evenly among {cluster.size} replicas. "

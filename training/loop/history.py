@@ -1,4 +1,4 @@
-"""The record of a run for people: steps.csv, metrics.csv, the curves, samples and TensorBoard."""
+"""What a run writes for people to read: steps.csv, metrics.csv, the curves, samples and TensorBoard."""
 
 import importlib.util
 import math

@@ -21,21 +21,20 @@ from training.loop.snapshot import Progress
 from training.output import console, describe
 from training.recipes.common.trainer import Trainer
 from training.run import Config, Run, replacing
-from training.settings import Settings
 
 
 class Loop:
     """Takes a run from its snapshot, or from the start, to its last step. The chief holds the folder's lock.
 
-    Only the chief touches the folder. Whatever one process could see differently (a signal, the clock) is shared first.
+    Only the chief writes to it. Signals and clocks differ between processes, so they are exchanged before any decision.
     """
 
-    def __init__(self, trainer: Trainer, settings: Settings, run: Run) -> None:
-        self._trainer, self._settings, self._run, self._cluster = trainer, settings, run, trainer.cluster
+    def __init__(self, trainer: Trainer, run: Run) -> None:
+        self._trainer, self._settings, self._run, self._cluster = trainer, trainer.settings, run, trainer.cluster
         self._progress = Progress(**self._cluster.from_chief(self._open))
         self._cluster.broadcast(trainer.variables)
-        self._total_steps = settings.epochs * trainer.steps_per_epoch
-        self._last_step = min(self._total_steps, settings.max_steps or self._total_steps)
+        self._total_steps = self._settings.epochs * trainer.steps_per_epoch
+        self._last_step = min(self._total_steps, self._settings.max_steps or self._total_steps)
         self._saved_at = time.monotonic()
 
     def _open(self) -> dict[str, Any]:

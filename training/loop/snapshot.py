@@ -53,7 +53,7 @@ def require_agreement(variables: Sequence[Any], cluster: Cluster) -> None:
 
 
 def _fingerprint(value: np.ndarray) -> tuple[float, float]:
-    """Its length as a vector, and its component along a fixed direction that has no pattern."""
+    """Two numbers that change if any element does: the norm, and the projection on a fixed irregular direction."""
     flat = np.ravel(value).astype(np.float64)
     return float(np.linalg.norm(flat)), float(flat @ np.cos(np.arange(len(flat), dtype=np.float64)))
 

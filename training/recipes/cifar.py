@@ -67,11 +67,11 @@ class Trainer(trainer.Trainer):
         return classifier.score(self._infer, self._held_out.in_order(), self.cluster).metrics()
 
 
-def evaluate(run: Run, data: str | None) -> dict[str, Any]:
-    config = run.config()
-    feed = _test_feed(cifar.load(config.settings.recipe, data), config.resolved["batch_size"])
-    infer = classifier.inference(models.of_run(run), Preprocessing.of(config.resolved).standardize)
-    return classifier.score(infer, feed.in_order()).report(config.resolved["class_names"])
+def evaluate(run: Run, settings: Cifar10, data: str | None) -> dict[str, Any]:
+    resolved = run.config().resolved
+    feed = _test_feed(cifar.load(settings.recipe, data), resolved["batch_size"])
+    infer = classifier.inference(models.of_run(run), Preprocessing.of(resolved).standardize)
+    return classifier.score(infer, feed.in_order()).report(resolved["class_names"])
 
 
 def _model(settings: Settings, data: cifar.Cifar) -> keras.Model:

@@ -38,7 +38,8 @@ class Trainer(trainer.Trainer):
     def __init__(self, settings: Text, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
         if settings.model not in WEIGHTS:
             raise UserError(f"--model must be one of {', '.join(WEIGHTS)} for text, not {settings.model!r}.")
-        data = sentences.for_training(_corpus(settings, settings.data), settings.validation, settings.seed)
+        corpus = sentences.load(settings.data, _headings(settings))
+        data = sentences.for_training(corpus, settings.validation, settings.seed)
         runtime.require_same_data(resolved, data, "examples")
         weights, names = settings.weights or WEIGHTS[settings.model], data.class_names
 
@@ -85,14 +86,12 @@ class Trainer(trainer.Trainer):
         return classifier.score(self._infer, self._held_out.in_order(), self.cluster).metrics()
 
 
-def evaluate(run: Run, data: str | None) -> dict[str, Any]:
+def evaluate(run: Run, settings: Text, data: str | None) -> dict[str, Any]:
     """Score the held-out part of the run's data wherever it lies, and all of other data that has no split."""
-    config = run.config()
-    settings, resolved = config.settings, config.resolved
-    assert isinstance(settings, Text)
-    corpus = _corpus(settings, data)
+    resolved = run.config().resolved
+    corpus = sentences.load(data, _headings(settings))
     examples = corpus.held_out or runtime.held_out_again(
-        corpus.train, corpus.split(settings.validation, settings.seed), config, data, "examples"
+        corpus.train, corpus.split(settings.validation, settings.seed), run.config(), data, "examples"
     )
     labels.require_known((example.label for example in examples), resolved["class_names"], "examples")
     texts = [example.texts for example in examples]
@@ -102,10 +101,8 @@ def evaluate(run: Run, data: str | None) -> dict[str, Any]:
     return scores.report(resolved["class_names"], "examples")
 
 
-def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
-    config = run.config()
-    settings, resolved = config.settings, config.resolved
-    assert isinstance(settings, Text)
+def predict(run: Run, settings: Text, inputs: Sequence[str]) -> list[dict[str, Any]]:
+    resolved = run.config().resolved
     texts: list[tuple[str, ...]] = []
     for given in inputs:
         texts += (new := sentences.unlabelled(given, _headings(settings)))
@@ -125,8 +122,8 @@ def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
     ]
 
 
-def export(run: Run, target: Path) -> None:
-    """It takes tokens, since TensorFlow itself has no WordPiece. The tokenizer goes beside it."""
+def export(run: Run, _settings: Text, target: Path) -> None:
+    """The exported model takes tokens, because TensorFlow has no WordPiece. The tokenizer is written beside it."""
     model, tokenizer, names = models.of_run(run), _own_tokenizer(run), run.config().resolved["class_names"]
 
     def serve(token_ids: Any, segment_ids: Any, padding_mask: Any) -> dict[str, Any]:
@@ -143,12 +140,6 @@ def export(run: Run, target: Path) -> None:
 
 def _headings(settings: Text) -> sentences.Headings:
     return sentences.Headings(settings.text_column, settings.pair_column, settings.label_column)
-
-
-def _corpus(settings: Text, data: str | None) -> sentences.Corpus:
-    if data is None:
-        raise UserError("Give --data a GLUE folder, a CSV, TSV or JSON Lines file, or a tensorflow-datasets name.")
-    return sentences.load(data, _headings(settings))
 
 
 def _tokenizer(weights: str, length: int | None, model: keras.Model, is_paired: bool) -> zoo.Tokenizer:

@@ -3,7 +3,7 @@
 from zoo.backend.allocator import gpu_capacity, on_gpu, set_cap
 from zoo.backend.costs import bytes_of
 from zoo.backend.programs import OUT_OF_MEMORY
-from zoo.memory.batch_size import MaxBatch, TooMuchMemoryError, find_max_batch
+from zoo.memory.batch_size import MaxBatch, find_max_batch
 from zoo.memory.child import measure_in_child
 from zoo.memory.comparison import Comparison, Row
 from zoo.memory.search import largest

@@ -100,7 +100,10 @@ def find_max_batch(
     room = machine.free_memory() + sum(map(bytes_of, on_gpu))  # the weights are part of a peak
     memory = room if memory is None else parse_bytes(memory)
     if confirm and memory > room:
-        raise TooMuchMemoryError(memory, room)
+        raise ValueError(
+            f"Cannot confirm a batch in {format_bytes(memory)}: this device has {format_bytes(room)} to spare. "
+            "For a prediction, pass confirm=False, or --no-confirm on the command line."
+        )
     if spec.optimizer is None and (spec.loss is not None or not getattr(model, "compiled", False)):
         spec = dataclasses.replace(spec, optimizer=getattr(model, "optimizer", None) or "adam")
     step, trials = trace_step(model, None, spec), dict[int, Measurement]()
@@ -118,9 +121,7 @@ def find_max_batch(
                 growth = probe(lambda size: measure(size, 1, False).peak_bytes, memory)
         except OUT_OF_MEMORY:
             if memory > room:
-                raise MemoryError(
-                    f"Batch 1 of {model.name!r} does not fit on this machine, so none can be probed."
-                ) from None
+                raise MemoryError(f"Even batch 1 of {model.name!r} is too large to probe on this machine.") from None
             return report(0, None)
         if growth.peaks[1] > memory:
             return report(0, growth.peaks[1])
@@ -140,14 +141,6 @@ def find_max_batch(
         return report(0, None)
     slope = Growth({**growth.peaks, best.batch_size: best.peak_bytes}).bytes_per_example
     return report(best.batch_size, best.peak_bytes, True, bytes_per_example=slope, step_seconds=best.step_seconds)
-
-
-class TooMuchMemoryError(ValueError):
-    """A batch cannot be confirmed in more memory than there is."""
-
-    def __init__(self, memory: int, room: int) -> None:
-        self.fact = f"Cannot confirm a batch in {format_bytes(memory)}: this device has {format_bytes(room)} to spare."
-        super().__init__(f"{self.fact} Pass confirm=False for a prediction.")
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from zoo.memory.search import MARGIN, probe
 from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
 from zoo.recompute.model import checkpoint
+from zoo.recompute.spec import StepSpec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,15 +39,15 @@ class Comparison:
     [True, True]
     """
 
-    def __init__(self, model: keras.Model, batch_size: int, *, input_shape: Any = None, xla: bool = False) -> None:
-        self._model, self._batch_size, self._input_shape, self._xla = model, batch_size, input_shape, xla
+    def __init__(self, model: keras.Model, batch_size: int, spec: StepSpec | None = None) -> None:
+        self._model, self._batch_size, self._spec = model, batch_size, spec
         self._plain: Arrays | None = None
 
     def measure(self, policy: Any, memory: int | None = None, steps: int = 2) -> Row:
         """With `memory`, other batch sizes are probed too, to predict the largest that fits in it."""
         gc.collect()  # the last policy's graph
         model = checkpoint(self._model, policy)
-        step = trace_step(model, None, input_shape=self._input_shape, xla=self._xla, update=False)
+        step = trace_step(model, None, self._spec, update=False)
         try:
             gradients = self._gradients(step)
             measured = step.measure(self._batch_size, steps)

@@ -38,7 +38,7 @@ class Difference:
     """One kind of tensor in two passes. Errors are relative, in the L2 norm."""
 
     error: float  # of all of them together
-    worst: str | None = None  # the one that is furthest out, for what rounding allows it
+    worst: str | None = None  # the tensor whose error is largest compared with its allowance for rounding
     worst_error: float = 0.0
     problem: str | None = None
 
@@ -72,7 +72,7 @@ def difference(actual: Arrays, expected: Arrays, precision: Precision, nudged: S
     for name, (_, wanted) in floats.items():
         moves = [_distance(other, wanted) for sample in nudged if (other := sample.get(name)) is not None]
         noise = max(filter(math.isfinite, moves), default=0.0)
-        # What is zero but for rounding has no scale of its own, so it takes that of its kind.
+        # A tensor that is zero apart from rounding has no scale, so it is judged by the typical size of the others.
         is_zero = bool(nudged) and norms[name] <= _NOISE_FACTOR * noise
         scale = max(norms[name], typical * math.sqrt(wanted.size)) if is_zero else norms[name]
         excess[name] = _ratio(distances[name], precision.tolerance * scale + _NOISE_FACTOR * noise)

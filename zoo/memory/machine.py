@@ -37,9 +37,10 @@ class Machine:
     @classmethod
     def current(cls) -> "Machine":
         gpu = allocator.on_gpu()
+        processor = _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
         return cls(
             device="GPU" if gpu else "CPU",
-            device_name=allocator.gpu_name() if gpu else _processor(),
+            device_name=allocator.gpu_name() if gpu else processor,
             cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
             tensorflow=programs.VERSION,
             keras=keras.__version__,
@@ -111,10 +112,6 @@ def peak_resident_bytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def _processor() -> str:
-    return _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
 
 
 def _field(file: str, name: str) -> str | None:

@@ -75,7 +75,7 @@ class TracedStep:
             )
         size = self._size(batch_size)
         peaks, seconds = [], []
-        gc.collect()  # or tensors that die during a step would hide some of its own
+        gc.collect()  # old tensors that were freed during a step would lower its measured peak
         with self.preserved(), allocator.one_free_block(machine.free_host_memory() // 2):
             batch = self.batch(size)
             # Optimising the graph takes memory once, and a GPU's trial of kernels takes it for each size.

@@ -20,3 +20,4 @@ class StepSpec:
     metrics: Callable[[Any, Any], dict[str, Any]] | None = None  # of targets and outputs, reported beside the loss
     accumulate: int = 1  # batches whose gradients are averaged in each update
     coupled_decay: float = 0.0  # weight decay that joins the gradient before momentum, unlike Keras's `weight_decay`
+    compression: str | None = None  # the type in which replicas exchange their gradients

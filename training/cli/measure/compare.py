@@ -13,9 +13,9 @@ from training.errors import UserError, explained
 from training.flags import POLICIES
 from training.output import console, print_json
 from training.recipes.common import runtime
-from zoo.memory import Comparison, Row, machine, set_cap
+from zoo.memory import Comparison, Row, StepSpec, machine, set_cap
 from zoo.recompute import samples
-from zoo.units import format_bytes
+from zoo.units import format_bytes, parse_bytes
 
 _BUDGETS = 4  # that --plot tries, between the lowest peak and the highest
 
@@ -25,15 +25,18 @@ def run(flags: Compare) -> None:
     set_cap(machine.free_host_memory())
     if flags.plot is not None:
         chart.check_path(flags.plot)
-    memory, xla = subject.memory_of(flags) or machine.free_memory(), runtime.uses_xla(flags.xla)
+    xla = runtime.uses_xla(flags.xla)
     with explained():
+        memory = machine.free_memory() if flags.memory is None else parse_bytes(flags.memory)
         model, shape = subject.model_and_shape(flags)
-        comparison = Comparison(model, flags.batch_size, input_shape=shape, xla=xla)
+        # A budget leaves room for Adam unless it is given an optimizer, and these steps have no optimizer state.
+        spec = StepSpec(input_shape=shape, optimizer="sgd", xla=xla)
+        comparison = Comparison(model, flags.batch_size, spec)
         rows: dict[str, Row] = {}
         for name, policy in POLICIES.items():
             console.print(f"Measuring checkpoint {name}.")
             rows[name] = comparison.measure(policy, memory)
-        budgets = {} if flags.plot is None else _sweep(comparison, rows, flags.batch_size, shape, xla)
+        budgets = {} if flags.plot is None else _sweep(comparison, rows, flags.batch_size, spec)
 
     setting: dict[str, Any] = {
         "model": flags.model,
@@ -42,12 +45,14 @@ def run(flags: Compare) -> None:
         "precision": model.compute_dtype,
         "xla": xla,
     }
-    where = machine.Machine.current()
+    where, every = machine.Machine.current(), rows | budgets
     if flags.json:
-        policies = [{"policy": name, **_plain_data(row)} for name, row in (rows | budgets).items()]
+        policies = [
+            {"policy": name, "out_of_memory": row.peak_bytes is None, **vars(row)} for name, row in every.items()
+        ]
         print_json({**setting, "memory_bytes": memory, "machine": dataclasses.asdict(where), "policies": policies})
     else:
-        print(f"{_title(**setting)}\n\n{_table(rows | budgets, memory)}\n")
+        print(f"{_title(**setting)}\n\n{_table(every, memory)}\n")
         print("One forward and backward pass. The largest batch allows for Adam; `zoo max-batch` confirms one.")
         print(f"Measured on {where}.")
     if all(row.peak_bytes is None for row in rows.values()):
@@ -57,23 +62,17 @@ def run(flags: Compare) -> None:
         console.print(f"Wrote {flags.plot}.")
 
 
-def _sweep(comparison: Comparison, rows: dict[str, Row], batch_size: int, shape: Any, xla: bool) -> dict[str, Row]:
-    # A budget leaves room for Adam unless told otherwise, and these steps have no optimizer state.
-    step: dict[str, Any] = {"input_shape": shape, "xla": xla, "optimizer": "sgd"}
+def _sweep(comparison: Comparison, rows: dict[str, Row], batch_size: int, spec: StepSpec) -> dict[str, Row]:
     peaks = [row.peak_bytes for row in rows.values() if row.peak_bytes is not None]
     amounts = np.geomspace(min(peaks), max(peaks), _BUDGETS + 2)[1:-1].tolist() if peaks else []
     found = {}
     for name, amount in {f"budget {format_bytes(amount)}": int(amount) for amount in amounts}.items():
         console.print(f"Measuring a {name}.")
         try:
-            found[name] = comparison.measure(zoo.Budget(amount, batch_size=batch_size, **step))
+            found[name] = comparison.measure(zoo.Budget(amount, batch_size, **vars(spec)))
         except zoo.BudgetError as error:
             console.print(f"No plan fits it: the smallest budget is {format_bytes(error.smallest)}.")
     return found
-
-
-def _plain_data(row: Row) -> dict[str, Any]:
-    return {"out_of_memory": row.peak_bytes is None, **dataclasses.asdict(row)}
 
 
 def _title(model: str, input_shapes: list[tuple[int, ...]], batch_size: int, precision: str, xla: bool) -> str:

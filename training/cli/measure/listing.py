@@ -4,12 +4,13 @@ import textwrap
 
 import zoo
 from training import models
+from training.cli.commands import List
 from training.output import print_json
 
 
-def run(as_json: bool) -> None:
+def run(flags: List) -> None:
     names = {"zoo": zoo.list_models(), "keras.applications": sorted(models.applications())}
-    if as_json:
+    if flags.json:
         print_json(names)
         return
     print("\n".join(names["zoo"]))

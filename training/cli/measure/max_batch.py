@@ -9,12 +9,13 @@ from training.errors import UserError, explained
 from training.output import console, print_json, silenced
 from training.recipes.common import runtime
 from zoo.memory import MaxBatch as Report
-from zoo.memory import StepSpec, TooMuchMemoryError, find_max_batch, trace_step
+from zoo.memory import StepSpec, find_max_batch, trace_step
+from zoo.units import parse_bytes
 
 
 def run(flags: MaxBatch) -> None:
     cluster = launch.join("horovod" if launch.launched_by() else "none")
-    with cluster.explaining_loss(), silenced(not cluster.is_chief):
+    with cluster.explaining_lost_peers(), silenced(not cluster.is_chief):
         report = _search(flags, cluster)
     if flags.json and cluster.is_chief:
         print_json({**dataclasses.asdict(report), "checkpoint": flags.checkpoint, "ranks": cluster.size})
@@ -27,17 +28,14 @@ def run(flags: MaxBatch) -> None:
 
 def _search(flags: MaxBatch, cluster: Cluster) -> Report:
     """With several ranks the batch is the global one, and the memory and the peak are one rank's."""
-    memory = subject.memory_of(flags)
     with explained():
+        memory = None if flags.memory is None else parse_bytes(flags.memory)
         model, shape = subject.model_and_shape(flags, compiled=True, checkpoint=flags.checkpoint)
         spec = StepSpec(input_shape=shape, optimizer=flags.optimizer, xla=runtime.uses_xla(flags.xla))
         if cluster.size > 1:
             memory = memory or capacity.available(cluster)
         alone = capacity.for_search(model, cluster.stand_in(), memory) if cluster.size > 1 else memory
-        try:
-            report = find_max_batch(model, alone, spec, flags.confirm, console.print)
-        except TooMuchMemoryError as error:
-            raise UserError(f"{error.fact} Add --no-confirm for a prediction.") from error
+        report = find_max_batch(model, alone, spec, flags.confirm, console.print)
     if cluster.size == 1:
         return report
     assert memory is not None

@@ -1,4 +1,4 @@
-"""The model and the memory that a command's flags describe."""
+"""The model that a command's flags describe."""
 
 from typing import Any
 
@@ -6,10 +6,9 @@ import keras
 
 from training import models
 from training.cli.commands import OnModel
-from training.errors import UserError, explained
+from training.errors import UserError
 from zoo.models.bert import Config
 from zoo.recompute import samples
-from zoo.units import parse_bytes
 
 _LENGTH = 128
 
@@ -37,11 +36,6 @@ def model_and_shape(flags: OnModel, **options: Any) -> tuple[keras.Model, tuple[
     except ValueError as error:
         raise UserError(_unfit(flags, samples.declared_inputs(model))) from error
     return model, shape
-
-
-def memory_of(flags: OnModel) -> int | None:
-    with explained():
-        return None if flags.memory is None else parse_bytes(flags.memory)
 
 
 def _unfit(flags: OnModel, declared: Any) -> str:

@@ -55,7 +55,7 @@ def confirmed(subject: Subject, cell: Cell, memory: int, log: Callable[[str], ob
 
 
 def timed(subject: Subject, cell: Cell) -> Cell:
-    """With the time of a small step, which is all that a CPU has time for."""
+    """The cell with the time of a small step. A step at the largest size would take too long on a CPU."""
     return _with_time(cell, _seconds(subject.small, cell.policy, cell.precision), subject.small)
 
 

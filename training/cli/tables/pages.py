@@ -34,13 +34,8 @@ def markdown(cells: Cells, memory: str, plot: str) -> str:
             if text := table(cells, subjects, precision):
                 parts += [f"## {title}, in {precision}", text]
     devices = "; ".join(sorted({cell.device for cell in cells.values()}))
-    return "\n\n".join(
-        [
-            *parts,
-            f"Made by `zoo tables --memory {memory}`, whose other flags can leave cells or times out.",
-            f"On: {devices}.\n",
-        ]
-    )
+    parts.append(f"Made by `zoo tables --memory {memory}`, whose other flags can leave cells or times out.")
+    return "\n\n".join([*parts, f"On: {devices}.\n"])
 
 
 def table(cells: Cells, subjects: Sequence[Subject], precision: str, times: bool = True) -> str:

@@ -45,7 +45,7 @@ def run(flags: Tables) -> None:
             pages.plot(found, amount).savefig(path)
 
     def predict(key: Key) -> Cell:
-        """Starting from the size of the row's most similar cell, since some networks take long to build."""
+        """Start from the size of the row's most similar cell, because each guess may build a large network."""
         row = [cell for cell in found.values() if cell.subject == key[0]]
         near = next((cell for cell in reversed(row) if cell.policy == key[1]), row[-1] if row else None)
         return measure.predicted(_BY_NAME[key[0]], key[1], key[2], memory, near.largest if near else 0)

@@ -32,6 +32,6 @@ class Contrast:
         beyond = int(finite.size * self.clipped)
         finite.partition([beyond, -1 - beyond])
         black, white = finite[beyond], finite[-1 - beyond]
-        if black == white:  # a few spots on an even ground are all that there is to see
+        if black == white:  # clipping has removed the few pixels that differ from the background
             black, white = finite.min(), finite.max()
         return float(black), float(white)

@@ -16,6 +16,7 @@ PATH_COLUMN = table.Column(
     ("path", "file", "image", "filename", "filepath", "image path", "image name", "image file", "image id", "img"),
     "--path-column",
 )
+_LAYOUT = "a folder of class folders, or a CSV of paths and labels"
 
 
 class Item(NamedTuple):
@@ -32,8 +33,10 @@ class Listing:
     """The data's own validation split, or else its test split. Empty if it has neither."""
 
 
-def load(data: str, path_column: str | None = None, label_column: str | None = None) -> Listing:
+def load(data: str | None, path_column: str | None = None, label_column: str | None = None) -> Listing:
     """List the images of the folder, table or tensorflow-datasets name `data`, without opening any."""
+    if data is None:
+        raise UserError(f"Give --data {_LAYOUT}; or a tensorflow-datasets name.")
     path = Path(data).expanduser()
     if path.is_dir():
         splits = _from_folders(path)
@@ -42,10 +45,7 @@ def load(data: str, path_column: str | None = None, label_column: str | None = N
     elif tfds.is_name(data):
         splits = _from_table(tfds.as_image_files(data), None, None)
     else:
-        raise UserError(
-            f"{data} does not exist, and is not a name in tensorflow-datasets. "
-            "Give --data a folder of class folders, or a CSV of paths and labels."
-        )
+        raise UserError(f"{data} does not exist, and is not a name in tensorflow-datasets. Give --data {_LAYOUT}.")
     refuse_respelt({item.label for items in splits.values() for item in items}, data)
     held_out = splits.get(held_out_split(splits), [])
     return Listing(*(sorted(items, key=_place) for items in (splits.get("train", []), held_out)))

@@ -44,7 +44,7 @@ def prepare(listing: Listing, contrast: Contrast, share: float, seed: int) -> Da
     if len(classes) < 2:
         found = f"only the class {classes[0]!r}" if classes else "no images"
         raise UserError(f"The training set has {found}. Give --data the folder or table that holds all the classes.")
-    require_known(listing.held_out, classes)
+    labels.require_known((item.label for item in listing.held_out), classes, "images")
     files = inspect([*listing.train, *listing.held_out], contrast)
     train, held_out = files[: len(listing.train)], files[len(listing.train) :]
     data = Dataset(train, held_out) if held_out else split(train, share, seed)
@@ -56,10 +56,6 @@ def prepare(listing: Listing, contrast: Contrast, share: float, seed: int) -> Da
     if copies := [file.item.path for file in data.held_out if file.sha256 in trained]:
         console.print(f"Note: {len(copies)} of the held-out files are copies of training files, such as {copies[0]}.")
     return data
-
-
-def require_known(items: Sequence[Item], class_names: Sequence[str]) -> None:
-    labels.require_known((item.label for item in items), class_names, "images")
 
 
 def inspect(items: Sequence[Item], contrast: Contrast) -> list[File]:

@@ -25,6 +25,7 @@ _LABEL = dataclasses.replace(
 _QUESTION_AND_ANSWER = {"text": table.Column(("question",)), "pair": table.Column(("sentence",))}  # QNLI
 _COLA_HEADER, _COLA_ROW = ("source", "label", "mark", "sentence"), re.compile(r"[\w-]+\t[01]\t[*?]*\t.")
 _SUFFIXES = (".tsv", ".csv", ".jsonl", ".ndjson", ".json")
+_LAYOUT = "a GLUE folder, or a CSV, TSV or JSON Lines file of texts and labels"
 
 
 class Headings(NamedTuple):
@@ -62,8 +63,10 @@ class Corpus:
         return Corpus(*labels.split(self.train, keys, share, seed))
 
 
-def load(data: str, headings: Headings) -> Corpus:
+def load(data: str | None, headings: Headings) -> Corpus:
     """The examples of the folder, table or tensorflow-datasets name `data`."""
+    if data is None:
+        raise UserError(f"Give --data {_LAYOUT}; or a tensorflow-datasets name.")
     path = Path(data).expanduser()
     if path.is_dir():
         splits = _from_folder(path, headings)
@@ -75,10 +78,7 @@ def load(data: str, headings: Headings) -> Corpus:
         )
         splits = {split: [Example(*example) for example in examples] for split, examples in found.items()}
     else:
-        raise UserError(
-            f"{data} does not exist, and is not a name in tensorflow-datasets. "
-            "Give --data a GLUE folder, or a CSV, TSV or JSON Lines file of texts and labels."
-        )
+        raise UserError(f"{data} does not exist, and is not a name in tensorflow-datasets. Give --data {_LAYOUT}.")
     corpus = Corpus(splits.get("train", []), splits.get(labels.held_out_split(splits), []))
     everything = [*corpus.train, *corpus.held_out]
     labels.refuse_respelt({example.label for example in everything}, data)

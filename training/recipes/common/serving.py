@@ -14,12 +14,13 @@ from training.errors import UserError
 from training.recipes.common import classifier
 from training.recipes.common.preprocessing import Preprocessing
 from training.run import Run
+from training.settings import Settings
 
 
-def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
+def predict(run: Run, _settings: Settings, inputs: Sequence[str]) -> list[dict[str, Any]]:
     model, resolved = models.of_run(run), run.config().resolved
     preprocessing, class_names = Preprocessing.of(resolved), resolved["class_names"]
-    # An image that no shape holds keeps its size, and must not cost a trace.
+    # An image that is larger than every trained shape keeps its size. An open signature avoids a trace for each.
     signature = None if preprocessing.resize else [tf.TensorSpec([1, None, None, 3], tf.uint8)]
     logits, rows = classifier.logits_of(model, preprocessing.standardize), []
     infer = tf.function(logits, input_signature=signature, autograph=False)
@@ -35,7 +36,7 @@ def predict(run: Run, inputs: Sequence[str]) -> list[dict[str, Any]]:
     return rows
 
 
-def export(run: Run, target: Path) -> None:
+def export(run: Run, _settings: Settings, target: Path) -> None:
     model, resolved = models.of_run(run), run.config().resolved
     preprocessing, class_names = Preprocessing.of(resolved), resolved["class_names"]
 

@@ -1,6 +1,7 @@
 """A model, its optimizer and its data, as the training loop sees them."""
 
 import abc
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ class Update:
     """The step, traced for this process's replicas. Call it with `spec.accumulate` batches, for their mean metrics."""
 
     def __init__(self, model: keras.Model, spec: StepSpec, cluster: Cluster = ALONE) -> None:
-        step = TrainingStep(model, spec, distributed=cluster.size > 1, compression=cluster.compression)
+        step = TrainingStep(model, spec, distributed=cluster.size > 1)
         self.optimizer, self._accumulates = step.optimizer, spec.accumulate > 1
         self._on_batch = cluster.function(step.on_batch, step.compiles_whole)
         self._on_totals = cluster.function(step.on_totals, step.compiles_whole)
@@ -48,6 +49,7 @@ class Trainer(abc.ABC):
     def __init__(
         self, plain: keras.Model, spec: StepSpec, settings: Settings, resolved: dict[str, Any], cluster: Cluster
     ) -> None:
+        spec = dataclasses.replace(spec, compression=None if settings.compression == "none" else settings.compression)
         self.spec, self.settings, self.resolved, self.cluster = spec, settings, resolved, cluster
         self.model = runtime.with_policy(plain, settings.checkpoint, resolved["batch_size"] // cluster.size, spec)
         self._update = Update(self.model, spec, cluster)
@@ -82,6 +84,6 @@ class Trainer(abc.ABC):
             shapes,
             f"{self.steps_per_epoch} steps an epoch",
             f"checkpoint {settings.checkpoint}, {settings.precision}, XLA {'on' if spec.xla else 'off'}",
-            self.cluster.describe(size),
+            self.cluster.describe(size, spec.compression),
         ]
         console.print(f"{task}: {', '.join(filter(None, parts))}.\n{self.schedule}")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -12,6 +13,7 @@ from training import models
 from training.cluster import ALONE, Cluster
 from training.data.images import domains, validation
 from training.data.images.feed import FLIP_AXES
+from training.data.sampler import Sampler
 from training.errors import UserError
 from training.recipes.common import runtime, trainer
 from training.recipes.common.schedule import FlatSchedule, adam_scale
@@ -58,7 +60,7 @@ class Trainer(trainer.Trainer):
         }
         super().__init__(plain, spec, settings, resolved, cluster)
         gan, size = self.model, resolved["batch_size"]
-        self.variables += [part for pool in (gan.pool_a, gan.pool_b) for part in (_Seen(pool), _Images(pool, shape))]
+        self.variables += [*_pool_variables(gan.pool_a, shape), *_pool_variables(gan.pool_b, shape)]
         self._losses = _held_out_losses(gan, cluster)
         self._pairs = domains.Pairs(paths, self._crop, size, cluster.share, settings.seed, FLIP_AXES[settings.flip])
         self.steps_per_epoch = math.ceil(count / size)
@@ -88,9 +90,7 @@ class Trainer(trainer.Trainer):
         return np.vstack(rows)
 
 
-def evaluate(run: Run, data: str | None) -> dict[str, Any]:
-    settings = run.config().settings
-    assert isinstance(settings, CycleGan)
+def evaluate(run: Run, settings: CycleGan, data: str | None) -> dict[str, Any]:
     if not (held_out := domains.load(data).held_out):
         raise UserError(f"{data} has no testA or testB, so there is nothing to score.")
     losses = _held_out_losses(models.of_run(run), ALONE)
@@ -121,40 +121,26 @@ def _score(
     total = np.zeros(2)
     for domain in domains.DOMAINS:
         paths, own = domains.paths_of(files, domain), np.zeros(2)
-        for start in range(0, len(paths), cluster.size):
-            batch = paths[start : start + cluster.size]
-            pixels = np.stack([crop(batch[row]) for row in cluster.share.rows(len(batch))])
-            own += losses[domain](pixels)[: cluster.share.new(len(batch), len(batch))].sum(axis=0)
+        for chosen, new in Sampler(np.zeros(len(paths)), cluster.size, cluster.share).in_order():
+            own += losses[domain](np.stack([crop(paths[index]) for index in chosen]))[:new].sum(axis=0)
         total += np.sum(cluster.gather(own.tolist()), axis=0) / max(len(paths), 1)
     return {"test_cycle_loss": float(total[0]), "test_identity_loss": float(total[1])} if files else {}
 
 
-class _Seen:
-    """A pool's count, as a snapshot sees a variable."""
+def _pool_variables(pool: ImagePool, shape: tuple[int, ...]) -> list[Any]:
+    """The pool's count and then its images, each with as much of a variable's interface as a snapshot uses."""
 
-    shape = ()
+    def images() -> np.ndarray:
+        empty_places = [np.zeros(shape, np.float32)] * (pool.size - len(pool.images))
+        return np.array([*pool.images, *empty_places], np.float32).reshape(pool.size, *shape)
 
-    def __init__(self, pool: ImagePool) -> None:
-        self._pool = pool
+    def assign_count(value: np.ndarray) -> None:
+        pool.seen = int(value)
 
-    def numpy(self) -> np.ndarray:
-        return np.array(self._pool.seen)
+    def assign_images(value: np.ndarray) -> None:
+        pool.images = [image.copy() for image in value[: pool.seen]]
 
-    def assign(self, value: np.ndarray) -> None:
-        self._pool.seen = int(value)
-
-
-class _Images:
-    """Likewise its images, with zeros in the places that are still empty. The count must be assigned first."""
-
-    def __init__(self, pool: ImagePool, shape: tuple[int, ...]) -> None:
-        self._pool, self.shape = pool, (pool.size, *shape)
-
-    def numpy(self) -> np.ndarray:
-        images = np.zeros(self.shape, np.float32)
-        for place, image in enumerate(self._pool.images):
-            images[place] = image
-        return images
-
-    def assign(self, value: np.ndarray) -> None:
-        self._pool.images = [image.copy() for image in value[: self._pool.seen]]
+    return [
+        SimpleNamespace(shape=(), numpy=lambda: np.array(pool.seen), assign=assign_count),
+        SimpleNamespace(shape=(pool.size, *shape), numpy=images, assign=assign_images),
+    ]

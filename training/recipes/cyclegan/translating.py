@@ -39,10 +39,10 @@ def to_bytes(values: Any) -> Any:
 
 
 def predict(
-    run: Run, inputs: Sequence[str], direction: str | None = None, out: Path | None = None
+    run: Run, settings: CycleGan, inputs: Sequence[str], direction: str | None, out: Path | None
 ) -> list[dict[str, Any]]:
     """Write each image's translation as a PNG file of the same size, under a name that is not taken."""
-    direction = direction or _own_direction(run)
+    direction = direction or settings.direction
     if direction not in DIRECTIONS:
         raise UserError(f"--direction must be AtoB or BtoA, not {direction!r}.")
     folder = run.folder / "translations" / direction if out is None else out
@@ -79,7 +79,7 @@ def _translated(model: keras.Model, path: Path) -> Image.Image:
             return Image.fromarray(to_bytes(translation).numpy())
 
 
-def export(run: Run, target: Path) -> None:
+def export(run: Run, settings: CycleGan, target: Path) -> None:
     gan = models.of_run(run)
 
     def serve(direction: str, images: Any) -> dict[str, Any]:
@@ -88,13 +88,7 @@ def export(run: Run, target: Path) -> None:
     archive = keras.export.ExportArchive()
     for direction in DIRECTIONS:
         archive.track(generator(gan, direction))
-    for name, direction in {"serve": _own_direction(run), "a_to_b": "AtoB", "b_to_a": "BtoA"}.items():
+    for name, direction in {"serve": settings.direction, "a_to_b": "AtoB", "b_to_a": "BtoA"}.items():
         signature = [tf.TensorSpec([None, None, None, 3], tf.uint8, "images")]
         archive.add_endpoint(name, tf.function(functools.partial(serve, direction)), signature)
     archive.write_out(str(target), verbose=False)
-
-
-def _own_direction(run: Run) -> str:
-    settings = run.config().settings
-    assert isinstance(settings, CycleGan)
-    return settings.direction

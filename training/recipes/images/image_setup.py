@@ -64,7 +64,7 @@ def prepare(
         **dataclasses.asdict(preprocessing),
         "data_sha256": data.digest(),
     }
-    if resolved["freeze_norm"]:  # nothing is ever thawed: a file's own frozen layers stay so
+    if resolved["freeze_norm"]:  # otherwise nothing changes, so a file's own frozen layers stay frozen
         zoo.blocks.freeze_norms(model)
     if not model.trainable_weights:
         raise UserError(f"Every layer of {settings.model} is frozen. Save it again with some of them trainable.")
@@ -96,7 +96,7 @@ def _step_settings(
 
 
 def _fine_tuning_rate(model: keras.Model, frozen: bool) -> float:
-    """A share of the typical kernel's size.
+    """A learning rate in proportion to the size of the typical kernel's weights.
 
     Adam moves each weight by about the rate, whatever its size, and the sizes of pretrained weights depend on how they
     were trained: no one rate suits them all. Without batch statistics to rescale it, a network tolerates less.

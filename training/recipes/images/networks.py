@@ -36,7 +36,7 @@ def is_file(settings: Images) -> bool:
 
 
 def is_pretrained(settings: Images, model: keras.Model) -> bool:
-    """A file is taken to be, unless its batch norm has never seen a batch."""
+    """A .keras file counts as pretrained, unless its batch norm has never seen a batch."""
     if not is_file(settings):
         return settings.weights is not None
     return not batch_norms(model) or any(np.any(layer.moving_mean) for layer in batch_norms(model))
@@ -133,7 +133,7 @@ def _with_head(body: keras.Model, classes: int, dropout: float | None = None) ->
 
 
 def _scale_of_file(path: Path, model: keras.Model) -> dict[str, Any]:
-    """A run's model takes what it took in that run. Any other takes 0-255, as one that starts with Rescaling does."""
+    """A run's model gets that run's scaling. Any other gets 0-255 pixels, as a model with Rescaling expects."""
     scale = {"mean": [0.0], "std": [1.0], "channels": "gray" if model.input_shape[-1] == 1 else "rgb"}
     run = Run(path.parent)
     if path == run.model_path and run.snapshot_path.exists():

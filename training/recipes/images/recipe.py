@@ -12,7 +12,7 @@ from training.cluster import ALONE, Cluster
 from training.data.images import labelled, validation
 from training.data.images.contrast import Contrast
 from training.data.images.feed import Examples, FileFeed
-from training.errors import UserError
+from training.data.labels import require_known
 from training.recipes.common import classifier, runtime, trainer
 from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.common.schedule import CosineSchedule
@@ -32,7 +32,8 @@ class Trainer(trainer.Trainer):
 
     def __init__(self, settings: Images, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
         contrast = Preprocessing.of(resolved).contrast if resolved else Contrast(settings.levels)
-        data = validation.prepare(_listing(settings, settings.data), contrast, settings.validation, settings.seed)
+        listing = labelled.load(settings.data, settings.path_column, settings.label_column)
+        data = validation.prepare(listing, contrast, settings.validation, settings.seed)
         runtime.require_same_data(resolved, data, "images")
         plain, spec, resolved = image_setup.prepare(settings, data, resolved, cluster)
         self._train, self._held_out = (_feed(files, resolved, cluster) for files in (data.train, data.held_out))
@@ -56,28 +57,21 @@ class Trainer(trainer.Trainer):
         return classifier.score(self._infer, self._held_out.in_order(), self.cluster).metrics()
 
 
-def evaluate(run: Run, data: str | None) -> dict[str, Any]:
+def evaluate(run: Run, settings: Images, data: str | None) -> dict[str, Any]:
     """Score the held-out part of the run's data wherever it lies, and all of other data that has no split."""
-    config = run.config()
-    settings, resolved = config.settings, config.resolved
-    assert isinstance(settings, Images)
-    listing, preprocessing = _listing(settings, data), Preprocessing.of(resolved)
+    resolved = run.config().resolved
+    listing, preprocessing = (
+        labelled.load(data, settings.path_column, settings.label_column),
+        Preprocessing.of(resolved),
+    )
     items = listing.held_out or listing.train
-    validation.require_known(items, resolved["class_names"])
+    require_known((item.label for item in items), resolved["class_names"], "images")
     files = validation.inspect(items, preprocessing.contrast)
     if not listing.held_out:
         again = validation.split(files, settings.validation, settings.seed)
-        files = runtime.held_out_again(files, again, config, data, "images")
+        files = runtime.held_out_again(files, again, run.config(), data, "images")
     infer = classifier.inference(models.of_run(run), preprocessing.standardize)
     return classifier.score(infer, _feed(files, resolved).in_order()).report(resolved["class_names"])
-
-
-def _listing(settings: Images, data: str | None) -> labelled.Listing:
-    if data is None:
-        raise UserError(
-            "Give --data a folder of class folders, a CSV of paths and labels, or a tensorflow-datasets name."
-        )
-    return labelled.load(data, settings.path_column, settings.label_column)
 
 
 def _feed(files: Sequence[validation.File], resolved: dict[str, Any], cluster: Cluster = ALONE) -> FileFeed:

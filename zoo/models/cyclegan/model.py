@@ -22,7 +22,7 @@ _TERMS = ("adversarial", "cycle", "identity", "discriminator")
 
 
 def adam() -> keras.Optimizer:
-    """The paper's. It works weight by weight, so one serves the four networks exactly as one for each would."""
+    """The paper's optimizer. Adam treats each weight separately, so one instance can serve all four networks."""
     return keras.optimizers.Adam(LEARNING_RATE, beta_1=0.5, epsilon=1e-8)
 
 
