@@ -44,8 +44,8 @@ def cifar10(data: Path) -> Iterator[Part]:
     on the 10,000 test images. The data is by Krizhevsky, Nair and Hinton (2009).
 
     The recipe cuts the learning rate at half of `--epochs`, which is early for so short a run. So there are two runs:
-    a whole schedule of three epochs, and the first 2.75 epochs of a schedule of five. No other was tried, and the
-    second was chosen after the first had been scored.
+    a whole schedule of three epochs, and the first 2.75 epochs of a schedule of five. Settings were chosen using this
+    held-out set, so the accuracy may be optimistic.
     """
 
     def measure(name: str, flags: str, **settings: int) -> list[Row]:
@@ -101,8 +101,8 @@ def blood_cells(data: Path) -> Iterator[Part]:
     """Fine-tuning ResNet-50 on white blood cells.
 
     One run of `zoo train images --model resnet50 --weights timm/resnet50.a1_in1k --image-size 96 --epochs 5`, on 299
-    images in four unbalanced classes, of which 59 are held out. So few make the accuracy a rough figure. The default
-    learning rate was revised once, after a first run on this same split had learnt too slowly.
+    images in four unbalanced classes, of which 59 are held out. So few make the accuracy a rough figure. Settings were
+    chosen using this held-out set, so the accuracy may be optimistic.
     """
     settings = {"model": "resnet50", "weights": "timm/resnet50.a1_in1k", "image_size": [96, 96], "epochs": 5}
     yield "run", lambda: by_epoch(trained("images", "wbc", data=data, **settings))
