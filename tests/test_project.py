@@ -18,10 +18,18 @@ from tests.manual import ROOT, run_examples
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("results/*.md"))]
 
 
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in re.findall(r"(?m)^#+ (.*)", prose)]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists()
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
 
 
 def test_the_readmes_tables_are_those_of_the_results():
@@ -36,11 +44,18 @@ def test_the_manuals_examples_run(name):
 
 
 @pytest.mark.slow
-def test_the_readmes_example_runs():
-    names = run_examples(
-        "README.md", {"ResNet50(weights=None)": "ResNet50(weights=None, input_shape=(64, 64, 3))", "224, 224": "64, 64"}
+def test_the_readmes_example_runs(capsys):
+    shrunk = {
+        "ResNet50(weights=None)": "ResNet50(weights=None, input_shape=(64, 64, 3))",
+        "224, 224": "64, 64",
+        'Budget("6GiB", batch_size=128)': 'Budget("280MiB", batch_size=128), input_shape=(32, 32, 3)',
+    }
+    model = run_examples("README.md", shrunk)["model"]
+    assert "equals the plain pass" in capsys.readouterr().out
+    planned, plain = (
+        zoo.profile(each, 128, optimizer="adam", steps=1) for each in (model, zoo.checkpoint(model, False))
     )
-    assert names["model"].plan.peak_bytes < 6 * 2**30
+    assert planned.peak_bytes <= 280 * 2**20 < plain.peak_bytes
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import training
+import zoo
 from training import Run, UserError, cli
 
 
@@ -68,7 +69,9 @@ def test_the_largest_batch_fits_and_is_kept_on_resuming(tiny_command, start_zoo,
     errors = process.communicate()[1]
     assert process.returncode == 0, errors
     size = Run(tmp_path).config().resolved["batch_size"]
-    assert 1 < size < 100
+    model = keras.models.load_model(tmp_path / "model.keras")
+    peak = zoo.profile(model, size, optimizer="sgd", loss="sparse_categorical_crossentropy").peak_bytes
+    assert 0.7 < peak / (128 * 2**20) <= 1
     training.train("cifar10", out=tmp_path, resume=True, batch_size="max", max_steps=2)
     assert Run(tmp_path).config().resolved["batch_size"] == size
 
@@ -85,9 +88,9 @@ def test_the_older_command_line_trains_densenet121(tiny, tmp_path):
 @pytest.mark.slow
 def test_cifar100_in_bfloat16_under_xla(tiny_command, write_layout, tmp_path, capsys):
     data, out = write_layout(tmp_path, "cifar100", "python"), tmp_path / "run"
-    flags = [f"--data={data}", f"--out={out}", "--precision=bfloat16", "--xla=on", "--max-steps=2", "--json"]
-    assert cli.main(["train", "cifar100", *tiny_command[2:], *flags]) == 0
-    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(np.log(100), abs=0.5)
+    flags = [f"--data={data}", f"--out={out}", "--precision=bfloat16", "--xla=on", "--learning-rate=0.1", "--epochs=10"]
+    assert cli.main(["train", "cifar100", *tiny_command[2:], *flags, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["loss"] < np.log(100) - 0.3  # guessing scores log(100)
     assert keras.config.dtype_policy().name == "float32"
     model = keras.models.load_model(out / "model.keras")
     assert model.output_shape == (None, 100)
