@@ -13,7 +13,7 @@ import zoo
 from benchmarks import stock
 from benchmarks.keras_peers import Remat
 from benchmarks.page import Part, Row, mib, page
-from zoo.recompute import samples
+from zoo.recompute.step_spec import samples
 
 APPLICATIONS = ("ResNet50", "DenseNet121", "EfficientNetB0", "MobileNetV2", "ConvNeXtTiny", "InceptionV3", "VGG16")
 

@@ -13,10 +13,10 @@ from zoo.models.registry import create, list_models
 from zoo.models.resnet import resnet50, resnet101, resnet152
 from zoo.pretrained.preprocess import Preprocessing, preprocessing
 from zoo.pretrained.wordpiece import Tokenizer, tokenizer
-from zoo.recompute.budget import Budget, BudgetError
-from zoo.recompute.errors import KeptLayerWarning, NotReplayableError
+from zoo.recompute.api.model import checkpoint, stream
+from zoo.recompute.engine.errors import KeptLayerWarning, NotReplayableError
 from zoo.recompute.layer import Recompute
-from zoo.recompute.model import checkpoint, stream
+from zoo.recompute.step_spec.budget import Budget, BudgetError
 
 __all__ = [
     "Budget",

@@ -15,8 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from zoo.backend import functions, order, replicas
-from zoo.recompute import adapters
+from zoo.backend import functions, keras_private, order, replicas
 
 COMPRESSIONS = (None, "float16")
 
@@ -64,7 +63,7 @@ def DistributedOptimizer(optimizer: Any, compression: str | None = None) -> kera
         is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         if keras.config.dtype_policy().name == "mixed_float16" and not (is_scaled or optimizer.built):
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-        adapters.skip_own_allreduce(getattr(optimizer, "inner_optimizer", optimizer))
+        keras_private.skip_own_allreduce(getattr(optimizer, "inner_optimizer", optimizer))
         optimizer.__class__ = _distributed(optimizer.__class__)
     vars(optimizer)["_compression"] = compression
     return optimizer
@@ -77,7 +76,7 @@ def is_distributed(optimizer: Any) -> bool:
 @functools.cache
 def _distributed(base: type) -> type:
     cls = type(base.__name__, (_Distributed, base), {"__module__": base.__module__, "plain_class": base})
-    return adapters.saved_as(base, cls)
+    return keras_private.saved_as(base, cls)
 
 
 def _is_inside_loss_scaling(optimizer: Any) -> bool:
@@ -133,6 +132,6 @@ def synchronize_norms(model: keras.Model) -> keras.Model:
     >>> synchronize_norms(model).layers[0].synchronized
     True
     """
-    for layer in adapters.batch_norms(model):
-        adapters.synchronize(layer, replicas.joined_moments)
+    for layer in keras_private.batch_norms(model):
+        keras_private.synchronize(layer, replicas.joined_moments)
     return model

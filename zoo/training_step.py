@@ -6,11 +6,10 @@ import keras
 from keras import ops
 
 from zoo import distribute
-from zoo.backend import autodiff, functions, replicas, tensors
-from zoo.backend.autodiff import Gradients, Tensor
-from zoo.recompute import adapters
-from zoo.recompute.spec import StepSpec
-from zoo.recompute.turns import InTurns
+from zoo.backend import autodiff, functions, keras_private, replicas, tensors
+from zoo.backend.tf.autodiff import Gradients, Tensor
+from zoo.recompute.engine.multi_pass import InTurns
+from zoo.recompute.step_spec.spec import StepSpec
 
 
 class TrainingStep:
@@ -84,5 +83,5 @@ class TrainingStep:
             gradients = [g + decay * w for g, w in zip(gradients, self._weights, strict=True)]
         self.optimizer.apply(gradients, self._weights)
         if self._distributed:
-            norms = [norm for norm in adapters.batch_norms(self._model) if norm.trainable]
+            norms = [norm for norm in keras_private.batch_norms(self._model) if norm.trainable]
             replicas.average([v for norm in norms for v in (norm.moving_mean, norm.moving_variance)])

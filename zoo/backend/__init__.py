@@ -1,4 +1,4 @@
-"""Everything that needs TensorFlow itself rather than `keras.ops`, private names included."""
+"""Everything that needs more than Keras's public API. The names below are what a Keras backend has to supply."""
 
 import keras
 
@@ -7,3 +7,21 @@ if keras.backend.backend() != "tensorflow":
         f"zoo needs Keras's TensorFlow backend, but Keras is using {keras.backend.backend()!r}. "
         "Set KERAS_BACKEND=tensorflow before importing keras."
     )
+
+from zoo.backend.tf import (
+    allocator,
+    autodiff,
+    costs,
+    functions,
+    order,
+    programs,
+    replicas,
+    state,
+    structure,
+    tensors,
+    tracing,
+    windows,
+)
+from zoo.backend.tf.autodiff import Gradients, Tensor
+from zoo.backend.tf.kernels import channels, convolution, normalising, pooling, sequences
+from zoo.backend.tf.replay import segments

@@ -7,12 +7,12 @@ import keras
 from keras import ops
 
 from zoo.backend import sequences
-from zoo.backend.windows import sizes
+from zoo.backend.tf.windows import sizes
 from zoo.blocks.layers import Dense, check_rate
-from zoo.recompute.composite import work
-from zoo.recompute.rowwise import Needs, RowWise, Stage, row_axis
-from zoo.recompute.sweep import Tensors
-from zoo.recompute.tiled import KEY, ORIGIN
+from zoo.recompute.engine.composite import work
+from zoo.recompute.engine.rowwise import Needs, RowWise, Stage, row_axis
+from zoo.recompute.engine.sweep import Tensors
+from zoo.recompute.engine.tiled import KEY, ORIGIN
 from zoo.units import check_count
 
 

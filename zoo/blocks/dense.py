@@ -23,11 +23,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend.channels import append, rectify, rectify_part
+from zoo.backend.tf.kernels.channels import append, rectify, rectify_part
 from zoo.blocks.conv import Norm, conv
 from zoo.blocks.layers import BatchNorm, Conv
-from zoo.recompute.composite import Composite, Cost, UnitPolicy, work
-from zoo.recompute.sweep import Slices, Step, Tensors, sweep
+from zoo.recompute.engine.composite import Composite, Cost, UnitPolicy, work
+from zoo.recompute.engine.sweep import Slices, Step, Tensors, sweep
 
 _MOMENTS = ("mean", "variance")
 

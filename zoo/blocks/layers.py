@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from zoo.backend import autodiff, channels, convolution, normalising, pooling, replicas, windows
-from zoo.recompute.adapters import batch_norms
+from zoo.backend.keras_private import batch_norms
 
 Moments = tuple[Any, Any]  # a mean and a variance for each channel
 

@@ -8,13 +8,13 @@ import keras
 from keras import ops
 
 from zoo.backend import sequences
-from zoo.backend.windows import sizes
+from zoo.backend.tf.windows import sizes
 from zoo.blocks.attention import Attention
 from zoo.blocks.layers import Dense, LayerNormalization, check_rate
-from zoo.recompute.composite import work
-from zoo.recompute.rowwise import Needs, RowWise, Stage, own_rows
-from zoo.recompute.sweep import Tensors
-from zoo.recompute.tiled import KEY
+from zoo.recompute.engine.composite import work
+from zoo.recompute.engine.rowwise import Needs, RowWise, Stage, own_rows
+from zoo.recompute.engine.sweep import Tensors
+from zoo.recompute.engine.tiled import KEY
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "gelu": sequences.gelu,

@@ -9,14 +9,14 @@ from typing import Any
 import keras
 
 from zoo.backend import allocator
-from zoo.backend.costs import bytes_of
-from zoo.backend.programs import OUT_OF_MEMORY
+from zoo.backend.tf.costs import bytes_of
+from zoo.backend.tf.programs import OUT_OF_MEMORY
 from zoo.memory import child, machine
 from zoo.memory.machine import Machine
 from zoo.memory.search import Growth, largest, probe, trial_cap
 from zoo.memory.step import Measurement, TracedStep
 from zoo.memory.trace import trace_step
-from zoo.recompute.spec import StepSpec
+from zoo.recompute.step_spec.spec import StepSpec
 from zoo.units import format_bytes, parse_bytes
 
 

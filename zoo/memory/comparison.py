@@ -8,15 +8,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from zoo.backend.costs import bytes_of
-from zoo.backend.programs import OUT_OF_MEMORY
-from zoo.backend.tensors import dense
+from zoo.backend.tf.costs import bytes_of
+from zoo.backend.tf.programs import OUT_OF_MEMORY
+from zoo.backend.tf.tensors import dense
 from zoo.memory.difference import PRECISIONS, Arrays, difference
 from zoo.memory.search import MARGIN, probe
 from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
-from zoo.recompute.model import checkpoint
-from zoo.recompute.spec import StepSpec
+from zoo.recompute.api.model import checkpoint
+from zoo.recompute.step_spec.spec import StepSpec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

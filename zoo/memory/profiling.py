@@ -6,11 +6,11 @@ from typing import Any
 import keras
 
 from zoo.backend import allocator
-from zoo.backend.programs import OUT_OF_MEMORY
+from zoo.backend.tf.programs import OUT_OF_MEMORY
 from zoo.memory.child import measure_in_child
 from zoo.memory.machine import Machine
 from zoo.memory.trace import trace_step
-from zoo.recompute.spec import StepSpec
+from zoo.recompute.step_spec.spec import StepSpec
 from zoo.units import check_count, format_bytes
 
 

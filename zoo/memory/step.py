@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from zoo.backend import allocator, programs, tensors
-from zoo.backend.autodiff import Tensor
-from zoo.backend.costs import bytes_of
-from zoo.backend.state import Snapshot
+from zoo.backend.tf.autodiff import Tensor
+from zoo.backend.tf.costs import bytes_of
+from zoo.backend.tf.state import Snapshot
 from zoo.memory import machine
 from zoo.units import check_count
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import keras
 
-from zoo.backend import programs, state
-from zoo.backend.autodiff import Tensor
-from zoo.backend.costs import bytes_of
-from zoo.backend.tensors import dtype_of
+from zoo.backend import keras_private, programs, state
+from zoo.backend.tf.autodiff import Tensor
+from zoo.backend.tf.costs import bytes_of
+from zoo.backend.tf.tensors import dtype_of
 from zoo.memory.step import TracedStep
-from zoo.recompute import adapters, samples
-from zoo.recompute.spec import StepSpec
-from zoo.recompute.turns import InTurns
+from zoo.recompute.engine.multi_pass import InTurns
+from zoo.recompute.step_spec import samples
+from zoo.recompute.step_spec.spec import StepSpec
 from zoo.training_step import TrainingStep
 from zoo.units import check_count
 
@@ -62,7 +62,7 @@ def trace_step(
         y = None if spec.targets is None else samples.as_arrays(spec.targets, "targets")
         if loss is not None or not (model.built or own_step):
             symbols = keras.tree.map_structure(lambda a: keras.KerasTensor((batch_size, *a.shape[1:]), dtype_of(a)), x)
-            outputs = adapters.symbolic_result(model, (symbols,), {})
+            outputs = keras_private.symbolic_result(model, (symbols,), {})
             if loss is not None and y is None:
                 y = samples.targets_for(outputs, loss, rows)
         optimizer = model.optimizer if own_step else _optimizer_for(model, spec.optimizer) if update else None
@@ -88,7 +88,7 @@ def trace_step(
         seconds = time.perf_counter() - start
 
     # Weights that the step does not use take memory too.
-    variables, captured = programs.held_by(function, [adapters.stored_value(each) for each in model.variables])
+    variables, captured = programs.held_by(function, [keras_private.stored_value(each) for each in model.variables])
     return TracedStep(
         function,
         examples,

@@ -9,11 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from zoo.backend import autodiff, replay_count, state, structure
-from zoo.backend.autodiff import Tensor
-from zoo.backend.tensors import arbitrary_loss
+from zoo.backend import autodiff, keras_private, replay_count, state, structure
+from zoo.backend.tf.autodiff import Tensor
+from zoo.backend.tf.tensors import arbitrary_loss
 from zoo.memory.difference import PRECISIONS, Arrays, Difference, Precision, difference
-from zoo.recompute import adapters, dry_run, sweep
+from zoo.recompute.engine import sweep
+from zoo.recompute.planning import dry_run
 
 Mode = Literal["eager", "graph", "xla"]
 Results = dict[str, Arrays]
@@ -93,14 +94,14 @@ def verify(
     with state.keeping_losses(*models), state.Snapshot() as snapshot:
         for each in models:
             if not each.built and not _has_only_a_step(each):
-                adapters.symbolic_result(each, (x,), {})
+                keras_private.symbolic_result(each, (x,), {})
         own = _named(model.variables)
         theirs = own if reference is None else _paired(own, model, reference)
         for variable in [*own.values(), *theirs.values(), state.global_seed()]:
-            snapshot.add(adapters.stored_value(variable))
+            snapshot.add(keras_private.stored_value(variable))
         values = {name: variable.numpy() for name, variable in own.items()}
 
-        remat = adapters.built_in_remat_scope(model)
+        remat = keras_private.built_in_remat_scope(model)
         with replay_count.counting() as replayed:
             try:
                 actual = _Pass(model, own, x, mode, training, snapshot).run(values)
@@ -139,7 +140,7 @@ class _Pass:
         self._model, self._variables, self._snapshot = model, variables, snapshot
         skeleton, self._inputs = structure.split(x)
         trainable = set(map(id, model.trainable_weights))
-        weights = {name: adapters.stored_value(v) for name, v in variables.items() if id(v) in trainable}
+        weights = {name: keras_private.stored_value(v) for name, v in variables.items() if id(v) in trainable}
 
         def compute(*inputs: Tensor) -> dict[str, dict[str, Tensor | None]]:
             x = structure.join(skeleton, inputs)
@@ -178,7 +179,7 @@ class _Pass:
 
     def _changes(self, values: dict[str, np.ndarray]) -> Arrays:
         """A moving average moves little in one step, so a second update shows only in the change."""
-        names = {id(adapters.stored_value(variable)): name for name, variable in self._variables.items()}
+        names = {id(keras_private.stored_value(variable)): name for name, variable in self._variables.items()}
         changes = {}
         for index, (variable, saved) in enumerate(self._snapshot):
             name = names.get(id(variable), f"{variable.name.removesuffix(':0')} (untracked, {index})")
@@ -199,7 +200,7 @@ def _differences(
 
 
 def _has_only_a_step(model: keras.Layer) -> bool:
-    return isinstance(model, keras.Model) and not adapters.has_call(model)
+    return isinstance(model, keras.Model) and not keras_private.has_call(model)
 
 
 def _mode_of(model: keras.Layer) -> Mode:
@@ -211,7 +212,9 @@ def _mode_of(model: keras.Layer) -> Mode:
 def _precision(model: keras.Layer) -> Precision:
     """That of the coarsest type in which any layer computes."""
     dtypes = {
-        layer.compute_dtype for layer in adapters.sublayers(model) if not isinstance(layer, keras.layers.InputLayer)
+        layer.compute_dtype
+        for layer in keras_private.sublayers(model)
+        if not isinstance(layer, keras.layers.InputLayer)
     }
     return max((PRECISIONS.get(dtype, PRECISIONS["float32"]) for dtype in dtypes), key=lambda p: p.nudge)
 

@@ -12,8 +12,8 @@ from zoo.blocks.layers import Dense, LayerNormalization, check_rate
 from zoo.blocks.transformer import PositionEmbedding, TransformerBlock
 from zoo.models.registry import register
 from zoo.pretrained import bert_weights
-from zoo.recompute.model import checkpoint
-from zoo.recompute.policy import Policy, check_policy, suggestion
+from zoo.recompute.api.model import checkpoint
+from zoo.recompute.planning.policy import Policy, check_policy, suggestion
 from zoo.units import check_count
 
 

@@ -12,7 +12,7 @@ from zoo.blocks.dense import DenseBlock
 from zoo.models.options import ImageOptions, Options
 from zoo.models.registry import register
 from zoo.pretrained import keras_files
-from zoo.recompute.model import checkpoint
+from zoo.recompute.api.model import checkpoint
 from zoo.units import check_count
 
 

@@ -11,7 +11,7 @@ from zoo.blocks.residual import bottleneck
 from zoo.models.options import ImageOptions, Options
 from zoo.models.registry import register
 from zoo.pretrained import timm
-from zoo.recompute.model import checkpoint
+from zoo.recompute.api.model import checkpoint
 
 
 def _resnet(name: str, depths: Sequence[int], given: ImageOptions) -> keras.Model:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import keras
 import numpy as np
 
+from zoo.backend.keras_private import sublayers
 from zoo.blocks.classifier import HEAD, STEM
-from zoo.recompute.adapters import sublayers
 
 # For each layer's name, its arrays in Keras's order and layout.
 LayerWeights = Mapping[str, Sequence[np.ndarray]]

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from zoo.recompute import adapters, sweep
+from zoo.backend import keras_private
+from zoo.recompute.engine import sweep
 
 
 @keras.saving.register_keras_serializable("zoo")
@@ -30,7 +31,7 @@ class Recompute(keras.Layer):
             kwargs.setdefault("dtype", layer.dtype_policy)
         # Casting here would round the inputs of a float32 layer inside a mixed-precision model.
         super().__init__(autocast=False, **kwargs)
-        adapters.pass_arguments_untouched(self)
+        keras_private.pass_arguments_untouched(self)
         self.layer = layer
         self.supports_masking = True
 
@@ -38,7 +39,7 @@ class Recompute(keras.Layer):
         """The wrapped layer is built by its first call, which knows all of the arguments."""
         if not isinstance(self.layer, keras.Layer):
             # Layers that the function closes over would otherwise be in no model, and never train.
-            self.used = [used for used in _layers_in(self.layer) if self not in adapters.sublayers(used)]
+            self.used = [used for used in _layers_in(self.layer) if self not in keras_private.sublayers(used)]
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         if not isinstance(self.layer, keras.Layer):  # a layer does both of these itself
@@ -50,7 +51,7 @@ class Recompute(keras.Layer):
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self.layer, keras.Layer):
-            return adapters.symbolic_result(self.layer, args, kwargs)
+            return keras_private.symbolic_result(self.layer, args, kwargs)
         return keras.Operation.compute_output_spec(self, *args, **kwargs)
 
     def compute_output_shape(self, input_shape: Any) -> Any:

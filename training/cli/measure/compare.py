@@ -14,7 +14,7 @@ from training.flags import POLICIES
 from training.output import console, print_json
 from training.recipes.common import runtime
 from zoo.memory import Comparison, Row, StepSpec, machine, set_cap
-from zoo.recompute import samples
+from zoo.recompute.step_spec import samples
 from zoo.units import format_bytes, parse_bytes
 
 _BUDGETS = 4  # that --plot tries, between the lowest peak and the highest

@@ -8,7 +8,7 @@ from training import models
 from training.cli.commands import OnModel
 from training.errors import UserError
 from zoo.models.bert import Config
-from zoo.recompute import samples
+from zoo.recompute.step_spec import samples
 
 _LENGTH = 128
 

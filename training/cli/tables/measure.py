@@ -15,8 +15,8 @@ from training.cli.tables.cells import PREDICTED, RAN, Cell
 from training.flags import POLICIES
 from training.recipes.common import runtime
 from zoo.memory import OUT_OF_MEMORY, StepSpec, TracedStep, largest, machine, measure_in_child, on_gpu, trace_step
-from zoo.recompute.forecast import Forecast
-from zoo.recompute.workload import MARGIN
+from zoo.recompute.api.forecast import Forecast
+from zoo.recompute.step_spec.workload import MARGIN
 
 
 def predicted(subject: Subject, policy: str, precision: str, memory: int, near: int = 0) -> Cell:

@@ -19,8 +19,8 @@ from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.common.schedule import adam_scale
 from training.recipes.images import networks
 from training.settings import Images
+from zoo.backend.keras_private import batch_norms
 from zoo.memory import StepSpec
-from zoo.recompute.adapters import batch_norms
 
 SIDE = 224
 BATCH_SIZE, BATCH_PIXELS = 16, 2**22  # the default batch has at most this many images, and pixels

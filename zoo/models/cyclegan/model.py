@@ -11,8 +11,8 @@ import keras
 from keras import ops
 
 from zoo.models.cyclegan.image_pool import ImagePool
-from zoo.recompute.sweep import Tensors
-from zoo.recompute.turns import LOSS, InTurns, Turn
+from zoo.recompute.engine.multi_pass import LOSS, InTurns, Turn
+from zoo.recompute.engine.sweep import Tensors
 
 LEARNING_RATE, FLAT_EPOCHS, DECAY_EPOCHS = 2e-4, 100, 100
 NETWORKS = ("generator_ab", "generator_ba", "discriminator_a", "discriminator_b")

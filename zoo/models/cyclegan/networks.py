@@ -10,8 +10,8 @@ from zoo.blocks.layers import check_rate
 from zoo.blocks.residual import reflected
 from zoo.models.cyclegan.model import CycleGAN
 from zoo.models.registry import register
-from zoo.recompute import model as policies
-from zoo.recompute.policy import Policy, check_policy
+from zoo.recompute.api import model as policies
+from zoo.recompute.planning.policy import Policy, check_policy
 from zoo.units import check_count
 
 Shape = Sequence[int | None]

@@ -1,0 +1,94 @@
+"""The private names of Keras and TensorFlow that the engine leans on. These fail if an upgrade moves one."""
+
+import keras
+import tensorflow as tf
+from keras import layers, ops
+
+from zoo.backend import keras_private, order, tracing
+
+
+def test_the_call_context_is_read_and_restored():
+    seen = []
+
+    class Spy(keras.Layer):
+        def call(self, x, training=None):
+            seen.append((training, keras_private.CallState.current()))
+            return x
+
+    spy = Spy(dtype="mixed_float16")
+    spy.built = True
+    spy(ops.ones(1), training=True)
+    state = seen[-1][1]
+    assert (state.arguments["training"], state.autocast.dtype) == (True, "float16")
+    with state.restored():
+        spy(ops.ones(1))
+    assert seen[-1][0] is True
+
+
+def test_the_stateless_scope_is_found():
+    with keras.StatelessScope() as scope:
+        assert keras_private.current_scope() is scope
+
+
+def test_a_models_graph_and_its_runner():
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(2), layers.ReLU()])
+    assert [node.operation for node in keras_private.nodes_in_order(keras_private.functional_of(model))] == model.layers
+    assert keras_private.with_graph_runner(model, lambda inputs: inputs[0] + 6)(ops.ones((1, 2))).numpy().tolist() == [
+        [7, 7]
+    ]
+
+
+def test_a_twin_tracks_its_own_attributes():
+    layer = layers.Dense(2)
+    twin = keras_private.twin(layer)
+    twin.extra = layers.ReLU()
+    assert (keras_private.children(twin), keras_private.children(layer)) == ([twin.extra], [])
+
+
+def test_nested_watches_see_the_same_operations():
+    outer, inner = [], []
+    with tracing.scratch_graph(), tracing.watch(outer.append), tracing.watch(inner.append):
+        y = tf.random.uniform([2])
+    assert outer == inner
+    assert inner[-1].outputs == [tracing.Symbol.of(y)]
+
+
+def test_the_barrier_has_a_gradient():
+    @tf.function
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = order.barrier([x], [x + 1])[0] ** 2
+        return tape.gradient(y, x)
+
+    assert slope(tf.constant([3.0])).numpy().tolist() == [6]
+
+
+def test_a_barrier_that_was_traced_outside_xla_still_holds_in_it():
+    x = tf.ones(3)
+    traced = tf.function(lambda x: order.barrier([x + 1], [x * 2])).get_concrete_function(x)
+    compiled = tf.function(lambda x: traced(x), jit_compile=True)
+    assert "opt-barrier" in compiled.experimental_get_compiler_ir(x)("hlo")
+    assert compiled(x)[0].numpy().tolist() == traced(x)[0].numpy().tolist() == [2, 2, 2]
+
+
+def test_keras_sums_the_gradients_of_replicas_where_we_can_stop_it():
+    summed = []
+
+    class Spy(keras.optimizers.SGD):
+        def _all_reduce_sum_gradients(self, pairs):
+            summed.append(self)
+            return pairs
+
+    ordinary, skipping, weight = Spy(0.5), Spy(0.5), keras.Variable(2.0)
+    keras_private.skip_own_allreduce(skipping)
+    for optimizer in (ordinary, skipping):
+        optimizer.apply([tf.constant(1.0)], [weight])
+    assert (summed, weight.numpy()) == ([ordinary], 1)
+
+
+def test_batch_norm_takes_the_joined_moments():
+    norm = layers.BatchNormalization(momentum=0)
+    keras_private.synchronize(norm, lambda _, mean, variance: (mean + 1, variance))
+    norm(ops.ones((2, 3)), training=True)
+    assert norm.moving_mean.numpy().tolist() == [2, 2, 2]

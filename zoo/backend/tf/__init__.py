@@ -1,0 +1,1 @@
+"""The backend on TensorFlow. Nothing outside `zoo.backend` imports it by this name."""

@@ -1,0 +1,1 @@
+"""Operations for the zoo's layers, whose gradients keep less than the stock ones do."""

@@ -1,0 +1,123 @@
+"""Operations along the channels of (batch, height, width, channels) that keep less than Keras's own."""
+
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
+
+from zoo.backend.tf import autodiff, order, windows
+from zoo.backend.tf.autodiff import Gradients, Tensor
+from zoo.backend.tf.replay.segments import saved
+from zoo.backend.tf.windows import channels
+
+_EPSILON = 2.0**-10  # cuDNN wants one, and this one sums with the variance to exactly 1
+
+
+def batch_norm(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalise by the batch's own moments, in one kernel whose gradient needs only `x`. Returns those moments too."""
+    results: list[Tensor] = []
+
+    def forward(x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+        results.extend(
+            tf.raw_ops.FusedBatchNormV3(x=x, scale=scale, offset=offset, mean=[], variance=[], epsilon=epsilon)
+        )
+        return results.pop(0)
+
+    def backward(dy: Tensor) -> Gradients:
+        late = order.barrier([x], [dy])[0]  # or XLA centres `x` in the forward pass, and keeps both
+        reserves = {f"reserve_space_{number}": space for number, space in enumerate(results[2:], 1)}
+        return list(
+            tf.raw_ops.FusedBatchNormGradV3(y_backprop=dy, x=late, scale=scale, epsilon=epsilon, **reserves)[:3]
+        )
+
+    y = autodiff.with_gradient(forward, [x, scale, offset], backward) if order.in_xla() else forward(x, scale, offset)
+    count = _positions(x, tf.float32)
+    # The kernel reports the variance with Bessel's correction, and Keras stores it without.
+    return y, results[0], results[1] * (windows.most(count - 1, 1) / windows.most(count, 1))
+
+
+def moments(x: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and variance. Unlike Keras's, which stop a gradient, they are right at second order too."""
+
+    def forward(x: Tensor) -> Tensor:
+        x = tf.cast(x, dtype)
+        mean = tf.reduce_mean(x, [0, 1, 2])
+        return tf.stack([mean, tf.reduce_mean(tf.math.squared_difference(x, mean), [0, 1, 2])])
+
+    def backward(upstream: Tensor) -> Gradients:
+        x, mean = kept()
+        of_mean, of_variance = tf.unstack(upstream / _positions(x, dtype), 2)
+        slope = 2 * of_variance
+        late = x if x.dtype == dtype else order.barrier([x], [upstream])[0]  # or the wide copy is made early, and kept
+        return [tf.cast(tf.cast(late, dtype) * slope + (of_mean - mean * slope), x.dtype)]
+
+    mean, variance = tf.unstack(autodiff.with_gradient(forward, [x], backward))
+    kept = saved(x, mean)
+    return mean, variance
+
+
+def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """`x * scale + shift`, worked out in the precision of `scale` without a copy of `x` in it."""
+    if not _can_fuse(scale):
+        return tf.cast(tf.cast(x, scale.dtype) * scale + shift, x.dtype)
+    mean, variance = _neutral_moments(scale)
+    return tf.raw_ops.FusedBatchNormV3(
+        x=x, scale=scale, offset=shift, mean=mean, variance=variance, epsilon=_EPSILON, is_training=False
+    )[0]
+
+
+def rectify(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return tf.nn.relu(scale_and_shift(x, scale, shift))
+
+
+def rectify_part(x: Tensor, scale: Tensor, shift: Tensor, whole: Callable[[], Tensor]) -> Tensor:
+    """`rectify` that does not keep `x`, because by the backward pass it is the first channels of `whole()`."""
+    if not _can_fuse(scale):
+        return rectify(x, scale, shift)
+
+    def backward(dy: Tensor) -> Gradients:
+        part = channels(order.barrier([whole()], [dy])[0], 0, scale.shape[0])
+        [active] = kept()
+        if order.in_xla():
+            # On a CPU it drops the barrier and takes every slice at once, unless each really depends on `dy`. And given
+            # `y`, it would fuse the code that made `y` into this gradient, and keep `x` for that.
+            part = tf.where(tf.math.is_nan(dy), dy, part)
+            active = scale_and_shift(part, scale, shift)
+        dy = tf.raw_ops.ReluGrad(gradients=dy, features=active)
+        # The kernel that `scale_and_shift` has for its gradient, so that the two agree to the last bit.
+        reserves = {f"reserve_space_{number}": space for number, space in enumerate((*_neutral_moments(scale), 0.0), 1)}
+        options = {"epsilon": _EPSILON, "is_training": False, **reserves}
+        return list(tf.raw_ops.FusedBatchNormGradV3(y_backprop=dy, x=part, scale=scale, **options)[:3])
+
+    y = autodiff.with_gradient(rectify, [x, scale, shift], backward)
+    kept = saved(y)
+    return y
+
+
+def append(features: Tensor, new: Tensor) -> Tensor:
+    """Concatenate channels.
+
+    With an unknown batch size, the stock gradient asks `new` for its shape, and so has a replay compute it.
+    """
+    old = features.shape[-1]
+    return autodiff.with_gradient(
+        lambda *both: tf.concat(both, axis=-1),
+        [features, new],
+        lambda upstream: [channels(upstream, 0, old), channels(upstream, old, -1)],
+    )
+
+
+def _positions(x: Tensor, dtype: tf.DType) -> Tensor:
+    """How many values each channel has."""
+    count = math.prod(windows.sizes(x)[:-1])
+    return count if isinstance(count, int) else tf.cast(count, dtype)
+
+
+def _can_fuse(scale: Tensor) -> bool:
+    """On a GPU, the fused gradient for fixed moments refuses to run when operations must be deterministic."""
+    return scale.dtype == tf.float32 and not is_op_determinism_enabled()
+
+
+def _neutral_moments(scale: Tensor) -> tuple[Tensor, Tensor]:
+    return tf.zeros(scale.shape), tf.fill(scale.shape, 1 - _EPSILON)

@@ -1,0 +1,34 @@
+"""Max pooling with a lean gradient under XLA on a CPU.
+
+XLA's own builds five tables of the input's size, one for each axis and one of zeros, and may do so long before they
+are needed. In ResNet-50 that is a third of the peak.
+"""
+
+import itertools
+
+import tensorflow as tf
+
+from zoo.backend.tf import autodiff, order
+from zoo.backend.tf.autodiff import Gradients, Tensor
+
+
+def needs_remedy() -> bool:
+    return order.in_xla() and not tf.config.list_logical_devices("GPU")
+
+
+def max_pool(x: Tensor, size: int, stride: int) -> Tensor:
+    """Without padding. Of equal values the first gets the gradient, as in the stock operation."""
+
+    def backward(dy: Tensor) -> Gradients:
+        shape, free, parts = tf.shape(x), tf.constant(True), []
+        extent = (tf.shape(y) - 1) * [1, stride, stride, 1] + 1
+        for down, across in itertools.product(range(size), repeat=2):
+            begin = tf.constant([0, down, across, 0])
+            places = {"begin": begin, "end": begin + extent, "strides": [1, stride, stride, 1]}
+            wins = free & (tf.raw_ops.StridedSlice(input=x, **places) == y)
+            free &= ~wins
+            parts.append(tf.raw_ops.StridedSliceGrad(shape=shape, dy=tf.where(wins, dy, tf.zeros_like(dy)), **places))
+        return [tf.ensure_shape(tf.add_n(parts), x.shape)]
+
+    y = autodiff.with_gradient(lambda x: tf.nn.max_pool2d(x, size, stride, "VALID"), [x], backward)
+    return y

@@ -1,0 +1,130 @@
+"""Making operations wait for others, in a graph and under XLA.
+
+Without that, the executor starts every replay as soon as its inputs exist, and XLA merges a replay with the forward
+pass: the gradients stay right and nothing is saved. Each of the two needs its own remedy. XLA ignores control
+dependencies. Its own barrier also runs outside it, but there copies every tensor and compiles for every shape. And
+Grappler takes `identity_n` apart.
+"""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.ops import control_flow_util_v2
+
+from zoo.backend.tf import compatibility
+from zoo.backend.tf.autodiff import Tensor, is_differentiable, is_tracing, pass_gradient, unrecorded
+
+_DEVICES = ["CPU", "GPU"]
+
+
+def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm: bool = False) -> list[Tensor]:
+    """Distinct copies of `tensors` that exist only once all of them, and all of `after`, have been computed.
+
+    On a CPU, XLA drops its barriers before it orders the work. It then mostly finds a good order, but it starts on
+    every loop's inputs, and every random mask, at once. A `firm` barrier holds there too, at the price of real copies.
+    """
+    held = [i for i, x in enumerate(tensors) if can_wait(x)] if is_tracing() and not _in_pfor() else []
+    copies: dict[int, Tensor] = {}
+    if held:
+        waited = [g.values if isinstance(g, tf.IndexedSlices) else g for g in after if g is not None]
+        with unrecorded([*(tensors[i] for i in held), *waited]) as inputs:
+            passed = _together(inputs)
+            if firm:
+                passed = firmly_after(passed[: len(held)], passed[len(held) :])
+            copies.update(zip(held, passed, strict=False))
+        for i, original in zip(held, inputs, strict=False):
+            copies[i].set_shape(tensors[i].shape)
+            pass_gradient(copies[i], original)  # for gradients of gradients
+    return [copies[i] if i in copies else tf.identity(x) for i, x in enumerate(tensors)]
+
+
+def firmly_after(tensors: list[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    """The same values. Under XLA on a CPU, a test on `others` chooses them, which it cannot know never to hold."""
+    others = [x for x in others if is_differentiable(x)]
+    if not (others and in_xla()) or tf.config.list_logical_devices("GPU"):
+        return tensors
+    never = tf.square(sum(tf.reduce_sum(tf.cast(tf.reshape(x, [-1])[:1], tf.float32)) for x in others)) < -1
+    return [tf.where(never, tf.ones((), x.dtype), x) if can_wait(x) else x for x in tensors]
+
+
+def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """A context whose operations wait for `tensors` in a graph."""
+    return tf.control_dependencies(list(tensors)) if is_tracing() else contextlib.nullcontext()
+
+
+def in_xla() -> bool:
+    """Whether what is being traced is sure to be compiled. If not, it still may be."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def in_xla_loop() -> bool:
+    if not in_xla():
+        return False
+    _require_loops_to_show()
+    return _in_loop()
+
+
+def _in_pfor() -> bool:
+    """`tape.jacobian` and `tf.vectorized_map` cannot vectorise a barrier."""
+    return "loop_body" in tf.get_current_name_scope()
+
+
+def _in_loop() -> bool:
+    return getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+
+
+@compatibility.probe("convolutions in XLA's loops would be very slow")
+def _require_loops_to_show() -> bool:
+    seen = []
+
+    def body(index: Tensor) -> list[Tensor]:
+        seen.append(_in_loop())
+        return [index + 1]
+
+    tf.function(lambda: tf.while_loop(lambda index: index < 1, body, [0]), autograph=False).get_concrete_function()
+    return all(seen)
+
+
+def can_wait(x: Tensor) -> bool:
+    """Scalars and int32 tensors may be shapes, which XLA must know as it compiles and cannot see through a barrier."""
+    return isinstance(x, tf.Tensor) and x.shape.rank != 0 and (is_differentiable(x) or x.dtype == tf.int64)
+
+
+def _together(tensors: list[Tensor]) -> list[Tensor]:
+    if in_xla():
+        return _for_xla(*tensors)
+    # What is traced outside XLA may still be compiled later, so the choice is made as the graph runs: XLA answers
+    # DeviceIndex with the position past the last device.
+    dtypes = tuple(x.dtype for x in tensors)
+    for_executor, for_xla = _branches(dtypes)
+    outputs = tf.raw_ops.StatelessCase(
+        branch_index=tf.raw_ops.DeviceIndex(device_names=_DEVICES),
+        input=tensors,
+        Tout=dtypes,
+        branches=[*[for_executor] * len(_DEVICES), for_xla],
+        output_shapes=[x.shape for x in tensors],
+    )
+    # As one operation it would hold all of its inputs to the end, and no later kernel could work in place.
+    control_flow_util_v2.maybe_set_lowering_attr(outputs[0].op)
+    return outputs
+
+
+@functools.cache
+def _branches(dtypes: tuple[tf.DType, ...]) -> list[Any]:
+    specs = [tf.TensorSpec(None, dtype) for dtype in dtypes]
+    with tf.init_scope():
+        return [tf.function(fn, autograph=False).get_concrete_function(*specs) for fn in (_for_executor, _for_xla)]
+
+
+def _for_executor(*tensors: Tensor) -> list[Tensor]:
+    with tf.control_dependencies([tf.group(*tensors)]):
+        return [tf.identity(x) for x in tensors]
+
+
+def _for_xla(*tensors: Tensor) -> list[Tensor]:
+    with tf.compat.v1.get_default_graph().gradient_override_map({"XlaOptimizationBarrier": "IdentityN"}):
+        return list(xla.optimization_barrier(*tensors))

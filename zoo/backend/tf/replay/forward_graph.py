@@ -1,0 +1,242 @@
+"""The segments of a traced graph: which tensors they can drop, and how to compute those again."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.ops import handle_data_util
+
+from zoo.backend import replay_count
+from zoo.backend.tf import order
+from zoo.backend.tf.autodiff import Tensor
+from zoo.backend.tf.replay import effects
+from zoo.backend.tf.windows import channels
+
+# They need only a tensor's shape, which they read in the forward pass wherever they stand in the graph.
+SHAPE_OPS = {"Shape", "ShapeN", "Size", "Rank"}
+# Their gradients need no input, and their results are smaller. So one outside all segments is no reason to keep it.
+_SLICES = {"Slice", "StridedSlice"}
+_GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
+
+
+@dataclasses.dataclass(eq=False)
+class Segment:
+    """The operations that were traced from position `start` up to `stop`."""
+
+    start: int
+    stop: int = 0
+    firm: bool = False  # see `order.barrier`
+    device: str | None = None  # of a replica, since the replicas take turns to add operations to one graph
+    slices: list[tuple[Tensor, Tensor, int]] = dataclasses.field(default_factory=list)  # (input, output, first channel)
+    enclosing: tuple["Segment", ...] = ()  # from the outermost, and ending with this one
+
+
+class ForwardGraph:
+    """What a finished graph's forward passes do with each tensor.
+
+    A tensor's *owner* is the innermost segment that both makes it and holds all of its uses in the forward pass. Only
+    the backward pass needs it after that, so the owner's replay can supply it. A tensor without an owner is kept.
+    """
+
+    def __init__(self, graph: Any, segments: Sequence[Segment]) -> None:
+        self.ops: list[tf.Operation] = graph.get_operations()
+        self.position = {op: position for position, op in enumerate(self.ops)}
+        self.segments_of = self._nested(segments)
+        self.live = _ancestors([*(y.op for y in graph.outputs), *(op for op in self.ops if op._is_stateful)])
+        self.gradient_ops = {op for op in self.live if not self.segments_of[op] and _GRADIENT_SCOPE.search(op.name)}
+        self._last_gradient = max(map(self.position.__getitem__, self.gradient_ops), default=-1)
+        self.static: set[tf.Operation] = set()  # those that depend only on constants and shapes
+        self.backward_uses: dict[tf.Operation, list[int]] = collections.defaultdict(list)  # the numbers of its inputs
+        self._last_use: dict[int, tf.Operation] = {}
+        self._repeatable: dict[tf.Operation, bool] = {}
+        self._holders: dict[int, tuple[Segment, ...]] = dict.fromkeys(map(id, graph.outputs), ())
+        self._sort_uses()
+        self._slices = {
+            id(part): (segment, whole, start)
+            for segment in segments
+            for part, whole, start in segment.slices
+            if self._can_slice(segment, part, whole)
+        }
+        for segment, whole, _ in self._slices.values():  # its replay starts from the whole, and so cannot supply that
+            self._holders[id(whole)] = self._holders_of(whole)[: len(segment.enclosing) - 1]
+
+    def owner(self, tensor: Tensor) -> Segment | None:
+        if id(tensor) in self._slices:
+            return self._slices[id(tensor)][0]
+        holders = self._holders_of(tensor)
+        return holders[-1] if holders and self._is_recomputed(tensor) else None
+
+    def trace_back(
+        self, segment: Segment, wanted: Iterable[Tensor], known: Collection[int] = ()
+    ) -> tuple[list[tf.Operation], list[Tensor], list[Tensor]]:
+        """What it takes to recompute `wanted`: operations in order, tensors to slice, and tensors to start from."""
+        ops, sliced, inputs = set(), [], []
+        seen: set[int] = set()
+        stack = list(wanted)
+        while stack:
+            tensor = stack.pop()
+            if id(tensor) in seen or id(tensor) in known:
+                continue
+            seen.add(id(tensor))
+            if id(tensor) in self._slices and self.owner(tensor) is segment:
+                sliced.append(tensor)
+            elif segment in self.segments_of[tensor.op] and self._is_recomputed(tensor):
+                ops.add(tensor.op)
+                stack.extend(tensor.op.inputs)
+            else:
+                inputs.append(tensor)
+        return sorted(ops, key=self.position.__getitem__), sliced, inputs
+
+    def inputs_for(self, segment: Segment, wanted: Iterable[Tensor]) -> list[Tensor]:
+        """The tensors from which a replay of `segment` gets `wanted`."""
+        _, sliced, inputs = self.trace_back(segment, wanted)
+        return list({id(x): x for x in (*inputs, *(self.slice_of(part)[0] for part in sliced))}.values())
+
+    def slice_of(self, part: Tensor) -> tuple[Tensor, int]:
+        return self._slices[id(part)][1:]
+
+    def later_writes(self, op: tf.Operation) -> list[tf.Operation]:
+        """The operations after this one that change a variable which it reads."""
+        return [
+            other
+            for handle in op.inputs
+            if handle.dtype == tf.resource
+            for other in handle.consumers()
+            if self.position.get(other, -1) > self.position[op]
+            and not effects.only_reads(other)
+            and handle in auto_control_deps_utils.get_read_write_resource_inputs(other)[1]
+        ]
+
+    def _nested(self, segments: Sequence[Segment]) -> dict[tf.Operation, tuple[Segment, ...]]:
+        """The segments around each operation, from the outermost. One that straddles another's end is left out."""
+        around: dict[tf.Operation, tuple[Segment, ...]] = dict.fromkeys(self.ops, ())
+        for segment in sorted(segments, key=lambda segment: (segment.start, -segment.stop)):
+            members = [op for op in self.ops[segment.start : segment.stop] if segment.device in (None, op.device)]
+            if len(outer := {around[op] for op in members}) == 1:
+                segment.enclosing = (*outer.pop(), segment)
+                around.update(dict.fromkeys(members, segment.enclosing))
+        return around
+
+    def _sort_uses(self) -> None:
+        """A use belongs to a backward pass if one has begun since the tensor was made."""
+        last_gradient = -1
+        for position, op in enumerate(self.ops):
+            if op in self.gradient_ops:
+                last_gradient = position
+            if op.type == "Const" or op.type in SHAPE_OPS:
+                self.static.add(op)
+                continue
+            if op.inputs and effects.is_pure(op.type) and all(x.op in self.static for x in op.inputs):
+                self.static.add(op)
+            for number, x in enumerate(op.inputs if op in self.live else ()):
+                if not self.segments_of[op] and self.position[x.op] <= last_gradient:
+                    self.backward_uses[op].append(number)
+                elif self.segments_of[op] or op.type not in _SLICES:
+                    pairs = zip(self._holders_of(x), self.segments_of[op], strict=False)
+                    self._holders[id(x)] = tuple(own for own, other in pairs if own is other)
+                    self._last_use[id(x)] = op
+
+    def _holders_of(self, tensor: Tensor) -> tuple[Segment, ...]:
+        return self._holders.get(id(tensor), self.segments_of.get(tensor.op, ()))
+
+    def _can_slice(self, segment: Segment, part: Tensor, whole: Tensor) -> bool:
+        """Not if a later layer uses the part too, or if an enclosing replay would need it to make the whole."""
+        last_use, outer = self._last_use.get(id(part)), segment.enclosing[:-1]
+        if last_use is None or segment not in self.segments_of[last_use] or part is whole:
+            return False
+        return self.segments_of[part.op][: len(outer)] == outer
+
+    def _is_recomputed(self, tensor: Tensor) -> bool:
+        op = tensor.op
+        # Reading a variable copies nothing. XLA must know a shape as it compiles, and a shape takes no memory.
+        is_given = op.type in ("Const", "Placeholder", "ReadVariableOp")
+        is_free = is_given or (op in self.static and tensor.shape.rank in (0, 1))
+        if is_free or tensor.dtype == tf.resource:
+            return False
+        if op not in self._repeatable:
+            self._repeatable[op] = effects.is_pure(op.type) or (
+                bool(self.gradient_ops)  # in another graph, nothing would hold back the writes
+                and effects.only_reads(op)
+                and all(self.position[write] > self._last_gradient for write in self.later_writes(op))
+            )
+        return self._repeatable[op]
+
+
+class Replay:
+    """Copies of a segment's operations, in the graph that is being traced. They run only after the tensors `after`.
+
+    `supply` gives the tensor that stands for each of `inputs`: the original, or a copy from an enclosing replay.
+    """
+
+    def __init__(
+        self,
+        forward: ForwardGraph,
+        segment: Segment,
+        inputs: Sequence[Tensor],
+        supply: Callable[[Tensor], Tensor],
+        after: Sequence[Tensor],
+    ) -> None:
+        self._forward, self._segment, self._after = forward, segment, [x.op for x in after]
+        self._values = {id(x): supply(x) for x in inputs}
+        waiting = [id(x) for x in inputs if order.can_wait(x) and x.op not in forward.static]
+        with tf.device(segment.device), tf.name_scope("replay/"):
+            late = order.barrier([self._values[key] for key in waiting], after, segment.firm)
+        self._values.update(zip(waiting, late, strict=True))
+        self._late = set(waiting)
+
+    def value(self, tensor: Tensor) -> Tensor:
+        """A tensor with the same value, which the forward pass need not keep."""
+        ops, sliced, _ = self._forward.trace_back(self._segment, [tensor], self._values)
+        for part in sliced:
+            whole, start = self._forward.slice_of(part)
+            with tf.device(part.device), tf.name_scope("replay/"):
+                self._add(part, channels(self._values[id(whole)], start, part.shape[-1]))
+        for op in ops:
+            replay_count.add(self._segment)
+            for original, copy in zip(op.outputs, self._copy(op).outputs, strict=True):
+                if id(original) not in self._values:
+                    self._add(original, self._finished(original, copy))
+        return self._values[id(tensor)]
+
+    def _finished(self, original: Tensor, copy: Tensor) -> Tensor:
+        """A result of a nested segment gets a barrier, or XLA would keep its inputs and compute it for each use."""
+        is_nested = self._forward.segments_of[original.op][-1] is not self._segment
+        if not (is_nested and self._forward.owner(original) is self._segment and order.can_wait(copy)):
+            return copy
+        with tf.device(original.device), tf.name_scope("replay/"):
+            return order.barrier([copy])[0]
+
+    def _add(self, original: Tensor, copy: Tensor) -> None:
+        copy.set_shape(original.shape)
+        handle_data_util.copy_handle_data(original, copy)
+        self._values[id(original)] = copy
+        self._late.add(id(original))
+
+    def _copy(self, op: tf.Operation) -> tf.Operation:
+        controls = [] if any(id(x) in self._late for x in op.inputs) else self._after
+        if op._is_stateful:
+            controls = [*controls, *op.control_inputs]
+        attrs = {name: value for name, value in op.node_def.attr.items() if name != "_class"}  # colocation, by name
+        inputs = [self._values[id(x)] for x in op.inputs]
+        graph = tf.compat.v1.get_default_graph()
+        with graph.device(op.device), graph.control_dependencies(controls):
+            copy = graph._create_op_internal(op.type, inputs, name=f"replay/{op.name}", attrs=attrs)
+        copy._gradient_function = op._gradient_function
+        for write in self._forward.later_writes(op) if op._is_stateful else ():
+            write._add_control_input(copy)
+        return copy
+
+
+def _ancestors(roots: Iterable[tf.Operation]) -> set[tf.Operation]:
+    found = set(roots)
+    stack = list(found)
+    while stack:
+        op = stack.pop()
+        new = {*(x.op for x in op.inputs), *op.control_inputs} - found
+        found |= new
+        stack.extend(new)
+    return found

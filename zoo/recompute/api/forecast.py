@@ -1,0 +1,41 @@
+"""The peak of a training step under a named policy, from shapes alone. It is the estimate that budgets plan with."""
+
+from typing import Any
+
+import keras
+
+from zoo.backend import keras_private
+from zoo.recompute.engine.composite import UnitPolicy
+from zoo.recompute.engine.graph import graph_of
+from zoo.recompute.planning import planner
+from zoo.recompute.planning.cost_analysis import survey
+from zoo.recompute.planning.estimate import Estimator
+from zoo.recompute.step_spec.budget import Budget
+from zoo.recompute.step_spec.workload import Room, resolved
+from zoo.recompute.streaming import streaming
+from zoo.recompute.views import traces
+
+
+class Forecast:
+    """For a plain model, as `checkpoint(model, policy)` would run it, and `stream` if there is a `tile`.
+
+    >>> model = keras.Sequential([keras.Input((64,)), *(keras.layers.Dense(64, "tanh") for _ in range(16))])
+    >>> Forecast(model, True).peak(4096) < Forecast(model, False).peak(4096)
+    True
+    """
+
+    def __init__(self, model: keras.Model, policy: UnitPolicy, tile: int | None = None) -> None:
+        self._model, self._policy = model, policy
+        if keras_private.functional_of(model):
+            graph = graph_of(model)
+            self._graph = graph if tile is None else streaming.streamed(graph, streaming.Tiling(tile), policy)[0]
+            self._segments = planner.by_name(Estimator(self._graph, survey(self._graph)), policy)
+
+    def peak(self, batch_size: int, **step: Any) -> int:
+        """In bytes. The keywords are those of `Budget`."""
+        room = Room.of(resolved(Budget(1, batch_size, **step), self._model), self._model)
+        if not keras_private.functional_of(self._model):
+            found = traces.of_model(self._model, room.workload.inputs).values()
+            passes = [estimator for trace in found for _, estimator in trace.passes(room.workload)]
+            return room.peak(max(each.cost(planner.by_name(each, self._policy)).working for each in passes))
+        return room.peak(Estimator(self._graph, survey(self._graph, room.workload)).cost(self._segments).working)

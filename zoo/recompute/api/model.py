@@ -1,0 +1,216 @@
+"""`zoo.checkpoint` and `zoo.stream`: a model that runs a plan, on another model's layers."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from zoo.backend import keras_private
+from zoo.recompute.engine import plan, sweep
+from zoo.recompute.engine.errors import KeptLayerWarning
+from zoo.recompute.engine.graph import graph_of
+from zoo.recompute.engine.multi_pass import InTurns
+from zoo.recompute.planning import cuts, planner, report
+from zoo.recompute.planning.cost_analysis import NOMINAL_BATCH, survey
+from zoo.recompute.planning.estimate import Estimator
+from zoo.recompute.planning.policy import Policy, check_policy
+from zoo.recompute.step_spec.budget import Budget, BudgetError, Workload
+from zoo.recompute.step_spec.workload import Room, resolved
+from zoo.recompute.streaming import streaming
+from zoo.recompute.views import subclassed, traces, twins
+
+
+def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
+    """A model with the layers, weights and compile settings of `model` that trains in less memory.
+
+    `model` is left as it was. The policy changes memory and time, and nothing else:
+
+    - False keeps everything.
+    - "speed" keeps convolution and matmul outputs, and recomputes the cheap operations between them.
+    - True recomputes block by block, for at most one extra forward pass.
+    - "memory" nests recomputation, for the lowest peak.
+    - A list of layer names keeps those layers' outputs, and recomputes between them.
+    - A `Budget` takes the fastest plan that fits.
+
+    Print the result's `plan` to see what it does.
+
+    >>> from keras import layers
+    >>> plain = keras.Sequential([keras.Input((8,)), layers.Dense(64), layers.ReLU(), layers.Dense(1)])
+    >>> checkpoint(plain).layers == plain.layers
+    True
+    """
+    result = _planned(model, check_policy(policy), _applied_to(model).tiling)
+    if policy is not False and (remat := keras_private.built_in_remat_scope(model)):
+        warnings.warn(remat, KeptLayerWarning, stacklevel=2)
+    if policy is False or isinstance(policy, Budget) or isinstance(model, InTurns):
+        return result
+    if all(row.action.startswith(report.ACTIONS[False]) for row in _applied_to(result).plan.rows):
+        message = f"The policy {policy!r} finds nothing in {model.name!r} whose recomputation would save memory."
+        warnings.warn(message, KeptLayerWarning, stacklevel=2)
+    return result
+
+
+def stream(model: keras.Model, tile: int = 512, until: str | None = None) -> keras.Model:
+    """A model like `model`, with its policy, whose early layers run tile by tile, forward and backward.
+
+    Their full-size activations never exist, and the results are those of the whole image. Batch norm must be frozen
+    there: the streamed part ends before the first layer that needs the whole image.
+
+    Args:
+        tile: The side of a tile in pixels of the input, besides its overlap.
+        until: The last layer to stream. By default, streaming goes as far as the overlap stays small beside the tile.
+
+    >>> from keras import layers
+    >>> stem = [layers.Conv2D(16, 3, activation="relu"), layers.MaxPooling2D(4)]
+    >>> plain = keras.Sequential([keras.Input((None, None, 3)), *stem, layers.GlobalAveragePooling2D()])
+    >>> stream(plain, tile=32)(keras.ops.ones((1, 99, 70, 3))).shape
+    TensorShape([1, 16])
+    """
+    return _planned(model, _applied_to(model).policy, streaming.Tiling(tile, until))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Applied:
+    policy: Policy = False
+    tiling: streaming.Tiling | None = None
+    summary: Callable[[], report.Plan] = lambda: report.Plan(())
+
+    @property
+    def plan(self) -> report.Plan:
+        return self.summary()
+
+
+@keras.saving.register_keras_serializable("zoo")
+class Checkpointed(keras_private.FrozenWithOriginal):
+    """What a model's class gains from `checkpoint` and `stream`. It is saved as the plain model and their arguments."""
+
+    _applied: _Applied
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A new model of this class, as `clone_model` makes, has no plan, and so is of the plain class."""
+        return cls.__bases__[-1](*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """`policy`, `tiling` and `plan`, unless the model has its own: an actor-critic may well have a `policy`."""
+        return getattr(self._applied, name) if name in ("policy", "tiling", "plan") else super().__getattribute__(name)
+
+    def get_config(self) -> dict[str, Any]:
+        plain = keras.saving.serialize_keras_object(_plain(self))
+        plain.pop("compile_config", None)  # Keras stores it beside this config
+        policy: Any = self._applied.policy
+        if isinstance(policy, Budget):
+            policy = {"memory": policy.memory, "batch_size": policy.batch_size, "workload": vars(policy.workload)}
+            policy = keras.saving.serialize_keras_object(policy)
+        return {"model": plain, "policy": policy, "tiling": self._applied.tiling and vars(self._applied.tiling)}
+
+    def get_compile_config(self) -> dict[str, Any]:
+        """With the loss scaling that `compile` added, which Keras would add again only under the same global policy."""
+        config = super().get_compile_config()  # type: ignore[misc]
+        optimizer = getattr(self, "optimizer", None)
+        if "optimizer" in config and isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            config = {**config, "optimizer": keras.saving.serialize_keras_object(optimizer)}
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
+        model = keras.saving.deserialize_keras_object(config["model"], custom_objects)
+        policy, tiling = keras.saving.deserialize_keras_object(config["policy"]), config.get("tiling")
+        if isinstance(policy, dict):
+            policy = Budget(**{**policy, "workload": Workload(**policy["workload"])})
+        tiling = tiling and streaming.Tiling(**tiling)
+        try:
+            return _planned(model, check_policy(policy), tiling)
+        except BudgetError as error:  # estimates depend on the device, and a file must open on any
+            warnings.warn(f"{error} Using the smallest.", stacklevel=2)
+            return _planned(model, dataclasses.replace(policy, memory=error.smallest), tiling)
+
+
+class _FixedSequence(Checkpointed):
+    def add(self, *_: Any, **__: Any) -> None:
+        raise TypeError("A checkpointed model's layers are fixed. Change the plain model, then checkpoint it again.")
+
+    pop = add
+
+
+def _applied_to(model: keras.Model) -> _Applied:
+    return model._applied if isinstance(model, Checkpointed) else _Applied()
+
+
+def _planned(model: keras.Model, policy: Policy, tiling: streaming.Tiling | None) -> keras.Model:
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"Expected a keras.Model, not {type(model).__name__}. For a layer, use zoo.Recompute.")
+    plain = _plain(model)
+    if policy is False and tiling is None:
+        return plain
+    has_graph = keras_private.functional_of(plain) is not None
+    if not has_graph:
+        _check_subclassed(plain, tiling)
+    if isinstance(policy, Budget):
+        policy = resolved(policy, plain)
+    room = Room.of(policy, plain) if isinstance(policy, Budget) else None
+    mixin = _FixedSequence if isinstance(plain, keras.Sequential) else Checkpointed
+    cls = keras_private.saved_as(Checkpointed, twins.with_mixin(mixin, type(plain)))
+    if has_graph:
+        result, chosen = _on_graph(plain, cls, policy, room, tiling)
+    else:
+        plans = subclassed.Plans(plain, policy, room)
+        result, chosen = subclassed.planned(plain, cls, plans), plans.summary
+    vars(result).update(_applied=_Applied(policy, tiling, chosen), _origin=keras_private.Origin(_original(model)))
+    return result
+
+
+def _on_graph(
+    plain: keras.Model, cls: type, policy: Policy, room: Room | None, tiling: streaming.Tiling | None
+) -> tuple[keras.Model, Callable[[], report.Plan]]:
+    graph = graph_of(plain)
+    if tiling is not None:
+        graph, policy = streaming.streamed(graph, tiling, policy)
+    if isinstance(policy, tuple):
+        cuts.require_names(policy, cuts.ends_by_name(graph))
+    passes = [Estimator(graph, survey(graph, room.workload if room else None))]
+    [segments] = planner.plan(passes, policy, room)
+    chosen = report.of(passes, [segments], graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH, room)
+    outputs, has_tiles = keras_private.functional_of(plain).output, tiling is not None or plan.has_tiles(segments)
+
+    def run(inputs: list[Any]) -> Any:
+        # Without a gradient there is nothing to recompute, but tiles still save memory.
+        if not (sweep.is_enabled() if has_tiles else sweep.is_wanted()):
+            return None
+        if traces.is_recording() and tiling is None:  # the policy of a subclassed model around it takes over
+            return None
+        values = plan.run(graph, segments, dict(zip(graph.inputs, inputs, strict=True)))
+        return keras.tree.pack_sequence_as(outputs, [values[tensor] for tensor in graph.outputs])
+
+    return keras_private.with_graph_runner(plain, run, cls), lambda: chosen
+
+
+def _check_subclassed(model: keras.Model, tiling: streaming.Tiling | None) -> None:
+    # A model that only has a train_step, such as a GAN, is never built itself.
+    if not (model.built or (model.layers and all(layer.built for layer in model.layers))):
+        raise ValueError(f"{model.name!r} is not built. Call it on a batch first, or start it with keras.Input.")
+    if tiling is not None:
+        raise ValueError(f"{model.name!r} is subclassed, and has no graph of layers to stream. Stream its backbone.")
+
+
+def _original(model: keras.Model) -> keras.Model:
+    return model._origin.layer if isinstance(model, Checkpointed) else model
+
+
+def _plain(model: Any) -> keras.Model:
+    """A twin of `model` without a policy."""
+    if not isinstance(model, Checkpointed):
+        return (
+            keras_private.with_graph_runner(model, None)
+            if keras_private.functional_of(model)
+            else keras_private.twin(model)
+        )
+    source = _original(model)
+    if keras_private.functional_of(model):
+        plain = keras_private.with_graph_runner(model, None, type(source))
+    else:
+        plain = subclassed.unplanned(model, source)
+    del vars(plain)["_applied"], vars(plain)["_origin"]
+    keras_private.copy_frozen(source, plain)
+    return plain

@@ -1,0 +1,70 @@
+"""A plan is plain data: a tree of segments that says what happens to each node of a graph."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from zoo.recompute.engine import sweep
+from zoo.recompute.engine.composite import UnitPolicy
+from zoo.recompute.engine.graph import Graph, Values
+
+
+@dataclasses.dataclass(frozen=True)
+class Keep:
+    """Run `nodes[start:stop]` plainly."""
+
+    start: int
+    stop: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    """Let a composite layer recompute itself."""
+
+    start: int
+    policy: UnitPolicy
+
+    @property
+    def stop(self) -> int:
+        return self.start + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """Keep only what enters these segments, and run them again in the backward pass."""
+
+    inside: tuple["Segment", ...]
+
+    @property
+    def start(self) -> int:
+        return self.inside[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.inside[-1].stop
+
+
+Segment = Keep | Unit | Replay
+
+
+def has_tiles(segments: Sequence[Segment]) -> bool:
+    return any(has_tiles(s.inside) if isinstance(s, Replay) else s == Unit(s.start, "memory") for s in segments)
+
+
+def run(graph: Graph, segments: Sequence[Segment], values: Values) -> Values:
+    """Run consecutive segments on `values`, which is used up. Returns the tensors that later nodes need."""
+    for segment in segments:
+        if isinstance(segment, Replay):
+            with sweep.recomputed(firm=has_tiles(segment.inside)):
+                run(graph, segment.inside, values)
+            continue
+        options = {"policy": segment.policy} if isinstance(segment, Unit) else {}
+        for index in range(segment.start, segment.stop):
+            values.update(graph.nodes[index].run(values, **options))
+            _drop_dead(graph, values, index + 1)
+    return values
+
+
+def _drop_dead(graph: Graph, values: Values, position: int) -> None:
+    """In eager mode this dictionary would keep every activation alive."""
+    for tensor in [t for t in values if graph.last_use.get(t, -1) < position]:
+        del values[tensor]

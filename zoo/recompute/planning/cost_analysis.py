@@ -1,0 +1,145 @@
+"""What each node of a graph costs, from one trace that runs nothing.
+
+The figures come from the operations that a layer really emits, so custom layers are costed like Keras's own.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from zoo.backend import allocator, costs, keras_private, structure, tracing
+from zoo.recompute.engine.composite import Composite, Cost, UnitPolicy, work
+from zoo.recompute.engine.graph import Graph, Node, Values, is_foreign
+from zoo.recompute.planning import dry_run
+from zoo.recompute.step_spec.budget import Workload
+
+NOMINAL_BATCH = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """One node, in bytes and in the unit of `work`."""
+
+    work: float = 0
+    heavy: bool = False  # it holds a convolution or a matrix product
+    inner: float = 0  # what its backward pass needs besides its inputs and outputs
+    largest: float = 0  # its largest intermediate tensor
+    scratch: float = 0  # what its kernels take for themselves
+    needs: tuple[int, ...] = ()  # which of its inputs and outputs, counted together, its backward pass needs
+    hazard: str | None = None  # why it cannot be recomputed, as a phrase about it
+    options: dict[UnitPolicy, Cost] | None = None  # for a Composite
+
+
+@dataclasses.dataclass
+class Survey:
+    facts: list[Facts]
+    sizes: dict[int, float]  # the bytes of each tensor
+    saved: set[int]  # the tensors that some backward pass needs
+    beside: list[float]  # for each node, the bytes other than activations that are there during its backward pass
+
+    @classmethod
+    def of(cls, graph: Graph, facts: list[Facts], sizes: dict[int, float], workload: Workload | None) -> "Survey":
+        pairs = zip(graph.nodes, facts, strict=True)
+        saved = {(*node.inputs, *node.outputs)[index] for node, own in pairs for index in own.needs}
+        return cls(facts, sizes, saved, _beside(graph, facts, workload) if workload else [0.0] * len(facts))
+
+
+def survey(graph: Graph, workload: Workload | None = None) -> Survey:
+    """Cost a training call. Without a workload it is of a nominal size, and only activations are counted."""
+    declared = keras.tree.flatten(workload.inputs) if workload else [graph.symbols[t] for t in graph.inputs]
+    shapes = [costs.nominal(x.shape, NOMINAL_BATCH) for x in declared]
+    batch_size = shapes[0][0] if shapes[0] else 1
+    xla = bool(workload and workload.xla)
+    facts: list[Facts] = []
+    seen: dict[Any, tuple[Facts, list[Any]]] = {}
+    with dry_run.of(node.operation for node in graph.nodes):
+        values = {t: tracing.placeholder(s, graph.symbols[t].dtype) for t, s in zip(graph.inputs, shapes, strict=True)}
+        for node in graph.nodes:
+            kind = _kind(node, values)
+            if kind in seen:  # a deep network repeats a few layers many times, and tracing is slow
+                values.update(zip(node.outputs, map(_like, seen[kind][1]), strict=True))
+                facts.append(seen[kind][0])
+                continue
+            facts.append(_examine(node, values, xla))
+            for t in set(node.outputs) - values.keys():  # the node could not be traced
+                symbol = graph.symbols[t]
+                values[t] = tracing.placeholder(costs.nominal(symbol.shape, batch_size), symbol.dtype)
+            if kind is not None and not any(keras_private.get_keras_mask(values[t]) is not None for t in node.outputs):
+                seen[kind] = facts[-1], [values[t] for t in node.outputs]
+    sizes = {t: float(sum(map(costs.bytes_of, structure.split(value)[1]))) for t, value in values.items()}
+    return Survey.of(graph, facts, sizes, workload)
+
+
+def of_composite(layer: Composite, shape: tuple[int, ...]) -> Facts:
+    forward, options = layer.costs(shape)
+    return Facts(forward, heavy=True, options=options)
+
+
+def of_operations(ops: Sequence[tracing.Op], ends: Sequence[tracing.Symbol | None], xla: bool) -> Facts:
+    """`ends` are the node's inputs, then its outputs. One that is not a dense tensor is None."""
+    usage = costs.usage(ops, xla)
+    boundary = {usage.buffer(end): index for index, end in reversed(list(enumerate(ends))) if end}
+    no_temporaries = boundary.keys() | usage.overwritten
+    return Facts(
+        work=work(usage.multiplications, sum(usage.made.values())),
+        heavy=usage.multiplications > 0,
+        inner=usage.kept(besides=boundary) + (0 if xla else usage.early),
+        largest=max((size for buffer, size in usage.made.items() if buffer not in no_temporaries), default=0),
+        scratch=usage.scratch,
+        needs=tuple(boundary[buffer] for buffer in usage.saved if buffer in boundary),
+        hazard="runs a loop that changes state" if any(op.is_kept_loop for op in ops) else None,
+    )
+
+
+def _examine(node: Node, values: Values, xla: bool) -> Facts:
+    """Trace one node, and add its outputs to `values`."""
+    if isinstance(node.operation, Composite):
+        shape = costs.nominal(values[node.inputs[0]].shape)
+        output_shape = node.operation.compute_output_shape(shape)
+        values[node.outputs[0]] = tracing.placeholder(output_shape, node.operation.compute_dtype)
+        return of_composite(node.operation, shape)
+    ops: list[tracing.Op] = []
+    try:
+        with tracing.watch(ops.append):
+            values.update(node.run(values))
+    except Exception:  # it runs only eagerly, or not at the nominal size, which makes its cost unknown and no more
+        return Facts(needs=tuple(range(len(node.inputs))))
+    ends = [values.get(t) for t in (*node.inputs, *node.outputs)]
+    return of_operations(ops, [tracing.Symbol.of(x) if tracing.is_dense(x) else None for x in ends], xla)
+
+
+def _beside(graph: Graph, facts: Sequence[Facts], workload: Workload) -> list[float]:
+    """The weight gradients of this node and the later ones, its scratch space and, for the last node, the loss."""
+    # XLA brings its own kernels, and cuDNN takes only the scratch space that happens to be free.
+    has_scratch = not (workload.xla or allocator.on_gpu())
+    beside: list[float] = []
+    gradients, counted = 0.0, set()
+    for node, own in zip(reversed(graph.nodes), reversed(facts), strict=True):
+        for weight in node.weights:
+            gradients += 0 if id(weight) in counted else costs.bytes_of(weight)
+            counted.add(id(weight))
+        beside.append(gradients + max(own.scratch * has_scratch, 0 if beside else workload.loss_bytes))
+    return beside[::-1]
+
+
+def _kind(node: Node, values: Values) -> tuple[Any, ...] | None:
+    """Equal for calls that are sure to emit the same operations; None if that cannot be told."""
+    layer, inputs = node.operation, [values[t] for t in node.inputs]
+    if not isinstance(layer, keras.Layer) or isinstance(layer, Composite) or keras_private.children(layer):
+        return None
+    if is_foreign(layer) or node.call.arguments.kwargs.keys() - {"mask"} or len(set(node.inputs)) < len(inputs):
+        return None
+    if not all(map(tracing.is_dense, inputs)) or any(keras_private.get_keras_mask(x) is not None for x in inputs):
+        return None
+    try:
+        config = {key: value for key, value in layer.get_config().items() if key != "name"}
+    except (NotImplementedError, TypeError, ValueError):
+        return None
+    training = keras_private.CallState.current().arguments.get("training")
+    return type(layer), repr(config), training, tuple((str(x.shape), x.dtype) for x in inputs)
+
+
+def _like(tensor: Any) -> Any:
+    return tracing.placeholder(tensor.shape, tensor.dtype)

@@ -1,0 +1,78 @@
+"""A plan, for people to read."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from zoo.recompute.engine.plan import Keep, Replay, Segment, Unit
+from zoo.recompute.planning.estimate import Estimator
+from zoo.recompute.step_spec.workload import Room
+from zoo.units import format_bytes
+
+ACTIONS = {False: "keep", "speed": "recompute the cheap operations", True: "recompute", "memory": "recompute, nested"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    layers: str
+    action: str
+    plain_bytes: float | None = None  # what the segment would hold between the two passes if nothing were recomputed
+    held_bytes: float | None = None
+    depth: int = 0  # inside this many replays
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """What a checkpointed model does with each of its parts. Print it."""
+
+    rows: tuple[Row, ...]
+    batch_size: int | None = None  # for which the bytes are estimated
+    extra_passes: float | None = None  # the repeated work, in forward passes
+    peak_bytes: int | None = None  # of the whole training step, under a Budget
+
+    def __repr__(self) -> str:
+        cells = [("layers", "plain", "held", "action")]
+        for row in self.rows:
+            sizes = ["" if size is None else format_bytes(size) for size in (row.plain_bytes, row.held_bytes)]
+            cells.append(("  " * row.depth + row.layers, sizes[0], sizes[1], row.action))
+        width = max(len(row[0]) for row in cells)
+        lines = [f"{layers:<{width}}  {plain:>10}  {held:>10}  {action}" for layers, plain, held, action in cells]
+        if self.extra_passes is not None:
+            peak = f", with a peak of {format_bytes(self.peak_bytes)} for the whole step" if self.peak_bytes else ""
+            lines.append(f"Estimated at batch {self.batch_size}: {self.extra_passes:.2f} extra forward passes{peak}.")
+        return "\n".join(lines)
+
+
+def of(passes: Sequence[Estimator], plans: Sequence[Sequence[Segment]], batch_size: int, room: Room | None) -> Plan:
+    """For the plans of the passes of one step."""
+    pairs = list(zip(passes, plans, strict=True))
+    costs = [estimator.cost(segments) for estimator, segments in pairs]
+    forward = sum(estimator.work(0, len(estimator.facts)) for estimator in passes)
+    return Plan(
+        tuple(row for estimator, segments in pairs for row in rows(estimator, segments)),
+        batch_size=room.budget.batch_size if room else batch_size,
+        extra_passes=sum(cost.extra for cost in costs) / (forward or 1),
+        peak_bytes=room.peak(max((cost.working for cost in costs), default=0)) if room else None,
+    )
+
+
+def rows(estimator: Estimator, segments: Sequence[Segment], depth: int = 0) -> Iterator[Row]:
+    for segment in segments:
+        nodes = estimator.graph.nodes[segment.start : segment.stop]
+        layers = " to ".join(dict.fromkeys([nodes[0].name, nodes[-1].name]))
+        sizes = [estimator.cost([way]).held for way in (Keep(segment.start, segment.stop), segment)]
+        nested = isinstance(segment, Replay) and not all(isinstance(inner, Keep) for inner in segment.inside)
+        yield Row(layers, _action(estimator, segment, nested), sizes[0], sizes[1], depth)
+        if isinstance(segment, Replay) and nested:
+            yield from rows(estimator, segment.inside, depth + 1)
+
+
+def _action(estimator: Estimator, segment: Segment, nested: bool) -> str:
+    facts = estimator.facts[segment.start : segment.stop]
+    if isinstance(segment, Replay):
+        cheap = not any(own.heavy for own in facts[:-1]) and (not facts[-1].heavy or estimator.pruned(segment.stop))
+        return ACTIONS["memory" if nested else "speed" if cheap else True]
+    if isinstance(segment, Unit):
+        own = "recompute, a few rows at a time" if segment.policy == "memory" else ACTIONS[segment.policy]
+        return estimator.graph.nodes[segment.start].operation.action or own
+    hazard = next((own.hazard for own in facts if own.hazard), None)
+    return f"keep: it {hazard}" if hazard else ACTIONS[False]

@@ -1,0 +1,57 @@
+"""`zoo.Budget`: a policy that says how much memory there is."""
+
+import dataclasses
+import math
+from typing import Any
+
+from zoo.recompute.step_spec.spec import StepSpec
+from zoo.units import check_count, format_bytes, parse_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """What a budget has learnt of the training step around a model. It is saved with the model."""
+
+    inputs: Any  # KerasTensors of known shape, nested as the model takes them
+    optimizer_copies: float  # bytes of optimizer state for each byte of trainable weights
+    target_bytes: float
+    loss_bytes: float  # what the loss and its gradient need for a moment
+    xla: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget(StepSpec):
+    """The fastest plan whose training step fits in `memory`, found from shapes alone.
+
+    It counts weights, gradients, optimizer state, the batch, activations and kernels' scratch space. The optimizer,
+    loss and XLA setting are the model's compiled ones unless given. With no optimizer at all, it leaves room for Adam.
+    Where the model leaves sizes open, give `input_shape` (of one example) or `sample` (a batch of any length).
+
+    >>> Budget("6GiB", batch_size=32).memory
+    6442450944
+    """
+
+    memory: Any
+    batch_size: int = 32
+    _: dataclasses.KW_ONLY
+    workload: Workload | None = dataclasses.field(default=None, compare=False)  # filled in by `checkpoint`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "memory", parse_bytes(self.memory))
+        object.__setattr__(self, "batch_size", check_count("batch_size", self.batch_size))
+
+    def __repr__(self) -> str:
+        return f'Budget("{format_bytes(self.memory).replace(",", "")}", batch_size={self.batch_size})'
+
+
+class BudgetError(ValueError):
+    """No plan fits. `smallest` is the least memory, in bytes, for which one does."""
+
+    def __init__(self, budget: Budget, smallest: float, fixed: float) -> None:
+        mebibytes = math.ceil(smallest / 2**20)  # rounded up, so that the figure in the message works as it stands
+        self.smallest = mebibytes * 2**20
+        super().__init__(
+            f"No plan fits a step at batch {budget.batch_size} in {format_bytes(budget.memory)}. The smallest budget "
+            f"that works is {mebibytes}MiB, of which {format_bytes(fixed)} holds the weights, the optimizer's state "
+            "and the batch. Allow that much, or use a smaller batch."
+        )

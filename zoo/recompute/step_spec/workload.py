@@ -1,0 +1,101 @@
+"""The memory of a training step besides the model's activations, which is what a budget leaves for those."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from zoo.backend import costs, keras_private, state, tracing
+from zoo.recompute.engine.multi_pass import InTurns
+from zoo.recompute.step_spec import samples
+from zoo.recompute.step_spec.budget import Budget, BudgetError, Workload
+
+# A budget must be this much above the predicted peak. Identical runs of a graph differ by about 6%.
+MARGIN = 1.1
+_UPDATE_COPIES = 3  # of a weight, while an optimizer with state updates it; one without makes a single copy
+
+
+def resolved(budget: Budget, model: keras.Model) -> Budget:
+    """The budget with its workload, and without the objects from which that was read."""
+    if budget.workload is not None:
+        return budget
+    inputs = keras.tree.map_structure(
+        lambda x: keras.KerasTensor(
+            (budget.batch_size, *x.shape[1:]), "string" if x.dtype.kind in "OSU" else x.dtype.name
+        ),
+        samples.inputs_for(model, 1, budget.input_shape, budget.sample),
+    )
+    loss, outputs = None, []
+    if keras_private.has_call(model):  # otherwise the trace of its train_step has the loss in it
+        loss = None if isinstance(model, InTurns) else state.compiled_loss(model, budget.loss)
+        with state.keeping_losses(model):
+            outputs = keras_private.symbolic_result(model, (inputs,), {})
+    optimizer = keras.optimizers.get(budget.optimizer or getattr(model, "optimizer", None) or "adam")
+    xla = bool(model.jit_compile if budget.xla is None else budget.xla)
+    copies = _copies(optimizer) + (budget.accumulate > 1)
+    workload = Workload(inputs, copies, *_around_loss(loss, outputs, budget.batch_size), xla)
+    return Budget(budget.memory, budget.batch_size, workload=workload)
+
+
+@dataclasses.dataclass(frozen=True)
+class Room:
+    """Converts between the peak of a backward pass and that of the whole step."""
+
+    budget: Budget
+    workload: Workload
+    fixed: float  # weights, optimizer state and the batch
+    update: float  # all gradients, and the optimizer's temporaries
+
+    @classmethod
+    def of(cls, budget: Budget, model: keras.Model) -> "Room":
+        workload = budget.workload
+        assert workload is not None
+        trainable = [_bytes([weight]) for weight in model.trainable_weights]
+        batch = _bytes(keras.tree.flatten(workload.inputs)) + workload.target_bytes
+        fixed = _bytes(model.variables) + workload.optimizer_copies * sum(trainable) + batch
+        copies = _UPDATE_COPIES if workload.optimizer_copies else 1
+        return cls(budget, workload, fixed, sum(trainable) + copies * max(trainable, default=0))
+
+    def peak(self, working: float) -> int:
+        return math.ceil(self.fixed + max(working, self.update))
+
+    def fits(self, working: float) -> bool:
+        return self.peak(working) * MARGIN <= self.budget.memory
+
+    def refusal(self, least_working: float) -> BudgetError:
+        return BudgetError(self.budget, self.peak(least_working) * MARGIN, self.fixed)
+
+
+def _copies(optimizer: keras.Optimizer) -> float:
+    probe, weight = state.similar_optimizer(optimizer), keras.Variable(keras.ops.zeros((64, 64)), name="kernel")
+    probe.build([weight])
+    return _bytes(variable for variable in probe.variables if variable.shape) / _bytes([weight])
+
+
+def _around_loss(loss: Any, outputs: Any, batch_size: int) -> tuple[float, float]:
+    """The bytes of the targets, and those that the loss keeps or makes for its gradient."""
+    size = _bytes(keras.tree.flatten(outputs))
+    if loss is None:  # as for a mean squared error
+        return size, 2 * size
+    try:
+        examples = samples.targets_for(outputs, loss, 1)
+        targets = keras.tree.map_structure(
+            lambda y: keras.KerasTensor((batch_size, *y.shape[1:]), y.dtype.name), examples
+        )
+        ops: list[tracing.Op] = []
+        with tracing.scratch_graph(), tracing.watch(ops.append):
+            parts = state.parts_of_loss(loss, outputs)
+            pairs = zip(keras.tree.flatten_with_path(outputs), keras.tree.flatten(targets), strict=True)
+            for (path, output), target in pairs:
+                if tuple(path) in parts:
+                    parts[tuple(path)](*(tracing.placeholder(y.shape, y.dtype) for y in (target, output)))
+    except ValueError:  # its targets are of a kind that cannot be made up
+        return size, 2 * size
+    usage = costs.usage(ops)
+    return _bytes(keras.tree.flatten(targets)), usage.kept() + max(usage.made.values(), default=0)
+
+
+def _bytes(tensors: Iterable[Any]) -> float:
+    return sum(costs.bytes_of(tensor) for tensor in tensors if tensor is not None)
