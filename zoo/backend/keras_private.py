@@ -18,7 +18,7 @@ from keras.src.random.seed_generator import global_seed_generator
 from keras.src.saving import object_registration
 from keras.src.utils import tracking
 
-from zoo.backend.tf.compatibility import require_keras
+from zoo.backend.compatibility import require_keras
 
 __all__ = [
     "Functional",

@@ -7,8 +7,7 @@ from keras import layers
 
 import zoo
 from tests.networks import chain, normal, outputs_and_gradients
-from zoo.backend import autodiff, order, segments, state
-from zoo.backend.tf import compatibility
+from zoo.backend import autodiff, compatibility, order, segments, state
 from zoo.backend.tf.replay import eager, forward_graph, outside
 
 CHECKS = (

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.ops import custom_gradient
 
-from zoo.backend.tf import compatibility
+from zoo.backend import compatibility
 
 Tensor = Any
 Gradients = list[Tensor | None]

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.ops import control_flow_util_v2
 
-from zoo.backend.tf import compatibility
+from zoo.backend import compatibility
 from zoo.backend.tf.autodiff import Tensor, is_differentiable, is_tracing, pass_gradient, unrecorded
 
 _DEVICES = ["CPU", "GPU"]

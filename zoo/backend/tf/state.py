@@ -13,7 +13,7 @@ from keras.src.random.seed_generator import global_seed_generator
 from keras.src.trainers.compile_utils import CompileLoss
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from zoo.backend.tf import compatibility
+from zoo.backend import compatibility
 
 
 class Snapshot:

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from zoo.backend import replay_count
-from zoo.backend.tf import compatibility, replicas
+from zoo.backend import compatibility, replay_count
+from zoo.backend.tf import replicas
 from zoo.backend.tf.autodiff import Tensor, is_tracing, vjp
 from zoo.backend.tf.replay import eager, outside, rewriting
 from zoo.backend.tf.replay.forward_graph import ForwardGraph, Segment
