@@ -16,7 +16,7 @@ from training.errors import UserError, explained
 from training.flags import Precision, flag
 from training.output import console
 from training.run import Run
-from zoo.backend import keras_private
+from zoo.blocks import sublayers
 
 
 def create_model(
@@ -111,7 +111,7 @@ def _loaded(path: Path, precision: Precision | None, compiled: bool) -> keras.Mo
     if not isinstance(model, keras.Model):
         raise UserError(f"{path} holds a {type(model).__name__}, not a model.")
     if precision is not None:
-        for layer in keras_private.sublayers(model):
+        for layer in sublayers(model):
             if not isinstance(layer, keras.layers.InputLayer) and layer.variable_dtype == "float32":
                 layer.dtype_policy = _policy(precision)
     return model

@@ -15,7 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from zoo.backend import functions, keras_private, order, replicas
+from zoo.backend import keras_private, keras_training, keras_views, order, programs, replicas
 
 COMPRESSIONS = (None, "float16")
 
@@ -30,7 +30,7 @@ class _Distributed:
 
     _compression: str | None
 
-    @functions.unconverted
+    @programs.unconverted
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         if replicas.horovod() and order.in_xla():
             raise ValueError("Horovod's allreduce cannot be compiled by XLA. Compile the model with jit_compile=False.")
@@ -63,7 +63,7 @@ def DistributedOptimizer(optimizer: Any, compression: str | None = None) -> kera
         is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         if keras.config.dtype_policy().name == "mixed_float16" and not (is_scaled or optimizer.built):
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-        keras_private.skip_own_allreduce(getattr(optimizer, "inner_optimizer", optimizer))
+        keras_training.skip_own_allreduce(getattr(optimizer, "inner_optimizer", optimizer))
         optimizer.__class__ = _distributed(optimizer.__class__)
     vars(optimizer)["_compression"] = compression
     return optimizer
@@ -76,7 +76,7 @@ def is_distributed(optimizer: Any) -> bool:
 @functools.cache
 def _distributed(base: type) -> type:
     cls = type(base.__name__, (_Distributed, base), {"__module__": base.__module__, "plain_class": base})
-    return keras_private.saved_as(base, cls)
+    return keras_views.saved_as(base, cls)
 
 
 def _is_inside_loss_scaling(optimizer: Any) -> bool:
@@ -133,5 +133,5 @@ def synchronize_norms(model: keras.Model) -> keras.Model:
     True
     """
     for layer in keras_private.batch_norms(model):
-        keras_private.synchronize(layer, replicas.joined_moments)
+        keras_training.synchronize(layer, replicas.joined_moments)
     return model

@@ -6,8 +6,7 @@ import keras
 from keras import ops
 
 from zoo import distribute
-from zoo.backend import autodiff, functions, keras_private, replicas, tensors
-from zoo.backend.tf.autodiff import Gradients, Tensor
+from zoo.backend import Gradients, Tensor, autodiff, keras_private, programs, replicas, tensors
 from zoo.recompute.engine.multi_pass import InTurns
 from zoo.recompute.step_spec.spec import StepSpec
 
@@ -43,7 +42,7 @@ class TrainingStep:
             if isinstance(model, InTurns):
                 gradients, results = model.gradients(self._preprocess(x), self._scale, bool(spec.xla), self._use_host)
                 return gradients, self._metrics(y, results)
-            return functions.compiled(self._in_one_pass, bool(spec.xla) and self._distributed)(x, y)
+            return programs.compiled(self._in_one_pass, bool(spec.xla) and self._distributed)(x, y)
 
     def on_batch(self, x: Any, y: Any = None) -> dict[str, Tensor]:
         """Apply the batch's gradients, or add them to the totals. Returns its metrics."""

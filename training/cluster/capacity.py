@@ -9,7 +9,7 @@ import keras
 from training.cluster import Cluster
 from training.errors import UserError, explained
 from training.output import console
-from zoo.memory import OUT_OF_MEMORY, StepSpec, bytes_of, find_max_batch, gpu_capacity, largest, machine, on_gpu
+from zoo.memory import OUT_OF_MEMORY, StepSpec, allocator, bytes_of, find_max_batch, largest, machine
 from zoo.units import format_bytes
 
 FREE_THE_DEVICE = "Stop other work on the device, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
@@ -17,8 +17,8 @@ FREE_THE_DEVICE = "Stop other work on the device, or set CUDA_VISIBLE_DEVICES=-1
 
 def available(cluster: Cluster) -> int:
     """For one replica: its GPU, or its part of the host's memory, or the cap on its allocator."""
-    if on_gpu():
-        return gpu_capacity()
+    if allocator.on_gpu():
+        return allocator.gpu_capacity()
     return _cpu_cap(cluster) or machine.free_host_memory() // cluster.replicas_sharing_memory
 
 

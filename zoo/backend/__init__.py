@@ -12,7 +12,6 @@ from zoo.backend.tf import (
     allocator,
     autodiff,
     costs,
-    functions,
     order,
     programs,
     replicas,
@@ -23,5 +22,8 @@ from zoo.backend.tf import (
     windows,
 )
 from zoo.backend.tf.autodiff import Gradients, Tensor
+from zoo.backend.tf.costs import bytes_of
 from zoo.backend.tf.kernels import channels, convolution, normalising, pooling, sequences
+from zoo.backend.tf.programs import OUT_OF_MEMORY
 from zoo.backend.tf.replay import segments
+from zoo.backend.tf.windows import Size

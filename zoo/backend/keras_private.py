@@ -1,10 +1,10 @@
-"""The engine's only contact with Keras's private names."""
+"""The private parts of Keras's layers: the state of a call, the layer tree, and the graph of a model."""
 
 import contextlib
-import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+import random
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -15,18 +15,10 @@ from keras.src.backend.common.variables import initialize_all_variables
 from keras.src.layers.layer import CallContext
 from keras.src.models.functional import Functional
 from keras.src.random.seed_generator import global_seed_generator
-from keras.src.saving import object_registration
-from keras.src.utils import tracking
 
 from zoo.backend.compatibility import require_keras
 
-__all__ = [
-    "Functional",
-    "get_keras_mask",
-    "global_seed_generator",
-    "in_symbolic_scope",
-    "set_keras_mask",
-]
+__all__ = ["Functional", "get_keras_mask", "in_symbolic_scope"]
 
 _CALL, _AUTOCAST, _STATELESS = "current_call_ctx", "autocast_scope", "stateless_scope"
 
@@ -162,116 +154,8 @@ def nodes_in_order(model: Any) -> list[Any]:
     return [node for node in nodes if node.operation and not node.is_input]
 
 
-def twin(layer: Any, cls: type | None = None, replace: Callable[[Any], Any] = lambda value: value) -> Any:
-    """Another object for the same layer, optionally of a subclass: same sublayers, weights, losses and settings.
-
-    Its attributes can be set, and it can be called and compiled, without a trace on the original. Each of its
-    attributes starts as `replace` of the original's.
-    """
-    other: Any = object.__new__(cls or type(layer))
-    state = vars(other)
-    state.update({k: replace(copy.copy(v) if type(v) in (list, dict, set) else v) for k, v in vars(layer).items()})
-    state.update(_losses=layer._losses, _loss_ids=layer._loss_ids, _inbound_nodes=[], _outbound_nodes=[])
-    if isinstance(layer, keras.Model):
-        state.update(train_function=None, test_function=None, predict_function=None)
-    stores = {name: (test, state[f"_{name}"]) for name, (test, _) in layer._tracker.config.items()}
-    tracker = state["_tracker"] = tracking.Tracker(stores, layer._tracker.exclusions)
-    tracker.stored_ids = copy.deepcopy(layer._tracker.stored_ids)
-    if layer._tracker.locked:
-        tracker.lock(layer._tracker._lock_violation_msg)
-    return other
-
-
-def with_graph_runner(model: Any, run: Any, cls: type | None = None) -> Any:
-    """A twin of a Functional or Sequential model whose graph is run by `run(flat_inputs)`; None restores Keras's.
-
-    Everything else about a call stays Keras's: input checks and casts, masks, and the call context.
-    """
-    require_keras("_run_through_graph")
-    other = twin(model, cls)
-    if isinstance(model, keras.Sequential):
-        vars(other)["_functional"] = with_graph_runner(model._functional, run)
-        return other
-
-    def run_through_graph(inputs: Any, **symbolic: Any) -> Any:
-        outputs = None if symbolic else run(keras.tree.flatten(inputs))
-        if outputs is None:  # shape inference, or `run` leaves the call to Keras
-            return Functional._run_through_graph(model, inputs, **symbolic)
-        return outputs
-
-    vars(other).pop("_run_through_graph", None)
-    if run is not None:
-        vars(other)["_run_through_graph"] = run_through_graph
-    return other
-
-
-def entry_of(model: Any) -> Any:
-    """A twin that does what calling `model` does before its first layer, on inputs of any size, and returns them."""
-    require_keras("_manual_input_spec")
-    entry = with_graph_runner(model, list)
-    vars(entry).update(_manual_input_spec=None, _input_spec=None)
-    return entry
-
-
-def alias(layer: keras.Layer, cls: type) -> Any:
-    """The layer as an instance of a subclass. The two share all of their attributes, now and later."""
-    other: Any = object.__new__(cls)
-    object.__setattr__(other, "__dict__", vars(layer))
-    return other
-
-
 def children(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers(include_self=False, recursive=False)
-
-
-class FrozenWithOriginal:
-    """For a twin with an origin: freezing either one freezes both, as it does the layers that they share."""
-
-    _origin: "Origin"
-
-    @property
-    def _trainable(self) -> bool:
-        return self._origin.layer._trainable
-
-    @_trainable.setter
-    def _trainable(self, value: bool) -> None:
-        self._origin.layer._trainable = value
-
-
-def copy_frozen(source: keras.Layer, target: keras.Layer) -> None:
-    """Unlike setting `trainable`, this leaves the sublayers alone."""
-    vars(target)["_trainable"] = source._trainable
-
-
-def skip_own_allreduce(optimizer: keras.Optimizer) -> None:
-    """Under tf.distribute Keras sums the gradients itself, but only after it has clipped and checked them."""
-    require_keras("_all_reduce_sum_gradients")
-    vars(optimizer)["_all_reduce_sum_gradients"] = list
-
-
-def synchronize(norm: keras.layers.BatchNormalization, joined: Callable[[Any, Any, Any], Any]) -> None:
-    """Have a batch norm use `joined(inputs, mean, variance)` in place of its own batch's moments."""
-
-    def moments(inputs: Any, mask: Any) -> Any:
-        if mask is not None:
-            raise ValueError(f"{norm.name!r} gets a mask, and cannot be synchronised.")
-        return joined(inputs, *keras.ops.moments(inputs, norm._reduction_axes))
-
-    require_keras("_moments")
-    vars(norm).update(synchronized=True, _moments=moments)
-
-
-def saved_as(registered: type, cls: type) -> type:
-    """Have Keras save instances of `cls` under the name of `registered`, which stays the class that loads them."""
-    object_registration.GLOBAL_CUSTOM_NAMES[cls] = keras.saving.get_registered_name(registered)
-    return cls
-
-
-@dataclasses.dataclass(frozen=True)
-class Origin:
-    """Holds the layer that a twin was made from, where Keras will not find it and save its weights twice."""
-
-    layer: keras.Layer
 
 
 class _AnyArguments(inspect.Signature):
@@ -308,3 +192,23 @@ def symbolic_result(layer: keras.Layer, args: Any, kwargs: Any) -> Any:
     result = layer(*keras.tree.map_structure(unlinked, args), **keras.tree.map_structure(unlinked, kwargs))
     del layer._inbound_nodes[calls:]
     return keras.tree.map_structure(unlinked, result)
+
+
+@contextlib.contextmanager
+def keeping_losses(*models: keras.Layer) -> Iterator[None]:
+    """Put back the losses that the layers added in their last call, which the next call replaces."""
+    before = [(layer, list(layer._losses)) for model in models for layer in model._flatten_layers()]
+    try:
+        yield
+    finally:
+        for layer, losses in before:
+            layer._losses[:] = losses
+
+
+def global_seed() -> keras.Variable:
+    """The state behind unseeded `keras.random` calls. Keras would make it mid-trace, and so trace twice."""
+    before = random.getstate()  # its first value is drawn from here, as are the seeds of layers yet to be made
+    try:
+        return global_seed_generator().state
+    finally:
+        random.setstate(before)

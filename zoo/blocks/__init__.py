@@ -1,5 +1,6 @@
 """The parts that the zoo's models are made of. They take (batch, height, width, channels) or (batch, length, width)."""
 
+from zoo.backend.keras_private import batch_norms, sublayers
 from zoo.blocks.attention import Attention
 from zoo.blocks.conv import conv_norm, norm_relu_conv
 from zoo.blocks.dense import DenseBlock
@@ -19,6 +20,7 @@ __all__ = [
     "ReflectionPadding",
     "TransformerBlock",
     "UpConv",
+    "batch_norms",
     "bottleneck",
     "conv_norm",
     "freeze_norms",
@@ -26,4 +28,5 @@ __all__ = [
     "norm_relu_conv",
     "padded_conv",
     "reflected",
+    "sublayers",
 ]

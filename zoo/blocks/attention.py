@@ -6,8 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import sequences
-from zoo.backend.tf.windows import sizes
+from zoo.backend import sequences, windows
 from zoo.blocks.layers import Dense, check_rate
 from zoo.recompute.engine.composite import work
 from zoo.recompute.engine.rowwise import Needs, RowWise, Stage, row_axis
@@ -68,7 +67,7 @@ class Attention(RowWise):
         origin = carry[ORIGIN][0] if ORIGIN in carry else None
         allowed = carry.pop("mask")[:, None, None, :] if "mask" in carry else None
         if self.causal:
-            rows, length = sizes(scores)[2:]
+            rows, length = windows.sizes(scores)[2:]
             earlier = ops.arange(length) <= ops.arange(rows)[:, None] + (0 if origin is None else origin)
             allowed = earlier if allowed is None else allowed & earlier
         if allowed is not None:  # finite, so that a row with nothing allowed stays finite
@@ -76,16 +75,16 @@ class Attention(RowWise):
         weights = ops.softmax(scores)
         if "seed" not in carry:
             return {**carry, KEY: ops.matmul(weights, values)}
-        survivors = self._survivors(carry.pop("seed"), sizes(scores), origin)
+        survivors = self._survivors(carry.pop("seed"), windows.sizes(scores), origin)
         return {**carry, KEY: sequences.dropped_product(weights, survivors, values) * (1 / (1 - self.dropout))}
 
     def _merge(self, carry: Tensors) -> Tensors:
-        batch, heads, rows, depth = sizes(carry[KEY])
+        batch, heads, rows, depth = windows.sizes(carry[KEY])
         joined = ops.reshape(ops.transpose(carry[KEY], (0, 2, 1, 3)), (batch, rows, heads * depth))
         return {**carry, KEY: self.merge(joined)}
 
     def _by_head(self, x: Any) -> Any:
-        batch, rows, width = sizes(x)
+        batch, rows, width = windows.sizes(x)
         return ops.transpose(ops.reshape(x, (batch, rows, self.heads, width // self.heads)), (0, 2, 1, 3))
 
     def _survivors(self, seed: Any, shape: Sequence[Any], origin: Any) -> Any:

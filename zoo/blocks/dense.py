@@ -23,7 +23,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend.tf.kernels.channels import append, rectify, rectify_part
+from zoo.backend import channels
 from zoo.blocks.conv import Norm, conv
 from zoo.blocks.layers import BatchNorm, Conv
 from zoo.recompute.engine.composite import Composite, Cost, UnitPolicy, work
@@ -72,13 +72,13 @@ class DenseLayer(keras.Layer):
             stage.conv.build(input_shape)
             input_shape = stage.conv.compute_output_shape(input_shape)
 
-    def mix(self, carry: Tensors, training: bool | None, activate: Callable[..., Any] = rectify) -> Tensors:
+    def mix(self, carry: Tensors, training: bool | None, activate: Callable[..., Any] = channels.rectify) -> Tensors:
         """As far as the first convolution."""
         norm, convolution = self.stages[0].batch_norm, self.stages[0].conv
         result = {"features": carry["features"]}
         if "newest" in carry:
             for key, new in zip(_MOMENTS, norm.moments(carry["newest"]), strict=True):
-                result[key] = append(carry[key], new) if key in carry else new
+                result[key] = channels.append(carry[key], new) if key in carry else new
         moments = (result["mean"], result["variance"]) if norm.uses_batch(training) else None
         return {**result, "mixed": convolution(activate(carry["features"], *norm.affine(moments)))}
 
@@ -88,7 +88,7 @@ class DenseLayer(keras.Layer):
         for stage in self.stages[1:]:
             x = self._dropped(stage.conv(ops.relu(stage.batch_norm(x, training=training))), training)
         shared = {"newest": x, **{key: carry[key] for key in _MOMENTS}} if "mean" in carry else {}
-        return {"features": append(carry["features"], x), **shared}
+        return {"features": channels.append(carry["features"], x), **shared}
 
     def whole(self, carry: Tensors, training: bool | None) -> Tensors:
         return self.grow(self.mix(carry, training), training)
@@ -139,7 +139,7 @@ class DenseBlock(Composite):
         carry: Tensors = {"features": x, "newest": x} if shares else {"features": x}
         if not policy:
             # Each layer's input is kept once, in the output. That is no recomputation, and spares a copy for each.
-            activate = functools.partial(rectify_part, whole=lambda: carry["features"])
+            activate = functools.partial(channels.rectify_part, whole=lambda: carry["features"])
             for layer in self.dense_layers:
                 carry = layer.grow(layer.mix(carry, training, activate), training)
             return carry["features"]

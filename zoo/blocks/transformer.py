@@ -7,8 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import sequences
-from zoo.backend.tf.windows import sizes
+from zoo.backend import sequences, windows
 from zoo.blocks.attention import Attention
 from zoo.blocks.layers import Dense, LayerNormalization, check_rate
 from zoo.recompute.engine.composite import work
@@ -103,7 +102,9 @@ class TransformerBlock(RowWise):
         context = self.attention.context(x, mask, training)
         if training and self.dropout:  # these masks grow only with the length, so they are drawn whole
             seed = self.seed_generator.next()
-            context |= {("survivors", at): sequences.survivors(seed, at, sizes(x), self.dropout) for at in (0, 1)}
+            context |= {
+                ("survivors", at): sequences.survivors(seed, at, windows.sizes(x), self.dropout) for at in (0, 1)
+            }
         return context
 
     def stages(self) -> Sequence[Stage]:
@@ -162,7 +163,7 @@ class PositionEmbedding(keras.Layer):
         self.embeddings = self.add_weight((self.max_length, input_shape[-1]), Dense.initializer(), name="embeddings")
 
     def call(self, x: Any) -> Any:
-        return x + self.embeddings[: self._checked(sizes(x)[1])]
+        return x + self.embeddings[: self._checked(windows.sizes(x)[1])]
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
         self._checked(input_shape[1] or 0)

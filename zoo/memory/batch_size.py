@@ -8,9 +8,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import allocator
-from zoo.backend.tf.costs import bytes_of
-from zoo.backend.tf.programs import OUT_OF_MEMORY
+from zoo.backend import OUT_OF_MEMORY, allocator, bytes_of
 from zoo.memory import child, machine
 from zoo.memory.machine import Machine
 from zoo.memory.search import Growth, largest, probe, trial_cap

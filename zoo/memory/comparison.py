@@ -8,9 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from zoo.backend.tf.costs import bytes_of
-from zoo.backend.tf.programs import OUT_OF_MEMORY
-from zoo.backend.tf.tensors import dense
+from zoo.backend import OUT_OF_MEMORY, bytes_of, tensors
 from zoo.memory.difference import PRECISIONS, Arrays, difference
 from zoo.memory.search import MARGIN, probe
 from zoo.memory.step import TracedStep
@@ -67,7 +65,7 @@ class Comparison:
     def _gradients(self, step: TracedStep) -> Arrays:
         with step.preserved():
             gradients = step.run(step.batch(self._batch_size))
-        return {str(i): None if g is None else np.asarray(dense(g).numpy()) for i, g in enumerate(gradients)}
+        return {str(i): None if g is None else np.asarray(tensors.dense(g).numpy()) for i, g in enumerate(gradients)}
 
     def _largest(self, step: TracedStep, memory: int | None, known: dict[int, int]) -> int | None:
         if memory is None:

@@ -5,8 +5,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import allocator
-from zoo.backend.tf.programs import OUT_OF_MEMORY
+from zoo.backend import OUT_OF_MEMORY, allocator
 from zoo.memory.child import measure_in_child
 from zoo.memory.machine import Machine
 from zoo.memory.trace import trace_step

@@ -12,7 +12,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 
-from zoo.backend.tf.programs import OUT_OF_MEMORY
+from zoo.backend import OUT_OF_MEMORY
 
 MARGIN = 0.06  # of the memory is left free: identical runs differ by about this much
 

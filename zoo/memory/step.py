@@ -11,10 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.backend import allocator, programs, tensors
-from zoo.backend.tf.autodiff import Tensor
-from zoo.backend.tf.costs import bytes_of
-from zoo.backend.tf.state import Snapshot
+from zoo.backend import Tensor, allocator, bytes_of, programs, state, tensors
 from zoo.memory import machine
 from zoo.units import check_count
 
@@ -55,9 +52,9 @@ class TracedStep:
         self._first_seconds.setdefault(len(batch[0]), time.perf_counter() - start)
         return result
 
-    def preserved(self) -> Snapshot:
+    def preserved(self) -> state.Snapshot:
         """A context after which weights, statistics and seeds are as they were."""
-        return Snapshot(self.variables)
+        return state.Snapshot(self.variables)
 
     def measure(
         self, batch_size: int | None = None, steps: int = 3, timed: bool = True, cold: bool = False

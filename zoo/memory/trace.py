@@ -6,10 +6,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import keras_private, programs, state
-from zoo.backend.tf.autodiff import Tensor
-from zoo.backend.tf.costs import bytes_of
-from zoo.backend.tf.tensors import dtype_of
+from zoo.backend import Tensor, bytes_of, keras_private, keras_training, programs, tensors
 from zoo.memory.step import TracedStep
 from zoo.recompute.engine.multi_pass import InTurns
 from zoo.recompute.step_spec import samples
@@ -51,17 +48,19 @@ def trace_step(
     in_turns = isinstance(model, InTurns)
     own_step = update and not in_turns and spec.optimizer is None and spec.loss is None and _has_own_step(model)
     xla = bool(model.jit_compile if spec.xla is None else spec.xla)
-    loss = None if in_turns else state.compiled_loss(model, spec.loss)
-    state.global_seed()
+    loss = None if in_turns else keras_training.compiled_loss(model, spec.loss)
+    keras_private.global_seed()
 
     def symbol(rows: Any) -> keras.KerasTensor:
         opened = [batch_size, None] if any_length else [batch_size]
-        return keras.KerasTensor([*opened[: rows.ndim], *rows.shape[len(opened) :]], dtype_of(rows))
+        return keras.KerasTensor([*opened[: rows.ndim], *rows.shape[len(opened) :]], tensors.dtype_of(rows))
 
-    with state.keeping_losses(model):
+    with keras_private.keeping_losses(model):
         y = None if spec.targets is None else samples.as_arrays(spec.targets, "targets")
         if loss is not None or not (model.built or own_step):
-            symbols = keras.tree.map_structure(lambda a: keras.KerasTensor((batch_size, *a.shape[1:]), dtype_of(a)), x)
+            symbols = keras.tree.map_structure(
+                lambda a: keras.KerasTensor((batch_size, *a.shape[1:]), tensors.dtype_of(a)), x
+            )
             outputs = keras_private.symbolic_result(model, (symbols,), {})
             if loss is not None and y is None:
                 y = samples.targets_for(outputs, loss, rows)
@@ -109,7 +108,7 @@ def _optimizer_for(model: keras.Model, given: Any) -> keras.Optimizer | None:
     scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     if given is not None and model.dtype_policy.name == "mixed_float16" and not scaled:  # as `compile` would
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-    return state.similar_optimizer(optimizer)
+    return keras_training.similar_optimizer(optimizer)
 
 
 def _has_own_step(model: keras.Model) -> bool:

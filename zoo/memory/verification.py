@@ -7,11 +7,18 @@ from typing import Any, Literal, get_args
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from zoo.backend import autodiff, keras_private, replay_count, state, structure
-from zoo.backend.tf.autodiff import Tensor
-from zoo.backend.tf.tensors import arbitrary_loss
+from zoo.backend import (
+    Tensor,
+    autodiff,
+    keras_private,
+    keras_training,
+    programs,
+    replay_count,
+    state,
+    structure,
+    tensors,
+)
 from zoo.memory.difference import PRECISIONS, Arrays, Difference, Precision, difference
 from zoo.recompute.engine import sweep
 from zoo.recompute.planning import dry_run
@@ -91,13 +98,13 @@ def verify(
     x = keras.tree.map_structure(_as_tensor, x)
     precision = _precision(model)
 
-    with state.keeping_losses(*models), state.Snapshot() as snapshot:
+    with keras_private.keeping_losses(*models), state.Snapshot() as snapshot:
         for each in models:
             if not each.built and not _has_only_a_step(each):
                 keras_private.symbolic_result(each, (x,), {})
         own = _named(model.variables)
         theirs = own if reference is None else _paired(own, model, reference)
-        for variable in [*own.values(), *theirs.values(), state.global_seed()]:
+        for variable in [*own.values(), *theirs.values(), keras_private.global_seed()]:
             snapshot.add(keras_private.stored_value(variable))
         values = {name: variable.numpy() for name, variable in own.items()}
 
@@ -145,17 +152,18 @@ class _Pass:
         def compute(*inputs: Tensor) -> dict[str, dict[str, Tensor | None]]:
             x = structure.join(skeleton, inputs)
             watched = {name: each for name, each in _by_path("input", x).items() if autodiff.is_differentiable(each)}
-            with tf.GradientTape() as tape:
-                tape.watch(watched)
-                outputs = model(x, training=training)
-                losses = model.losses
-                total = arbitrary_loss(outputs, losses)
+
+            def forward() -> tuple[Tensor, dict[str, Any]]:
+                outputs, losses = model(x, training=training), model.losses
+                results = {"outputs": _by_path("output", outputs), "losses": _by_path("loss", losses)}
+                return tensors.arbitrary_loss(outputs, losses), results
+
             sources = {"weight_gradients": weights, "input_gradients": watched}
-            gradients = tape.gradient(total, sources) if weights or watched else sources
-            return {**gradients, "outputs": _by_path("output", outputs), "losses": _by_path("loss", losses)}
+            gradients, results = autodiff.gradients_of(forward, keras.tree.flatten(sources))
+            return {**keras.tree.pack_sequence_as(sources, gradients), **results}
 
         def take_step(*inputs: Tensor) -> dict[str, dict[str, Tensor | None]]:
-            with state.intercepting_updates(model) as updates:
+            with keras_training.intercepting_updates(model) as updates:
                 logs = model.train_step(structure.join(skeleton, inputs))
             names = {id(variable): name for name, variable in variables.items()}
             gradients = {f"{names.get(id(w), w.name)} (update {i})": g for i, (g, w) in enumerate(updates)}
@@ -165,8 +173,7 @@ class _Pass:
         self._compute = take_step if _has_only_a_step(model) else compute
         if mode != "eager":
             with snapshot.adding_all_used(), dry_run.python_undone([model]):
-                traced = tf.function(self._compute, jit_compile=mode == "xla")
-                self._compute = traced.get_concrete_function(*self._inputs)
+                self._compute = programs.trace(self._compute, self._inputs, xla=mode == "xla")
 
     def run(self, values: dict[str, np.ndarray]) -> Results:
         self._snapshot.restore()
@@ -250,7 +257,7 @@ def _nudged(values: dict[str, np.ndarray], precision: Precision, seed: int) -> d
     def nudged(value: np.ndarray) -> np.ndarray:
         return (value * (1 + precision.nudge * random.uniform(-1, 1, value.shape))).astype(value.dtype)
 
-    return {name: nudged(value) if tf.as_dtype(value.dtype).is_floating else value for name, value in values.items()}
+    return {name: nudged(value) if "float" in value.dtype.name else value for name, value in values.items()}
 
 
 def _by_path(kind: str, nested: Any) -> dict[str, Tensor]:
@@ -263,8 +270,8 @@ def _by_path(kind: str, nested: Any) -> dict[str, Tensor]:
 
 
 def _as_tensor(x: Any) -> Any:
-    return tf.convert_to_tensor(x) if isinstance(x, np.ndarray) else x
+    return tensors.dense(x) if isinstance(x, np.ndarray) else x
 
 
 def _as_array(x: Tensor | None) -> np.ndarray | None:
-    return None if x is None else np.asarray(tf.convert_to_tensor(x).numpy())
+    return None if x is None else np.asarray(tensors.dense(x).numpy())

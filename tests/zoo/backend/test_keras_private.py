@@ -4,7 +4,7 @@ import keras
 import tensorflow as tf
 from keras import layers, ops
 
-from zoo.backend import keras_private, order, tracing
+from zoo.backend import keras_private, keras_training, keras_views, order, tracing
 
 
 def test_the_call_context_is_read_and_restored():
@@ -33,14 +33,14 @@ def test_the_stateless_scope_is_found():
 def test_a_models_graph_and_its_runner():
     model = keras.Sequential([keras.Input((2,)), layers.Dense(2), layers.ReLU()])
     assert [node.operation for node in keras_private.nodes_in_order(keras_private.functional_of(model))] == model.layers
-    assert keras_private.with_graph_runner(model, lambda inputs: inputs[0] + 6)(ops.ones((1, 2))).numpy().tolist() == [
+    assert keras_views.with_graph_runner(model, lambda inputs: inputs[0] + 6)(ops.ones((1, 2))).numpy().tolist() == [
         [7, 7]
     ]
 
 
 def test_a_twin_tracks_its_own_attributes():
     layer = layers.Dense(2)
-    twin = keras_private.twin(layer)
+    twin = keras_views.twin(layer)
     twin.extra = layers.ReLU()
     assert (keras_private.children(twin), keras_private.children(layer)) == ([twin.extra], [])
 
@@ -81,7 +81,7 @@ def test_keras_sums_the_gradients_of_replicas_where_we_can_stop_it():
             return pairs
 
     ordinary, skipping, weight = Spy(0.5), Spy(0.5), keras.Variable(2.0)
-    keras_private.skip_own_allreduce(skipping)
+    keras_training.skip_own_allreduce(skipping)
     for optimizer in (ordinary, skipping):
         optimizer.apply([tf.constant(1.0)], [weight])
     assert (summed, weight.numpy()) == ([ordinary], 1)
@@ -89,6 +89,6 @@ def test_keras_sums_the_gradients_of_replicas_where_we_can_stop_it():
 
 def test_batch_norm_takes_the_joined_moments():
     norm = layers.BatchNormalization(momentum=0)
-    keras_private.synchronize(norm, lambda _, mean, variance: (mean + 1, variance))
+    keras_training.synchronize(norm, lambda _, mean, variance: (mean + 1, variance))
     norm(ops.ones((2, 3)), training=True)
     assert norm.moving_mean.numpy().tolist() == [2, 2, 2]

@@ -9,7 +9,7 @@ from keras import layers
 
 import zoo
 from tests.networks import mlp
-from zoo.backend import state
+from zoo.backend import keras_private
 
 X = np.random.default_rng(0).normal(size=(16, 8)).astype("float32")
 
@@ -185,7 +185,7 @@ def test_leaves_everything_as_it_was(mode):
     model(2 * X, training=True)
 
     def everything():
-        variables = [*model.variables, untracked.state, counter, state.global_seed(), *model.losses]
+        variables = [*model.variables, untracked.state, counter, keras_private.global_seed(), *model.losses]
         return [each.numpy().tolist() for each in variables], random.getstate()
 
     before = everything()

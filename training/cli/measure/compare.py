@@ -13,8 +13,7 @@ from training.errors import UserError, explained
 from training.flags import POLICIES
 from training.output import console, print_json
 from training.recipes.common import runtime
-from zoo.memory import Comparison, Row, StepSpec, machine, set_cap
-from zoo.recompute.step_spec import samples
+from zoo.memory import Comparison, Row, StepSpec, allocator, inputs_for, machine
 from zoo.units import format_bytes, parse_bytes
 
 _BUDGETS = 4  # that --plot tries, between the lowest peak and the highest
@@ -22,7 +21,7 @@ _BUDGETS = 4  # that --plot tries, between the lowest peak and the highest
 
 def run(flags: Compare) -> None:
     # With a cap, a step that is too large raises an error. Without one, the system kills the process.
-    set_cap(machine.free_host_memory())
+    allocator.set_cap(machine.free_host_memory())
     if flags.plot is not None:
         chart.check_path(flags.plot)
     xla = runtime.uses_xla(flags.xla)
@@ -40,7 +39,7 @@ def run(flags: Compare) -> None:
 
     setting: dict[str, Any] = {
         "model": flags.model,
-        "input_shapes": [x.shape[1:] for x in keras.tree.flatten(samples.inputs_for(model, 1, shape))],
+        "input_shapes": [x.shape[1:] for x in keras.tree.flatten(inputs_for(model, 1, shape))],
         "batch_size": flags.batch_size,
         "precision": model.compute_dtype,
         "xla": xla,

@@ -7,8 +7,8 @@ import keras
 from training import models
 from training.cli.commands import OnModel
 from training.errors import UserError
+from zoo.memory import declared_inputs, inputs_for
 from zoo.models.bert import Config
-from zoo.recompute.step_spec import samples
 
 _LENGTH = 128
 
@@ -32,9 +32,9 @@ def model_and_shape(flags: OnModel, **options: Any) -> tuple[keras.Model, tuple[
     keras.utils.set_random_seed(0)
     model = models.create_model(flags.model, flags.precision, **options)
     try:
-        samples.inputs_for(model, 1, shape)
+        inputs_for(model, 1, shape)
     except ValueError as error:
-        raise UserError(_unfit(flags, samples.declared_inputs(model))) from error
+        raise UserError(_unfit(flags, declared_inputs(model))) from error
     return model, shape
 
 

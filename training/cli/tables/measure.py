@@ -14,9 +14,18 @@ from training.cli.tables.cases import STREAMED, TILE, Case, Subject
 from training.cli.tables.cells import PREDICTED, RAN, Cell
 from training.flags import POLICIES
 from training.recipes.common import runtime
-from zoo.memory import OUT_OF_MEMORY, StepSpec, TracedStep, largest, machine, measure_in_child, on_gpu, trace_step
-from zoo.recompute.api.forecast import Forecast
-from zoo.recompute.step_spec.workload import MARGIN
+from zoo.memory import (
+    MARGIN,
+    OUT_OF_MEMORY,
+    Forecast,
+    StepSpec,
+    TracedStep,
+    allocator,
+    largest,
+    machine,
+    measure_in_child,
+    trace_step,
+)
 
 
 def predicted(subject: Subject, policy: str, precision: str, memory: int, near: int = 0) -> Cell:
@@ -42,10 +51,10 @@ def confirmed(subject: Subject, cell: Cell, memory: int, log: Callable[[str], ob
         log(f"  running {case}")
         try:
             step = _step(case, cell.policy, cell.precision)
-            measured = step.measure() if on_gpu() else measure_in_child(step, steps=1, cap=memory, cold=True)
+            measured = step.measure() if allocator.on_gpu() else measure_in_child(step, steps=1, cap=memory, cold=True)
         except OUT_OF_MEMORY:
             return None
-        with_time = _with_time(cell, measured.step_seconds, case) if on_gpu() else cell
+        with_time = _with_time(cell, measured.step_seconds, case) if allocator.on_gpu() else cell
         ran[size] = dataclasses.replace(with_time, peak_bytes=measured.peak_bytes)
         return measured.peak_bytes
 
@@ -65,7 +74,7 @@ def _with_time(cell: Cell, seconds: float, case: Case) -> Cell:
 
 @functools.cache
 def _seconds(case: Case, policy: str, precision: str) -> float:
-    if len(case.input_shape) > 1 or on_gpu():
+    if len(case.input_shape) > 1 or allocator.on_gpu():
         return _step(case, policy, precision).measure(steps=1).step_seconds
     step = _for_any_length(dataclasses.replace(case, input_shape=(8,)), policy, precision)
     examples = [np.resize(rows, (len(rows), *case.input_shape)[: rows.ndim]) for rows in step.examples]
@@ -104,4 +113,4 @@ def _spec(case: Case, precision: Any) -> StepSpec:
     made = keras.optimizers.SGD(momentum=0.9) if case.optimizer == "sgd" else keras.optimizers.get(case.optimizer)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     optimizer = runtime.with_loss_scaling(made, precision)
-    return StepSpec(input_shape=case.input_shape, optimizer=optimizer, loss=loss, xla=on_gpu())
+    return StepSpec(input_shape=case.input_shape, optimizer=optimizer, loss=loss, xla=allocator.on_gpu())

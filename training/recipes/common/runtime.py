@@ -13,7 +13,7 @@ from training.flags import Precision, Xla, is_amount
 from training.output import console
 from training.run import Config
 from training.settings import Settings
-from zoo.memory import StepSpec, on_gpu
+from zoo.memory import StepSpec, allocator
 
 WEIGHT_DECAY = 0.01
 
@@ -83,7 +83,7 @@ def with_loss_scaling(optimizer: keras.Optimizer, precision: Precision) -> keras
 
 
 def uses_xla(xla: Xla) -> bool:
-    return on_gpu() if xla == "auto" else xla == "on"
+    return allocator.on_gpu() if xla == "auto" else xla == "on"
 
 
 def trains_with_xla(settings: Settings, cluster: Cluster) -> bool:

@@ -19,7 +19,7 @@ from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.common.schedule import adam_scale
 from training.recipes.images import networks
 from training.settings import Images
-from zoo.backend.keras_private import batch_norms
+from zoo.blocks import batch_norms
 from zoo.memory import StepSpec
 
 SIDE = 224

@@ -13,7 +13,7 @@ from training import models
 from training.errors import UserError
 from training.run import Run
 from training.settings import Images
-from zoo.backend.keras_private import batch_norms
+from zoo.blocks import batch_norms
 
 NORM_MOMENTUM = 0.9  # at Keras's 0.99, the moving statistics lag far behind in a run of a few hundred steps
 

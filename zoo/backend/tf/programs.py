@@ -1,4 +1,4 @@
-"""Traced functions: what they hold, and running them in another process."""
+"""Traced functions: making them, compiling them with XLA, and saving them for another process."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,12 +8,26 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from zoo.backend.tf.autodiff import Tensor, is_tracing
+
 VERSION = tf.__version__
 OUT_OF_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
+# AutoGraph rewrites whatever a traced function calls. That is slow, and it warns of Python that it does not know.
+unconverted = tf.autograph.experimental.do_not_convert
 
 
 def trace(fn: Callable[..., Any], inputs: Sequence[keras.KerasTensor], xla: bool) -> Any:
     return tf.function(fn, jit_compile=xla).get_concrete_function(*(tf.TensorSpec(x.shape, x.dtype) for x in inputs))
+
+
+def compiled(fn: Callable[..., Any], xla: bool) -> Callable[..., Any]:
+    """`fn` as one XLA computation inside the graph that is being traced. Eagerly it would compile on each call."""
+    return tf.function(lambda *args: fn(*args), jit_compile=True, autograph=False) if xla and is_tracing() else fn
+
+
+def on_host(fn: Callable[[np.ndarray], np.ndarray], x: Tensor) -> Tensor:
+    """`fn(x)`, which has the shape and type of `x`."""
+    return tf.ensure_shape(tf.numpy_function(fn, [x], x.dtype), x.shape)
 
 
 def held_by(program: Any, also: Sequence[Any]) -> tuple[list[Any], list[Any]]:

@@ -7,19 +7,15 @@ from typing import Any
 
 import keras
 
-from zoo.backend import keras_private
-from zoo.recompute.engine import plan, sweep
+from zoo.backend import keras_private, keras_views
 from zoo.recompute.engine.errors import KeptLayerWarning
-from zoo.recompute.engine.graph import graph_of
 from zoo.recompute.engine.multi_pass import InTurns
-from zoo.recompute.planning import cuts, planner, report
-from zoo.recompute.planning.cost_analysis import NOMINAL_BATCH, survey
-from zoo.recompute.planning.estimate import Estimator
+from zoo.recompute.planning import report
 from zoo.recompute.planning.policy import Policy, check_policy
 from zoo.recompute.step_spec.budget import Budget, BudgetError, Workload
 from zoo.recompute.step_spec.workload import Room, resolved
 from zoo.recompute.streaming import streaming
-from zoo.recompute.views import subclassed, traces, twins
+from zoo.recompute.views import functional, subclassed
 
 
 def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
@@ -83,7 +79,7 @@ class _Applied:
 
 
 @keras.saving.register_keras_serializable("zoo")
-class Checkpointed(keras_private.FrozenWithOriginal):
+class Checkpointed(keras_views.FrozenWithOriginal):
     """What a model's class gains from `checkpoint` and `stream`. It is saved as the plain model and their arguments."""
 
     _applied: _Applied
@@ -151,39 +147,15 @@ def _planned(model: keras.Model, policy: Policy, tiling: streaming.Tiling | None
         policy = resolved(policy, plain)
     room = Room.of(policy, plain) if isinstance(policy, Budget) else None
     mixin = _FixedSequence if isinstance(plain, keras.Sequential) else Checkpointed
-    cls = keras_private.saved_as(Checkpointed, twins.with_mixin(mixin, type(plain)))
+    cls = keras_views.saved_as(Checkpointed, keras_views.with_mixin(mixin, type(plain)))
     if has_graph:
-        result, chosen = _on_graph(plain, cls, policy, room, tiling)
+        result, chosen = functional.planned(plain, cls, policy, room, tiling)
+        applied = _Applied(policy, tiling, lambda: chosen)
     else:
         plans = subclassed.Plans(plain, policy, room)
-        result, chosen = subclassed.planned(plain, cls, plans), plans.summary
-    vars(result).update(_applied=_Applied(policy, tiling, chosen), _origin=keras_private.Origin(_original(model)))
+        result, applied = subclassed.planned(plain, cls, plans), _Applied(policy, tiling, plans.summary)
+    vars(result).update(_applied=applied, _origin=keras_views.Origin(_original(model)))
     return result
-
-
-def _on_graph(
-    plain: keras.Model, cls: type, policy: Policy, room: Room | None, tiling: streaming.Tiling | None
-) -> tuple[keras.Model, Callable[[], report.Plan]]:
-    graph = graph_of(plain)
-    if tiling is not None:
-        graph, policy = streaming.streamed(graph, tiling, policy)
-    if isinstance(policy, tuple):
-        cuts.require_names(policy, cuts.ends_by_name(graph))
-    passes = [Estimator(graph, survey(graph, room.workload if room else None))]
-    [segments] = planner.plan(passes, policy, room)
-    chosen = report.of(passes, [segments], graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH, room)
-    outputs, has_tiles = keras_private.functional_of(plain).output, tiling is not None or plan.has_tiles(segments)
-
-    def run(inputs: list[Any]) -> Any:
-        # Without a gradient there is nothing to recompute, but tiles still save memory.
-        if not (sweep.is_enabled() if has_tiles else sweep.is_wanted()):
-            return None
-        if traces.is_recording() and tiling is None:  # the policy of a subclassed model around it takes over
-            return None
-        values = plan.run(graph, segments, dict(zip(graph.inputs, inputs, strict=True)))
-        return keras.tree.pack_sequence_as(outputs, [values[tensor] for tensor in graph.outputs])
-
-    return keras_private.with_graph_runner(plain, run, cls), lambda: chosen
 
 
 def _check_subclassed(model: keras.Model, tiling: streaming.Tiling | None) -> None:
@@ -202,15 +174,15 @@ def _plain(model: Any) -> keras.Model:
     """A twin of `model` without a policy."""
     if not isinstance(model, Checkpointed):
         return (
-            keras_private.with_graph_runner(model, None)
+            keras_views.with_graph_runner(model, None)
             if keras_private.functional_of(model)
-            else keras_private.twin(model)
+            else keras_views.twin(model)
         )
     source = _original(model)
     if keras_private.functional_of(model):
-        plain = keras_private.with_graph_runner(model, None, type(source))
+        plain = keras_views.with_graph_runner(model, None, type(source))
     else:
         plain = subclassed.unplanned(model, source)
     del vars(plain)["_applied"], vars(plain)["_origin"]
-    keras_private.copy_frozen(source, plain)
+    keras_views.copy_frozen(source, plain)
     return plain

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import keras_private
+from zoo.backend import keras_private, keras_views
 
 Values = dict[int, Any]
 
@@ -83,7 +83,7 @@ def graph_of(model: keras.Model) -> Graph:
                 # This node does what calling the nested model does before its first layer, and returns the inputs.
                 inner = keras_private.functional_of(operation)
                 entered = number(inner.inputs)
-                nodes.append(Node(name, keras_private.entry_of(operation), call, used, entered, is_entry=True))
+                nodes.append(Node(name, keras_views.entry_of(operation), call, used, entered, is_entry=True))
                 made = add(inner, entered, name)
             else:
                 made = number(call.outputs)

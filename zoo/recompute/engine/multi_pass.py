@@ -15,8 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from zoo.backend import autodiff, functions, order, replicas
-from zoo.backend.tf.autodiff import Gradients, Tensor
+from zoo.backend import Gradients, Tensor, autodiff, order, programs, replicas
 from zoo.recompute.engine.sweep import Tensors
 
 LOSS = "loss"
@@ -46,7 +45,7 @@ class InTurns(keras.Model):
     def turns(self) -> Sequence[Turn]:
         raise NotImplementedError
 
-    @functions.unconverted
+    @programs.unconverted
     def gradients(
         self, data: Any, scale: Callable[[Tensor], Tensor], xla: bool, use_host: bool = True
     ) -> tuple[Gradients, Tensors]:
@@ -56,9 +55,9 @@ class InTurns(keras.Model):
         share = replicas.share_of_loss()
         for turn in self.turns():
             for name, fn in turn.on_host.items() if use_host else ():
-                values[name] = replicas.jointly(functools.partial(functions.on_host, fn), values[name])
+                values[name] = replicas.jointly(functools.partial(programs.on_host, fn), values[name])
             weights = [weight for layer in turn.trains for weight in layer.trainable_weights]
-            take = functions.compiled(functools.partial(_taken, turn, weights, lambda loss: scale(loss * share)), xla)
+            take = programs.compiled(functools.partial(_taken, turn, weights, lambda loss: scale(loss * share)), xla)
             ready = order.barrier(list(values.values()), list(totals.values()))
             gradients, results = take(dict(zip(values, ready, strict=True)))
             values |= results

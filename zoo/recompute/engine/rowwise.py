@@ -19,8 +19,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import windows
-from zoo.backend.tf.windows import Size
+from zoo.backend import Size, windows
 from zoo.recompute.engine.composite import Composite, Cost, UnitPolicy
 from zoo.recompute.engine.sweep import Tensors, sweep
 from zoo.recompute.engine.tiled import KEY, ORIGIN, Axis, tiled

@@ -10,8 +10,7 @@ import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from zoo.backend import autodiff, keras_private, segments
-from zoo.backend.tf.autodiff import Tensor
+from zoo.backend import Tensor, autodiff, keras_private, segments
 
 Tensors = dict[Any, Tensor]  # by any hashable name
 Step = Callable[[Tensors], Tensors]

@@ -18,9 +18,7 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from zoo.backend import autodiff, order, replay_count, segments, windows
-from zoo.backend.tf.autodiff import Gradients, Tensor
-from zoo.backend.tf.windows import Size
+from zoo.backend import Gradients, Size, Tensor, autodiff, order, replay_count, segments, windows
 from zoo.recompute.engine import sweep
 from zoo.recompute.engine.errors import NotReplayableError
 from zoo.recompute.engine.sweep import Step, Tensors

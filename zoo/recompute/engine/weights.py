@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import keras
 
-from zoo.backend import autodiff, keras_private, tracing
-from zoo.backend.tf.autodiff import Tensor
+from zoo.backend import Tensor, autodiff, keras_private, tracing
 from zoo.recompute.engine.errors import refusal
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from zoo.backend import keras_private, state, tracing
+from zoo.backend import keras_private, tracing
 
 _MUTABLE = (random.Random, np.random.Generator, np.random.RandomState)
 
@@ -31,7 +31,7 @@ def python_undone(layers: Sequence[keras.Layer]) -> Iterator[None]:
     for layer in attributes.layers:
         vars(layer).update(copy.deepcopy(_public(layer, *_MUTABLE)))
     try:
-        with state.keeping_losses(*layers):
+        with keras_private.keeping_losses(*layers):
             yield
     finally:
         attributes.restore()

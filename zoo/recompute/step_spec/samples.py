@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from zoo.backend import keras_private, state, tensors
+from zoo.backend import keras_private, keras_training, tensors
 from zoo.recompute.engine.multi_pass import InTurns
 
 
@@ -59,7 +59,7 @@ def as_arrays(batch: Any, name: str, declared: Any = None) -> Any:
 
 def targets_for(outputs: Any, loss: Any, rows: int) -> Any:
     """Arrays that `loss` accepts for these symbolic outputs."""
-    parts = state.parts_of_loss(loss, outputs)
+    parts = keras_training.parts_of_loss(loss, outputs)
     targets = []
     for path, output in keras.tree.flatten_with_path(outputs):
         if not output.shape or None in output.shape[1:]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import costs, keras_private, state, tracing
+from zoo.backend import costs, keras_private, keras_training, tracing
 from zoo.recompute.engine.multi_pass import InTurns
 from zoo.recompute.step_spec import samples
 from zoo.recompute.step_spec.budget import Budget, BudgetError, Workload
@@ -29,8 +29,8 @@ def resolved(budget: Budget, model: keras.Model) -> Budget:
     )
     loss, outputs = None, []
     if keras_private.has_call(model):  # otherwise the trace of its train_step has the loss in it
-        loss = None if isinstance(model, InTurns) else state.compiled_loss(model, budget.loss)
-        with state.keeping_losses(model):
+        loss = None if isinstance(model, InTurns) else keras_training.compiled_loss(model, budget.loss)
+        with keras_private.keeping_losses(model):
             outputs = keras_private.symbolic_result(model, (inputs,), {})
     optimizer = keras.optimizers.get(budget.optimizer or getattr(model, "optimizer", None) or "adam")
     xla = bool(model.jit_compile if budget.xla is None else budget.xla)
@@ -69,7 +69,10 @@ class Room:
 
 
 def _copies(optimizer: keras.Optimizer) -> float:
-    probe, weight = state.similar_optimizer(optimizer), keras.Variable(keras.ops.zeros((64, 64)), name="kernel")
+    probe, weight = (
+        keras_training.similar_optimizer(optimizer),
+        keras.Variable(keras.ops.zeros((64, 64)), name="kernel"),
+    )
     probe.build([weight])
     return _bytes(variable for variable in probe.variables if variable.shape) / _bytes([weight])
 
@@ -86,7 +89,7 @@ def _around_loss(loss: Any, outputs: Any, batch_size: int) -> tuple[float, float
         )
         ops: list[tracing.Op] = []
         with tracing.scratch_graph(), tracing.watch(ops.append):
-            parts = state.parts_of_loss(loss, outputs)
+            parts = keras_training.parts_of_loss(loss, outputs)
             pairs = zip(keras.tree.flatten_with_path(outputs), keras.tree.flatten(targets), strict=True)
             for (path, output), target in pairs:
                 if tuple(path) in parts:

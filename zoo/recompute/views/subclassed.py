@@ -13,7 +13,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import autodiff, keras_private, segments
+from zoo.backend import autodiff, keras_private, keras_views, segments
 from zoo.recompute.engine import sweep
 from zoo.recompute.engine.composite import UnitPolicy
 from zoo.recompute.engine.graph import is_foreign
@@ -24,7 +24,7 @@ from zoo.recompute.planning.cost_analysis import NOMINAL_BATCH
 from zoo.recompute.planning.policy import Policy
 from zoo.recompute.step_spec import samples
 from zoo.recompute.step_spec.workload import Room
-from zoo.recompute.views import traces, twins
+from zoo.recompute.views import traces
 from zoo.recompute.views.traces import CALL, TRAIN_STEP, Key, Trace
 
 _REPLACED = (CALL, TRAIN_STEP, "turns")
@@ -117,7 +117,7 @@ class Plans:
 
 def planned(plain: keras.Model, cls: type, plans: Plans) -> Any:
     """A twin of `plain`, of the class `cls`, whose entry points run their plans."""
-    model = twins.with_children(plain, cls, functools.cache(functools.partial(_stand_in, plans)))
+    model = keras_views.with_children(plain, cls, functools.cache(functools.partial(_stand_in, plans)))
     if isinstance(model, InTurns):
         turns = model.turns
 
@@ -133,7 +133,9 @@ def planned(plain: keras.Model, cls: type, plans: Plans) -> Any:
 
 def unplanned(model: keras.Model, source: keras.Model) -> Any:
     """The inverse of `planned`: a twin of `model` that runs as `source` does."""
-    plain = twins.with_children(model, type(source), lambda layer: getattr(type(layer), "_stands_for", lambda: layer)())
+    plain = keras_views.with_children(
+        model, type(source), lambda layer: getattr(type(layer), "_stands_for", lambda: layer)()
+    )
     for name in _REPLACED:
         vars(plain).pop(name, None)
         if name in vars(source):
@@ -147,7 +149,7 @@ def _stand_in(plans: Plans, layer: keras.Layer) -> keras.Layer:
         return layer
     base: Any = type(layer)
     members = {"call": plans.wrap(layer.name, base.call, own_layers=1), "_stands_for": lambda: layer}
-    return keras_private.alias(layer, type(base.__name__, (base,), {**members, "__module__": base.__module__}))
+    return keras_views.alias(layer, type(base.__name__, (base,), {**members, "__module__": base.__module__}))
 
 
 def _names(layer: keras.Layer) -> set[str]:

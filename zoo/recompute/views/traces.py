@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import autodiff, costs, keras_private, segments, state, tracing
+from zoo.backend import autodiff, costs, keras_private, keras_training, segments, tracing
 from zoo.recompute.engine import composite
 from zoo.recompute.engine.composite import Composite, UnitPolicy
 from zoo.recompute.engine.graph import Graph, Node, is_foreign
@@ -151,7 +151,7 @@ def of_model(model: keras.Model, inputs: Any) -> dict[str, Trace]:
             with Trace(own_layers=-1).recording() as traces[CALL]:
                 model(data)
         else:
-            with state.intercepting_updates(model), Trace(is_step=True).recording() as traces[TRAIN_STEP]:
+            with keras_training.intercepting_updates(model), Trace(is_step=True).recording() as traces[TRAIN_STEP]:
                 model.train_step(data)
     return traces
 

@@ -1,0 +1,42 @@
+"""Checkpointing a Functional or Sequential model, whose graph of layers is known before it runs."""
+
+from typing import Any
+
+import keras
+
+from zoo.backend import keras_private, keras_views
+from zoo.recompute.engine import plan, sweep
+from zoo.recompute.engine.graph import graph_of
+from zoo.recompute.planning import cuts, planner, report
+from zoo.recompute.planning.cost_analysis import NOMINAL_BATCH, survey
+from zoo.recompute.planning.estimate import Estimator
+from zoo.recompute.planning.policy import Policy
+from zoo.recompute.step_spec.workload import Room
+from zoo.recompute.streaming import streaming
+from zoo.recompute.views import traces
+
+
+def planned(
+    plain: keras.Model, cls: type, policy: Policy, room: Room | None, tiling: streaming.Tiling | None
+) -> tuple[keras.Model, report.Plan]:
+    """A view of `plain`, of the class `cls`, that runs the policy's plan; and that plan, for people to read."""
+    graph = graph_of(plain)
+    if tiling is not None:
+        graph, policy = streaming.streamed(graph, tiling, policy)
+    if isinstance(policy, tuple):
+        cuts.require_names(policy, cuts.ends_by_name(graph))
+    passes = [Estimator(graph, survey(graph, room.workload if room else None))]
+    [segments] = planner.plan(passes, policy, room)
+    chosen = report.of(passes, [segments], graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH, room)
+    outputs, has_tiles = keras_private.functional_of(plain).output, tiling is not None or plan.has_tiles(segments)
+
+    def run(inputs: list[Any]) -> Any:
+        # Without a gradient there is nothing to recompute, but tiles still save memory.
+        if not (sweep.is_enabled() if has_tiles else sweep.is_wanted()):
+            return None
+        if traces.is_recording() and tiling is None:  # the policy of a subclassed model around it takes over
+            return None
+        values = plan.run(graph, segments, dict(zip(graph.inputs, inputs, strict=True)))
+        return keras.tree.pack_sequence_as(outputs, [values[tensor] for tensor in graph.outputs])
+
+    return keras_views.with_graph_runner(plain, run, cls), chosen
