@@ -20,9 +20,10 @@ horovod: $(VENV)/.horovod
 test: $(VENV)/.dev
 	$(PYTEST)
 
-# Whatever leans on a version of TensorFlow: its private names, each mode of execution, the meter and a whole run.
+# Whatever leans on the libraries' versions: private names, each mode of execution, files, the tokenizer and a whole run.
 test-quick: $(VENV)/.dev
-	$(PYTEST) zoo/recompute zoo/blocks zoo/memory tests/zoo/recompute/test_adapters.py tests/zoo/recompute/test_layer.py \
+	$(PYTEST) zoo tests/zoo/backend tests/zoo/pretrained/test_bert_weights.py tests/zoo/recompute/test_layer.py \
+		tests/zoo/recompute/engine/test_user_code.py::test_each_habit tests/zoo/recompute/api/test_saving.py \
 		tests/training/loop/test_train.py::test_the_plain_model_has_the_same_losses
 
 test-slow: $(VENV)/.dev

@@ -62,7 +62,7 @@ def large_batch(data: Path) -> Iterator[Part]:
 
     One run of `zoo train cifar10 --model densenet121 --batch-size 3750 --epochs 4 --learning-rate 0.1`, on the data of
     [the run at batch 64](cifar10.md). That is just 56 steps, too few for the warm-up to the recipe's scaled rate. It
-    shows that such a batch trains, and says nothing of the accuracy that a whole schedule reaches.
+    shows that such a batch trains, and says nothing of the accuracy that a whole schedule fields.
     """
     settings = {"model": "densenet121", "batch_size": 3750, "epochs": 4, "learning_rate": 0.1}
     yield "run", lambda: by_epoch(trained("cifar10", "large-batch", data=data, **settings))

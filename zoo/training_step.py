@@ -7,7 +7,7 @@ from keras import ops
 
 from zoo import distribute
 from zoo.backend import Gradients, Tensor, autodiff, keras_private, programs, replicas, tensors
-from zoo.recompute.engine.multi_pass import InTurns
+from zoo.recompute.engine.multi_pass import MultiPassModel
 from zoo.recompute.step_spec.spec import StepSpec
 
 
@@ -33,13 +33,13 @@ class TrainingStep:
         # when an overflow skips a batch.
         self._totals = [replicas.own_zeros(weight) for weight in self._weights] if spec.accumulate > 1 else []
         # XLA cannot compile an allreduce, and must not merge a model's several passes. Then it gets just the passes.
-        self.compiles_whole = bool(spec.xla) and not (distributed or isinstance(model, InTurns))
+        self.compiles_whole = bool(spec.xla) and not (distributed or isinstance(model, MultiPassModel))
 
     def gradients(self, x: Any, y: Any = None) -> tuple[Gradients, dict[str, Tensor]]:
         """The gradients of this replica's scaled share of the loss, and the batch's metrics."""
         model, spec = self._model, self._spec
         with replicas.own_randomness(replicas.seeds_of(model) if self._distributed else ()):
-            if isinstance(model, InTurns):
+            if isinstance(model, MultiPassModel):
                 gradients, results = model.gradients(self._preprocess(x), self._scale, bool(spec.xla), self._use_host)
                 return gradients, self._metrics(y, results)
             return programs.compiled(self._in_one_pass, bool(spec.xla) and self._distributed)(x, y)

@@ -18,7 +18,7 @@ from keras.src.utils import tracking
 from zoo.backend.compatibility import require_keras
 
 
-def twin(layer: Any, cls: type | None = None, replace: Callable[[Any], Any] = lambda value: value) -> Any:
+def view(layer: Any, cls: type | None = None, replace: Callable[[Any], Any] = lambda value: value) -> Any:
     """Another object for the same layer, optionally of a subclass: same sublayers, weights, losses and settings.
 
     Its attributes can be set, and it can be called and compiled, without a trace on the original. Each of its
@@ -39,12 +39,12 @@ def twin(layer: Any, cls: type | None = None, replace: Callable[[Any], Any] = la
 
 
 def with_graph_runner(model: Any, run: Any, cls: type | None = None) -> Any:
-    """A twin of a Functional or Sequential model whose graph is run by `run(flat_inputs)`; None restores Keras's.
+    """A view of a Functional or Sequential model whose graph is run by `run(flat_inputs)`; None restores Keras's.
 
     Everything else about a call stays Keras's: input checks and casts, masks, and the call context.
     """
     require_keras("_run_through_graph")
-    other = twin(model, cls)
+    other = view(model, cls)
     if isinstance(model, keras.Sequential):
         vars(other)["_functional"] = with_graph_runner(model._functional, run)
         return other
@@ -62,7 +62,7 @@ def with_graph_runner(model: Any, run: Any, cls: type | None = None) -> Any:
 
 
 def entry_of(model: Any) -> Any:
-    """A twin that does what calling `model` does before its first layer, on inputs of any size, and returns them."""
+    """A view that does what calling `model` does before its first layer, on inputs of any size, and returns them."""
     require_keras("_manual_input_spec")
     entry = with_graph_runner(model, list)
     vars(entry).update(_manual_input_spec=None, _input_spec=None)
@@ -78,13 +78,13 @@ def alias(layer: keras.Layer, cls: type) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """Holds the layer that a twin was made from, where Keras will not find it and save its weights twice."""
+    """Holds the layer that a view was made from, where Keras will not find it and save its weights twice."""
 
     layer: keras.Layer
 
 
 class FrozenWithOriginal:
-    """For a twin with an origin: freezing either one freezes both, as it does the layers that they share."""
+    """For a view with an origin: freezing either one freezes both, as it does the layers that they share."""
 
     _origin: "Origin"
 
@@ -115,7 +115,7 @@ def with_mixin(mixin: type, base: type) -> type:
 
 
 def with_children(layer: keras.Layer, cls: type, substitute: Callable[[keras.Layer], keras.Layer]) -> Any:
-    """A twin of `layer` that holds `substitute(child)` wherever the original holds a child, in lists and dicts too."""
+    """A view of `layer` that holds `substitute(child)` wherever the original holds a child, in lists and dicts too."""
 
     def replaced(value: Any) -> Any:
         if isinstance(value, keras.Layer):
@@ -130,4 +130,4 @@ def with_children(layer: keras.Layer, cls: type, substitute: Callable[[keras.Lay
             return dict(zip(value, new, strict=True))
         return value._make(new) if hasattr(value, "_make") else tuple(new) if isinstance(value, tuple) else new
 
-    return twin(layer, cls, replaced)
+    return view(layer, cls, replaced)

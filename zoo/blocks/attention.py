@@ -9,7 +9,7 @@ from keras import ops
 from zoo.backend import sequences, windows
 from zoo.blocks.layers import Dense, check_rate
 from zoo.recompute.engine.composite import work
-from zoo.recompute.engine.rowwise import Needs, RowWise, Stage, row_axis
+from zoo.recompute.engine.rowwise import RowCost, RowWise, Stage, row_axis
 from zoo.recompute.engine.sweep import Tensors
 from zoo.recompute.engine.tiled import KEY, ORIGIN
 from zoo.units import check_count
@@ -75,8 +75,8 @@ class Attention(RowWise):
         weights = ops.softmax(scores)
         if "seed" not in carry:
             return {**carry, KEY: ops.matmul(weights, values)}
-        survivors = self._survivors(carry.pop("seed"), windows.sizes(scores), origin)
-        return {**carry, KEY: sequences.dropped_product(weights, survivors, values) * (1 / (1 - self.dropout))}
+        dropout_mask = self._dropout_mask(carry.pop("seed"), windows.sizes(scores), origin)
+        return {**carry, KEY: sequences.dropped_product(weights, dropout_mask, values) * (1 / (1 - self.dropout))}
 
     def _merge(self, carry: Tensors) -> Tensors:
         batch, heads, rows, depth = windows.sizes(carry[KEY])
@@ -87,21 +87,21 @@ class Attention(RowWise):
         batch, rows, width = windows.sizes(x)
         return ops.transpose(ops.reshape(x, (batch, rows, self.heads, width // self.heads)), (0, 2, 1, 3))
 
-    def _survivors(self, seed: Any, shape: Sequence[Any], origin: Any) -> Any:
+    def _dropout_mask(self, seed: Any, shape: Sequence[Any], origin: Any) -> Any:
         """Each block of rows has a mask of its own, which is the same whether they are drawn together or one by one."""
         batch, heads, _, length = shape
         axis = row_axis(length)
         block = (batch, heads, axis.tile, length)
         if origin is None:
-            return sequences.survivors_in_blocks(seed, axis.count, block, self.dropout)[:, :, :length]
+            return sequences.dropout_mask_in_blocks(seed, axis.count, block, self.dropout)[:, :, :length]
         # The last window slides back to end at the border. Its first rows belong to the tile before, and are dropped.
         number = -(-origin // axis.tile)
         rows = ops.maximum(ops.arange(axis.tile) - (number * axis.tile - origin), 0)
-        return sequences.rows_of(sequences.survivors(seed, number, block, self.dropout), rows)
+        return sequences.rows_of(sequences.dropout_mask(seed, number, block, self.dropout), rows)
 
-    def needs(self, length: int, width: int) -> Needs:
+    def row_cost(self, length: int, width: int) -> RowCost:
         row, scores = width * self.value_bytes, self.heads * length * self.value_bytes
-        return Needs(
+        return RowCost(
             context=2 * row,
             kept=2 * row + scores + (self.heads * length if self.dropout else 0),
             products=2 * row + scores,

@@ -47,5 +47,5 @@ def head(x: Any, include_top: bool, pooling: str | None, classes: int, activatio
 
 
 def dropout(x: Any, rate: float, name: str) -> Any:
-    """No layer at all at rate 0."""
+    """At rate 0, this adds no layer to the model."""
     return layers.Dropout(rate, name=name)(x) if rate else x

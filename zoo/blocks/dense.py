@@ -26,7 +26,7 @@ from keras import ops
 from zoo.backend import channels
 from zoo.blocks.conv import Norm, conv
 from zoo.blocks.layers import BatchNorm, Conv
-from zoo.recompute.engine.composite import Composite, Cost, UnitPolicy, work
+from zoo.recompute.engine.composite import Composite, Cost, LayerPolicy, work
 from zoo.recompute.engine.sweep import Slices, Step, Tensors, sweep
 
 _MOMENTS = ("mean", "variance")
@@ -73,7 +73,7 @@ class DenseLayer(keras.Layer):
             input_shape = stage.conv.compute_output_shape(input_shape)
 
     def mix(self, carry: Tensors, training: bool | None, activate: Callable[..., Any] = channels.rectify) -> Tensors:
-        """As far as the first convolution."""
+        """The first half of the layer, up to and including its first convolution."""
         norm, convolution = self.stages[0].batch_norm, self.stages[0].conv
         result = {"features": carry["features"]}
         if "newest" in carry:
@@ -83,7 +83,7 @@ class DenseLayer(keras.Layer):
         return {**result, "mixed": convolution(activate(carry["features"], *norm.affine(moments)))}
 
     def grow(self, carry: Tensors, training: bool | None) -> Tensors:
-        """From there to the longer features."""
+        """The second half of the layer, which ends by appending the new channels to the features."""
         x = self._dropped(carry["mixed"], training)
         for stage in self.stages[1:]:
             x = self._dropped(stage.conv(ops.relu(stage.batch_norm(x, training=training))), training)
@@ -133,12 +133,12 @@ class DenseBlock(Composite):
         for layer, width in zip(self.dense_layers, self._widths(input_shape[-1]), strict=True):
             layer.build((*input_shape[:-1], width))
 
-    def call(self, x: Any, training: bool | None = None, policy: UnitPolicy | None = None) -> Any:
+    def call(self, x: Any, training: bool | None = None, policy: LayerPolicy | None = None) -> Any:
         policy = self.resolve(policy, x)
         shares = any(layer.stages[0].batch_norm.uses_batch(training) for layer in self.dense_layers)
         carry: Tensors = {"features": x, "newest": x} if shares else {"features": x}
         if not policy:
-            # Each layer's input is kept once, in the output. That is no recomputation, and spares a copy for each.
+            # Each layer's input is kept once, in the output. This recomputes nothing, and saves a copy each.
             activate = functools.partial(channels.rectify_part, whole=lambda: carry["features"])
             for layer in self.dense_layers:
                 carry = layer.grow(layer.mix(carry, training, activate), training)
@@ -148,7 +148,7 @@ class DenseBlock(Composite):
         for index, (layer, width) in enumerate(zip(self.dense_layers, self._widths(x.shape[-1]), strict=True)):
             prefixes = {key: (key, 0) for key in ("features", *_MOMENTS)}
             newest = {"newest": ("features", width - self.growth_rate)} if index else {}
-            if policy == "speed":  # "mixed" is no slice, so it is kept
+            if policy == "speed":  # "mixed" is not a slice of the output, so it is kept
                 parts = [(layer.mix, prefixes | newest), (layer.grow, prefixes)]
             else:
                 parts = [(layer.whole, prefixes | newest)]
@@ -156,7 +156,7 @@ class DenseBlock(Composite):
             slices += [own for _, own in parts]
         return sweep(steps, carry, slices)["features"]
 
-    def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[UnitPolicy, Cost]]:
+    def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[LayerPolicy, Cost]]:
         positions = math.prod(shape[:-1])
         channel = positions * self.value_bytes
         widths, growth = self._widths(shape[-1]), self.growth_rate

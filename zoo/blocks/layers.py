@@ -44,11 +44,11 @@ class UpConv(keras.layers.Conv2DTranspose):
 
 @keras.saving.register_keras_serializable("zoo")
 class MaxPooling2D(keras.layers.MaxPooling2D):
-    """Keras's, with a smaller gradient under XLA on a CPU. It keeps the name, by which weights files are laid out."""
+    """Keras's layer with a smaller gradient under XLA on a CPU. Weights files use class names, so it has Keras's."""
 
     def call(self, inputs: Any) -> Any:
         square = len(set(self.pool_size)) == len(set(self.strides)) == 1
-        if square and (self.padding, self.data_format) == ("valid", "channels_last") and pooling.needs_remedy():
+        if square and (self.padding, self.data_format) == ("valid", "channels_last") and pooling.needs_own_gradient():
             return pooling.max_pool(inputs, self.pool_size[0], self.strides[0])
         return super().call(inputs)
 
@@ -63,7 +63,7 @@ class Dense(keras.layers.Dense):
 
     @staticmethod
     def initializer() -> keras.Initializer:
-        """BERT's."""
+        """The initializer that BERT uses."""
         return keras.initializers.TruncatedNormal(stddev=0.02)
 
     @classmethod
@@ -123,7 +123,7 @@ class BatchNorm(keras.layers.BatchNormalization):
 
 @keras.saving.register_keras_serializable("zoo")
 class LayerNormalization(keras.layers.LayerNormalization):
-    """Keras's, which keeps several float32 copies of its input where this keeps none. It keeps the name too."""
+    """Keras's layer without the float32 copies of its input. Weights files use class names, so it has Keras's."""
 
     def call(self, inputs: Any) -> Any:
         if list(self.axis) not in ([-1], [len(inputs.shape) - 1]) or self.gamma is None or self.beta is None:

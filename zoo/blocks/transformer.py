@@ -11,7 +11,7 @@ from zoo.backend import sequences, windows
 from zoo.blocks.attention import Attention
 from zoo.blocks.layers import Dense, LayerNormalization, check_rate
 from zoo.recompute.engine.composite import work
-from zoo.recompute.engine.rowwise import Needs, RowWise, Stage, own_rows
+from zoo.recompute.engine.rowwise import RowCost, RowWise, Stage, own_rows
 from zoo.recompute.engine.sweep import Tensors
 from zoo.recompute.engine.tiled import KEY
 
@@ -49,9 +49,9 @@ class FeedForward(RowWise):
             lambda carry: {**carry, KEY: self.narrow(ACTIVATIONS[self.activation](carry[KEY]))},
         )
 
-    def needs(self, length: int, width: int) -> Needs:
+    def row_cost(self, length: int, width: int) -> RowCost:
         row, hidden = width * self.value_bytes, self.hidden * self.value_bytes
-        return Needs(
+        return RowCost(
             kept=2 * hidden,
             products=hidden,
             passing=3 * hidden + row,
@@ -103,7 +103,7 @@ class TransformerBlock(RowWise):
         if training and self.dropout:  # these masks grow only with the length, so they are drawn whole
             seed = self.seed_generator.next()
             context |= {
-                ("survivors", at): sequences.survivors(seed, at, windows.sizes(x), self.dropout) for at in (0, 1)
+                ("dropout_mask", at): sequences.dropout_mask(seed, at, windows.sizes(x), self.dropout) for at in (0, 1)
             }
         return context
 
@@ -124,15 +124,17 @@ class TransformerBlock(RowWise):
     def _add_and_norm(self, carry: Tensors, number: int, norm: keras.Layer) -> Tensors:
         carry = dict(carry)
         x = carry[KEY]
-        if ("survivors", number) in carry:
-            x = ops.where(own_rows(carry.pop(("survivors", number)), carry), x * (1 / (1 - self.dropout)), 0)
+        if ("dropout_mask", number) in carry:
+            x = ops.where(own_rows(carry.pop(("dropout_mask", number)), carry), x * (1 / (1 - self.dropout)), 0)
         x += carry.pop("skip")
         return {**carry, KEY: norm(x)}
 
-    def needs(self, length: int, width: int) -> Needs:
+    def row_cost(self, length: int, width: int) -> RowCost:
         row = width * self.value_bytes
-        norms = Needs(context=2 * width if self.dropout else 0, kept=3 * row, products=3 * row, cheap=work(0, 16 * row))
-        return self.attention.needs(length, width) + self.feed_forward.needs(length, width) + norms
+        norms = RowCost(
+            context=2 * width if self.dropout else 0, kept=3 * row, products=3 * row, cheap=work(0, 16 * row)
+        )
+        return self.attention.row_cost(length, width) + self.feed_forward.row_cost(length, width) + norms
 
     def get_config(self) -> dict[str, Any]:
         return {

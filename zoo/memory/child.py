@@ -94,7 +94,7 @@ def serve() -> None:
     """The child's side. It answers null, and ends, when it runs out of memory."""
     folder, cap, is_tight, inter_op, intra_op = sys.argv[1:]
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # what the model prints must not pass for an answer
+    os.dup2(2, 1)  # or the parent would read what the model prints as an answer
     programs.use_cpu(int(inter_op), int(intra_op))
     try:
         allocator.set_cap(int(cap))

@@ -21,7 +21,7 @@ class Precision:
     """Relative sizes for one dtype."""
 
     nudge: float  # a change in the last digits
-    tolerance: float  # a tensor this close needs no second look
+    tolerance: float  # a tensor this close passes at once
     ceiling: float  # all tensors together must be this close, however noisy the model is
 
 

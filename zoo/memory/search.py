@@ -14,10 +14,10 @@ from collections.abc import Callable, Mapping
 
 from zoo.backend import OUT_OF_MEMORY
 
-MARGIN = 0.06  # of the memory is left free: identical runs differ by about this much
+MARGIN = 0.06  # the share of the memory that is left free, since identical runs differ by about this much
 
 _CLEAR_SHARE, _CLEAR_BYTES = 0.25, 32 * 2**20  # a doubling that adds this much to the peak shows the slope
-_WORTH_A_TRIAL = 1.1  # a size that ran stands, unless one this many times larger is predicted to fit
+_WORTH_A_TRIAL = 1.1  # after a size has run, try again only if one this many times larger should fit
 _LARGEST_PROBE = 2**24
 
 

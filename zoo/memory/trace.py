@@ -8,7 +8,7 @@ import keras
 
 from zoo.backend import Tensor, bytes_of, keras_private, keras_training, programs, tensors
 from zoo.memory.step import TracedStep
-from zoo.recompute.engine.multi_pass import InTurns
+from zoo.recompute.engine.multi_pass import MultiPassModel
 from zoo.recompute.step_spec import samples
 from zoo.recompute.step_spec.spec import StepSpec
 from zoo.training_step import TrainingStep
@@ -45,10 +45,10 @@ def trace_step(
     _check(model, batch_size)
     spec, rows = dataclasses.replace(spec or StepSpec(), **fields), min(batch_size or _EXAMPLES, _EXAMPLES)
     x = samples.inputs_for(model, rows, spec.input_shape, spec.sample)
-    in_turns = isinstance(model, InTurns)
-    own_step = update and not in_turns and spec.optimizer is None and spec.loss is None and _has_own_step(model)
+    multi_pass = isinstance(model, MultiPassModel)
+    own_step = update and not multi_pass and spec.optimizer is None and spec.loss is None and _has_own_step(model)
     xla = bool(model.jit_compile if spec.xla is None else spec.xla)
-    loss = None if in_turns else keras_training.compiled_loss(model, spec.loss)
+    loss = None if multi_pass else keras_training.compiled_loss(model, spec.loss)
     keras_private.global_seed()
 
     def symbol(rows: Any) -> keras.KerasTensor:

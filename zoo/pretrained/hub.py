@@ -33,7 +33,7 @@ def file(source: str | os.PathLike[str], name: str) -> Path:
 
 
 def has(source: str | os.PathLike[str], name: str) -> bool:
-    """Whether a file that the model need not have can be had. Mirrors answer for a missing one in many ways."""
+    """Whether an optional file exists. Mirrors report a missing one in many different ways."""
     try:
         return bool(file(source, name))
     except ValueError:

@@ -22,7 +22,7 @@ class Preprocessing:
     interpolation: str = "bilinear"
 
     def __call__(self, pixels: Any) -> Any:
-        """Standardise each channel. Those beyond the model's own repeat them, and fewer share their average."""
+        """Standardise each channel. Extra channels reuse the statistics in order, and fewer use their average."""
         count = ops.shape(pixels)[-1]
         mean, std = (
             np.resize(values if count >= len(values) else np.mean(values), count).astype(np.float32)

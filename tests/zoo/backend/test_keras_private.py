@@ -38,11 +38,11 @@ def test_a_models_graph_and_its_runner():
     ]
 
 
-def test_a_twin_tracks_its_own_attributes():
+def test_a_view_tracks_its_own_attributes():
     layer = layers.Dense(2)
-    twin = keras_views.twin(layer)
-    twin.extra = layers.ReLU()
-    assert (keras_private.children(twin), keras_private.children(layer)) == ([twin.extra], [])
+    view = keras_views.view(layer)
+    view.extra = layers.ReLU()
+    assert (keras_private.children(view), keras_private.children(layer)) == ([view.extra], [])
 
 
 def test_nested_watches_see_the_same_operations():

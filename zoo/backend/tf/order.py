@@ -1,9 +1,9 @@
 """Making operations wait for others, in a graph and under XLA.
 
 Without that, the executor starts every replay as soon as its inputs exist, and XLA merges a replay with the forward
-pass: the gradients stay right and nothing is saved. Each of the two needs its own remedy. XLA ignores control
-dependencies. Its own barrier also runs outside it, but there copies every tensor and compiles for every shape. And
-Grappler takes `identity_n` apart.
+pass: the gradients stay right and nothing is saved. A graph gets control dependencies, which XLA ignores. XLA gets
+its optimization barrier, which outside XLA would copy every tensor and compile for every shape. `identity_n` would not
+do for either, because Grappler splits it into separate operations.
 """
 
 import contextlib
@@ -43,7 +43,11 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
 
 
 def firmly_after(tensors: list[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-    """The same values. Under XLA on a CPU, a test on `others` chooses them, which it cannot know never to hold."""
+    """The same values, computed after `others` under XLA on a CPU.
+
+    To make XLA compute `others` first, we pass the values through a condition on `others`. It is always false, but XLA
+    cannot prove that.
+    """
     others = [x for x in others if is_differentiable(x)]
     if not (others and in_xla()) or tf.config.list_logical_devices("GPU"):
         return tensors

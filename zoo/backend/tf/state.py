@@ -46,7 +46,7 @@ class Snapshot:
             variable.assign(value)
 
     def adding_all_used(self) -> contextlib.AbstractContextManager[None]:
-        """Add each variable just before it is first used, eagerly or in a trace, even if no layer tracks it."""
+        """Record which variables the code uses while it runs, because `layer.variables` omits some."""
         _require_handles_to_show()
         return self._watching_handles()
 

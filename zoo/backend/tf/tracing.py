@@ -51,7 +51,7 @@ def watch(observe: Callable[[Op], None]) -> Iterator[None]:
     """A context that shows each operation to `observe`, also those in the bodies of branches, loops and functions."""
     thread = threading.get_ident()  # the threads of a strategy's replicas share their callbacks
 
-    def callback(op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
         if not outputs:
             return None
         is_traced, op_type = autodiff.is_tracing(), tf.compat.as_str(op_type)

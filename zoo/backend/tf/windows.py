@@ -26,11 +26,11 @@ def most(a: Size, b: Size) -> Size:
 def loop(count: Size, body: Callable[[Tensor, list[Tensor]], list[Tensor]], state: list[Tensor]) -> list[Tensor]:
     """`state = body(index, state)` for each index, strictly one after the other."""
 
-    def turn(index: Tensor, before: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def step(index: Tensor, before: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         return index + 1, [tf.ensure_shape(new, old.shape) for new, old in zip(body(index, before), state, strict=True)]
 
     start = (tf.constant(0), state)
-    return list(tf.while_loop(lambda i, _: i < count, turn, start, parallel_iterations=1, maximum_iterations=count)[1])
+    return list(tf.while_loop(lambda i, _: i < count, step, start, parallel_iterations=1, maximum_iterations=count)[1])
 
 
 def take(x: Tensor, starts: Sequence[Size], lengths: Sequence[Size]) -> Tensor:

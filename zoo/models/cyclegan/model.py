@@ -11,7 +11,7 @@ import keras
 from keras import ops
 
 from zoo.models.cyclegan.image_pool import ImagePool
-from zoo.recompute.engine.multi_pass import LOSS, InTurns, Turn
+from zoo.recompute.engine.multi_pass import LOSS, MultiPassModel, Pass
 from zoo.recompute.engine.sweep import Tensors
 
 LEARNING_RATE, FLAT_EPOCHS, DECAY_EPOCHS = 2e-4, 100, 100
@@ -32,7 +32,7 @@ def decay(epoch: int, flat_epochs: int = FLAT_EPOCHS, decay_epochs: int = DECAY_
 
 
 @keras.saving.register_keras_serializable("zoo")
-class CycleGAN(InTurns):
+class CycleGAN(MultiPassModel):
     """Trains any two generators and two discriminators on pairs of batches, (A, B), of images in [-1, 1].
 
     `generator_ab` turns A into B, and `discriminator_b` judges that. The cycle loss has the weight `lambda_cycle`, and
@@ -80,16 +80,16 @@ class CycleGAN(InTurns):
             raise ValueError(f"A CycleGAN takes two batches of images, (A, B), as floats from -1 to 1. It got {given}.")
         return {domain: ops.cast(x, self.variable_dtype) for domain, x in zip("ab", batches, strict=True)}
 
-    def turns(self, training: bool = True) -> Sequence[Turn]:
+    def passes(self, training: bool = True) -> Sequence[Pass]:
         """Of a generator's three calls, only the two that form a cycle are alive together."""
 
-        def turn(loss: Any, domain: str, *trains: keras.Model, **options: Any) -> Turn:
-            return Turn(functools.partial(loss, domain, training), trains, **options)
+        def one_pass(loss: Any, domain: str, *trains: keras.Model, **options: Any) -> Pass:
+            return Pass(functools.partial(loss, domain, training), trains, **options)
 
-        cycles = [turn(self._cycle, domain, self.generator_ab, self.generator_ba) for domain in "ab"]
-        identities = [turn(self._identity, domain, self._into(domain)) for domain in "ab" if self.lambda_identity]
+        cycles = [one_pass(self._cycle, domain, self.generator_ab, self.generator_ba) for domain in "ab"]
+        identities = [one_pass(self._identity, domain, self._into(domain)) for domain in "ab" if self.lambda_identity]
         judgements = [
-            turn(self._judgement, domain, self._judge(domain), on_host={f"fake_{domain}": pool.exchange})
+            one_pass(self._judgement, domain, self._judge(domain), on_host={f"fake_{domain}": pool.exchange})
             for domain, pool in (("a", self.pool_a), ("b", self.pool_b))
         ]
         return [*cycles, *identities, *judgements]
@@ -119,15 +119,15 @@ class CycleGAN(InTurns):
         return self.discriminator_b if domain == "b" else self.discriminator_a
 
     def report(self, results: Tensors) -> Tensors:
-        """Each kind of loss from the results of the turns. "loss" is the generators'."""
+        """Each kind of loss from the results of the passes. "loss" is the generators'."""
         terms = {f"{term}_loss": sum(results.get(f"{term}_{domain}", 0.0) for domain in "ab") for term in _TERMS}
         return {LOSS: sum(terms[f"{term}_loss"] for term in _TERMS[:3]), **terms}
 
     def losses_on(self, data: Any) -> Tensors:
         """The `report` for a batch, in inference mode and without the pools."""
         values = self.named(data)
-        for turn in self.turns(training=False):
-            values |= turn.fn(values)
+        for each in self.passes(training=False):
+            values |= each.fn(values)
         return self.report(values)
 
     def train_step(self, data: Any) -> Tensors:

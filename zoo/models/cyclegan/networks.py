@@ -51,7 +51,7 @@ def cyclegan_generator(
     for stage in (1, 2):
         x = instance_relu(up_conv(x, filters * 2 ** (2 - stage), f"up{stage}"), f"up{stage}")
     x = padded_conv(x, channels or images.shape[-1], 7, "head", reflect=True)
-    x = CropLike(name="head_crop")(x, images)  # a side that is no multiple of 4 has grown to one
+    x = CropLike(name="head_crop")(x, images)  # each side has been rounded up to a multiple of 4
     outputs = layers.Activation("tanh", dtype=_output_dtype(), name="head_tanh")(x)
     return policies.checkpoint(keras.Model(images, outputs, name=name), checkpoint)
 

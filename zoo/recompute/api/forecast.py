@@ -5,13 +5,13 @@ from typing import Any
 import keras
 
 from zoo.backend import keras_private
-from zoo.recompute.engine.composite import UnitPolicy
+from zoo.recompute.engine.composite import LayerPolicy
 from zoo.recompute.engine.graph import graph_of
 from zoo.recompute.planning import planner
-from zoo.recompute.planning.cost_analysis import survey
+from zoo.recompute.planning.cost_analysis import analyse
 from zoo.recompute.planning.estimate import Estimator
 from zoo.recompute.step_spec.budget import Budget
-from zoo.recompute.step_spec.workload import Room, resolved
+from zoo.recompute.step_spec.workload import StepMemory, resolved
 from zoo.recompute.streaming import streaming
 from zoo.recompute.views import traces
 
@@ -24,18 +24,18 @@ class Forecast:
     True
     """
 
-    def __init__(self, model: keras.Model, policy: UnitPolicy, tile: int | None = None) -> None:
+    def __init__(self, model: keras.Model, policy: LayerPolicy, tile: int | None = None) -> None:
         self._model, self._policy = model, policy
         if keras_private.functional_of(model):
             graph = graph_of(model)
             self._graph = graph if tile is None else streaming.streamed(graph, streaming.Tiling(tile), policy)[0]
-            self._segments = planner.by_name(Estimator(self._graph, survey(self._graph)), policy)
+            self._segments = planner.by_name(Estimator(self._graph, analyse(self._graph)), policy)
 
     def peak(self, batch_size: int, **step: Any) -> int:
         """In bytes. The keywords are those of `Budget`."""
-        room = Room.of(resolved(Budget(1, batch_size, **step), self._model), self._model)
+        memory = StepMemory.of(resolved(Budget(1, batch_size, **step), self._model), self._model)
         if not keras_private.functional_of(self._model):
-            found = traces.of_model(self._model, room.workload.inputs).values()
-            passes = [estimator for trace in found for _, estimator in trace.passes(room.workload)]
-            return room.peak(max(each.cost(planner.by_name(each, self._policy)).working for each in passes))
-        return room.peak(Estimator(self._graph, survey(self._graph, room.workload)).cost(self._segments).working)
+            found = traces.of_model(self._model, memory.workload.inputs).values()
+            passes = [estimator for trace in found for _, estimator in trace.passes(memory.workload)]
+            return memory.peak(max(each.cost(planner.by_name(each, self._policy)).working for each in passes))
+        return memory.peak(Estimator(self._graph, analyse(self._graph, memory.workload)).cost(self._segments).working)

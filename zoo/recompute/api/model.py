@@ -9,11 +9,11 @@ import keras
 
 from zoo.backend import keras_private, keras_views
 from zoo.recompute.engine.errors import KeptLayerWarning
-from zoo.recompute.engine.multi_pass import InTurns
+from zoo.recompute.engine.multi_pass import MultiPassModel
 from zoo.recompute.planning import report
 from zoo.recompute.planning.policy import Policy, check_policy
 from zoo.recompute.step_spec.budget import Budget, BudgetError, Workload
-from zoo.recompute.step_spec.workload import Room, resolved
+from zoo.recompute.step_spec.workload import StepMemory, resolved
 from zoo.recompute.streaming import streaming
 from zoo.recompute.views import functional, subclassed
 
@@ -40,7 +40,7 @@ def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
     result = _planned(model, check_policy(policy), _applied_to(model).tiling)
     if policy is not False and (remat := keras_private.built_in_remat_scope(model)):
         warnings.warn(remat, KeptLayerWarning, stacklevel=2)
-    if policy is False or isinstance(policy, Budget) or isinstance(model, InTurns):
+    if policy is False or isinstance(policy, Budget) or isinstance(model, MultiPassModel):
         return result
     if all(row.action.startswith(report.ACTIONS[False]) for row in _applied_to(result).plan.rows):
         message = f"The policy {policy!r} finds nothing in {model.name!r} whose recomputation would save memory."
@@ -145,14 +145,14 @@ def _planned(model: keras.Model, policy: Policy, tiling: streaming.Tiling | None
         _check_subclassed(plain, tiling)
     if isinstance(policy, Budget):
         policy = resolved(policy, plain)
-    room = Room.of(policy, plain) if isinstance(policy, Budget) else None
-    mixin = _FixedSequence if isinstance(plain, keras.Sequential) else Checkpointed
-    cls = keras_views.saved_as(Checkpointed, keras_views.with_mixin(mixin, type(plain)))
+    memory = StepMemory.of(policy, plain) if isinstance(policy, Budget) else None
+    mixin: type = _FixedSequence if isinstance(plain, keras.Sequential) else Checkpointed
+    cls = keras_views.saved_as(Checkpointed, keras_views.with_mixin(mixin, plain.__class__))
     if has_graph:
-        result, chosen = functional.planned(plain, cls, policy, room, tiling)
+        result, chosen = functional.planned(plain, cls, policy, memory, tiling)
         applied = _Applied(policy, tiling, lambda: chosen)
     else:
-        plans = subclassed.Plans(plain, policy, room)
+        plans = subclassed.Plans(plain, policy, memory)
         result, applied = subclassed.planned(plain, cls, plans), _Applied(policy, tiling, plans.summary)
     vars(result).update(_applied=applied, _origin=keras_views.Origin(_original(model)))
     return result
@@ -171,12 +171,12 @@ def _original(model: keras.Model) -> keras.Model:
 
 
 def _plain(model: Any) -> keras.Model:
-    """A twin of `model` without a policy."""
+    """A view of `model` without a policy."""
     if not isinstance(model, Checkpointed):
         return (
             keras_views.with_graph_runner(model, None)
             if keras_private.functional_of(model)
-            else keras_views.twin(model)
+            else keras_views.view(model)
         )
     source = _original(model)
     if keras_private.functional_of(model):

@@ -1,10 +1,10 @@
 """A training step of several passes, each of which ends before the next one starts.
 
 Under one tape, a GAN's step keeps the activations of every call of every network until the backward pass, and then
-runs their replays side by side. Recomputation cannot mend that. Gradients add up, though, so each independent term of
-the loss can have a tape of its own, and the peak is that of the largest term.
+runs their replays side by side. Recomputation alone cannot prevent that. Gradients add up, though, so each
+independent term of the loss can have a tape of its own, and the peak is that of the largest term.
 
-Under XLA each turn is compiled by itself. The compiler then cannot interleave them, and the host can work in between.
+Under XLA each pass is compiled by itself. The compiler then cannot interleave them, and the host can work in between.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ LOSS = "loss"
 
 
 @dataclasses.dataclass(frozen=True)
-class Turn:
+class Pass:
     """`fn` takes the tensors so far, by name. It returns its `LOSS`, and whatever it passes on or reports."""
 
     fn: Callable[[Tensors], Tensors]
@@ -31,33 +31,35 @@ class Turn:
     """Batches to replace first, each by a function that keeps its shape. It sees the rows of all replicas."""
 
 
-class InTurns(keras.Model):
-    """A model that describes its training step as turns. The meter and `zoo.Budget` follow them."""
+class MultiPassModel(keras.Model):
+    """A model that describes its training step as passes. The meter and `zoo.Budget` follow them."""
 
     def declared_inputs(self) -> Any:
         """The `keras.Input`s of a batch."""
         raise NotImplementedError
 
     def named(self, data: Any) -> Tensors:
-        """A batch as the tensors that the first turn takes."""
+        """A batch as the tensors that the first pass takes."""
         raise NotImplementedError
 
-    def turns(self) -> Sequence[Turn]:
+    def passes(self) -> Sequence[Pass]:
         raise NotImplementedError
 
     @programs.unconverted
     def gradients(
         self, data: Any, scale: Callable[[Tensor], Tensor], xla: bool, use_host: bool = True
     ) -> tuple[Gradients, Tensors]:
-        """The gradients of the trainable weights, from losses that went through `scale`; and the turns' results."""
+        """The gradients of the trainable weights, from losses that went through `scale`; and the passes' results."""
         values = self.named(data)
         totals: dict[int, Tensor] = {}
         share = replicas.share_of_loss()
-        for turn in self.turns():
-            for name, fn in turn.on_host.items() if use_host else ():
+        for each in self.passes():
+            for name, fn in each.on_host.items() if use_host else ():
                 values[name] = replicas.jointly(functools.partial(programs.on_host, fn), values[name])
-            weights = [weight for layer in turn.trains for weight in layer.trainable_weights]
-            take = programs.compiled(functools.partial(_taken, turn, weights, lambda loss: scale(loss * share)), xla)
+            weights = [weight for layer in each.trains for weight in layer.trainable_weights]
+            take = programs.compiled(
+                functools.partial(_gradients_of, each, weights, lambda loss: scale(loss * share)), xla
+            )
             ready = order.barrier(list(values.values()), list(totals.values()))
             gradients, results = take(dict(zip(values, ready, strict=True)))
             values |= results
@@ -76,11 +78,11 @@ class InTurns(keras.Model):
             self.jit_compile = xla
 
 
-def _taken(
-    turn: Turn, weights: Sequence[keras.Variable], scale: Callable[[Tensor], Tensor], values: Tensors
+def _gradients_of(
+    each: Pass, weights: Sequence[keras.Variable], scale: Callable[[Tensor], Tensor], values: Tensors
 ) -> tuple[Gradients, Tensors]:
     def run() -> tuple[Tensor, Tensors]:
-        results = dict(turn.fn(values))
+        results = dict(each.fn(values))
         return scale(results.pop(LOSS)), results
 
     return autodiff.gradients_of(run, [weight.value for weight in weights])

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from zoo.recompute.engine import sweep
-from zoo.recompute.engine.composite import UnitPolicy
+from zoo.recompute.engine.composite import LayerPolicy
 from zoo.recompute.engine.graph import Graph, Values
 
 
@@ -17,11 +17,11 @@ class Keep:
 
 
 @dataclasses.dataclass(frozen=True)
-class Unit:
+class CompositeSegment:
     """Let a composite layer recompute itself."""
 
     start: int
-    policy: UnitPolicy
+    policy: LayerPolicy
 
     @property
     def stop(self) -> int:
@@ -43,11 +43,13 @@ class Replay:
         return self.inside[-1].stop
 
 
-Segment = Keep | Unit | Replay
+Segment = Keep | CompositeSegment | Replay
 
 
 def has_tiles(segments: Sequence[Segment]) -> bool:
-    return any(has_tiles(s.inside) if isinstance(s, Replay) else s == Unit(s.start, "memory") for s in segments)
+    return any(
+        has_tiles(s.inside) if isinstance(s, Replay) else s == CompositeSegment(s.start, "memory") for s in segments
+    )
 
 
 def run(graph: Graph, segments: Sequence[Segment], values: Values) -> Values:
@@ -57,7 +59,7 @@ def run(graph: Graph, segments: Sequence[Segment], values: Values) -> Values:
             with sweep.recomputed(firm=has_tiles(segment.inside)):
                 run(graph, segment.inside, values)
             continue
-        options = {"policy": segment.policy} if isinstance(segment, Unit) else {}
+        options = {"policy": segment.policy} if isinstance(segment, CompositeSegment) else {}
         for index in range(segment.start, segment.stop):
             values.update(graph.nodes[index].run(values, **options))
             _drop_dead(graph, values, index + 1)
@@ -65,6 +67,6 @@ def run(graph: Graph, segments: Sequence[Segment], values: Values) -> Values:
 
 
 def _drop_dead(graph: Graph, values: Values, position: int) -> None:
-    """In eager mode this dictionary would keep every activation alive."""
+    """Forget the tensors that no later node needs. In eager mode the dictionary would keep them all alive."""
     for tensor in [t for t in values if graph.last_use.get(t, -1) < position]:
         del values[tensor]

@@ -20,7 +20,7 @@ import keras
 from keras import ops
 
 from zoo.backend import Size, windows
-from zoo.recompute.engine.composite import Composite, Cost, UnitPolicy
+from zoo.recompute.engine.composite import Composite, Cost, LayerPolicy
 from zoo.recompute.engine.sweep import Tensors, sweep
 from zoo.recompute.engine.tiled import KEY, ORIGIN, Axis, tiled
 from zoo.recompute.engine.weights import Weights
@@ -39,19 +39,19 @@ def row_axis(length: Size) -> Axis:
 
 
 @dataclasses.dataclass(frozen=True)
-class Needs:
+class RowCost:
     """Bytes and work for one row, from which the cost of each policy follows."""
 
     context: float = 0
     kept: float = 0  # by a plain pass, besides the context
     products: float = 0  # the inputs of the stages, which "speed" keeps
-    passing: float = 0  # gradients and temporaries at the height of the backward pass
+    passing: float = 0  # gradients and temporaries at the peak of the backward pass
     heavy: float = 0  # the work of the matrix products
     cheap: float = 0
 
-    def __add__(self, other: "Needs") -> "Needs":
+    def __add__(self, other: "RowCost") -> "RowCost":
         sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
-        return Needs(**{**sums, "passing": max(self.passing, other.passing)})
+        return RowCost(**{**sums, "passing": max(self.passing, other.passing)})
 
 
 class RowWise(Composite):
@@ -69,10 +69,10 @@ class RowWise(Composite):
     def stages(self) -> Sequence[Stage]:
         raise NotImplementedError
 
-    def needs(self, length: int, width: int) -> Needs:
+    def row_cost(self, length: int, width: int) -> RowCost:
         raise NotImplementedError
 
-    def call(self, x: Any, mask: Any = None, training: bool | None = None, policy: UnitPolicy | None = None) -> Any:
+    def call(self, x: Any, mask: Any = None, training: bool | None = None, policy: LayerPolicy | None = None) -> Any:
         policy = self.resolve(policy, x)
         if mask is not None and len(mask.shape) != 2:
             raise ValueError(f"{self.name!r} takes a mask of shape (batch, length), not {tuple(mask.shape)}.")
@@ -98,9 +98,9 @@ class RowWise(Composite):
         parts = [prepare, *self.stages()] if policy == "speed" else [in_tiles if policy == "memory" else whole]
         return sweep(parts, inputs, firm=True)[KEY]
 
-    def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[UnitPolicy, Cost]]:
+    def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[LayerPolicy, Cost]]:
         batch, length, width = shape
-        row, count, in_tile = self.needs(length, width), batch * length, batch * row_axis(length).tile
+        row, count, in_tile = self.row_cost(length, width), batch * length, batch * row_axis(length).tile
         output, context = count * width * self.value_bytes, count * row.context
         plain, products = output + context + count * row.kept, output + context + count * row.products
         forward = count * (row.heavy + row.cheap)

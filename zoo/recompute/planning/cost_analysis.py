@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from zoo.backend import allocator, costs, keras_private, structure, tracing
-from zoo.recompute.engine.composite import Composite, Cost, UnitPolicy, work
+from zoo.recompute.engine.composite import Composite, Cost, LayerPolicy, work
 from zoo.recompute.engine.graph import Graph, Node, Values, is_foreign
 from zoo.recompute.planning import dry_run
 from zoo.recompute.step_spec.budget import Workload
@@ -19,7 +19,7 @@ NOMINAL_BATCH = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Facts:
+class NodeCost:
     """One node, in bytes and in the unit of `work`."""
 
     work: float = 0
@@ -27,73 +27,77 @@ class Facts:
     inner: float = 0  # what its backward pass needs besides its inputs and outputs
     largest: float = 0  # its largest intermediate tensor
     scratch: float = 0  # what its kernels take for themselves
-    needs: tuple[int, ...] = ()  # which of its inputs and outputs, counted together, its backward pass needs
-    hazard: str | None = None  # why it cannot be recomputed, as a phrase about it
-    options: dict[UnitPolicy, Cost] | None = None  # for a Composite
+    needs: tuple[int, ...] = ()  # what its backward pass needs, as positions in the list (*inputs, *outputs)
+    why_kept: str | None = None  # why it cannot be recomputed, as a phrase about it
+    options: dict[LayerPolicy, Cost] | None = None  # for a Composite
 
 
 @dataclasses.dataclass
-class Survey:
-    facts: list[Facts]
+class GraphCosts:
+    node_costs: list[NodeCost]
     sizes: dict[int, float]  # the bytes of each tensor
     saved: set[int]  # the tensors that some backward pass needs
-    beside: list[float]  # for each node, the bytes other than activations that are there during its backward pass
+    overhead: list[float]  # for each node, the bytes other than activations that are there during its backward pass
 
     @classmethod
-    def of(cls, graph: Graph, facts: list[Facts], sizes: dict[int, float], workload: Workload | None) -> "Survey":
-        pairs = zip(graph.nodes, facts, strict=True)
+    def of(
+        cls, graph: Graph, node_costs: list[NodeCost], sizes: dict[int, float], workload: Workload | None
+    ) -> "GraphCosts":
+        pairs = zip(graph.nodes, node_costs, strict=True)
         saved = {(*node.inputs, *node.outputs)[index] for node, own in pairs for index in own.needs}
-        return cls(facts, sizes, saved, _beside(graph, facts, workload) if workload else [0.0] * len(facts))
+        return cls(
+            node_costs, sizes, saved, _overhead(graph, node_costs, workload) if workload else [0.0] * len(node_costs)
+        )
 
 
-def survey(graph: Graph, workload: Workload | None = None) -> Survey:
+def analyse(graph: Graph, workload: Workload | None = None) -> GraphCosts:
     """Cost a training call. Without a workload it is of a nominal size, and only activations are counted."""
     declared = keras.tree.flatten(workload.inputs) if workload else [graph.symbols[t] for t in graph.inputs]
     shapes = [costs.nominal(x.shape, NOMINAL_BATCH) for x in declared]
     batch_size = shapes[0][0] if shapes[0] else 1
     xla = bool(workload and workload.xla)
-    facts: list[Facts] = []
-    seen: dict[Any, tuple[Facts, list[Any]]] = {}
+    node_costs: list[NodeCost] = []
+    seen: dict[Any, tuple[NodeCost, list[Any]]] = {}
     with dry_run.of(node.operation for node in graph.nodes):
         values = {t: tracing.placeholder(s, graph.symbols[t].dtype) for t, s in zip(graph.inputs, shapes, strict=True)}
         for node in graph.nodes:
             kind = _kind(node, values)
             if kind in seen:  # a deep network repeats a few layers many times, and tracing is slow
                 values.update(zip(node.outputs, map(_like, seen[kind][1]), strict=True))
-                facts.append(seen[kind][0])
+                node_costs.append(seen[kind][0])
                 continue
-            facts.append(_examine(node, values, xla))
+            node_costs.append(_examine(node, values, xla))
             for t in set(node.outputs) - values.keys():  # the node could not be traced
                 symbol = graph.symbols[t]
                 values[t] = tracing.placeholder(costs.nominal(symbol.shape, batch_size), symbol.dtype)
             if kind is not None and not any(keras_private.get_keras_mask(values[t]) is not None for t in node.outputs):
-                seen[kind] = facts[-1], [values[t] for t in node.outputs]
+                seen[kind] = node_costs[-1], [values[t] for t in node.outputs]
     sizes = {t: float(sum(map(costs.bytes_of, structure.split(value)[1]))) for t, value in values.items()}
-    return Survey.of(graph, facts, sizes, workload)
+    return GraphCosts.of(graph, node_costs, sizes, workload)
 
 
-def of_composite(layer: Composite, shape: tuple[int, ...]) -> Facts:
+def of_composite(layer: Composite, shape: tuple[int, ...]) -> NodeCost:
     forward, options = layer.costs(shape)
-    return Facts(forward, heavy=True, options=options)
+    return NodeCost(forward, heavy=True, options=options)
 
 
-def of_operations(ops: Sequence[tracing.Op], ends: Sequence[tracing.Symbol | None], xla: bool) -> Facts:
+def of_operations(ops: Sequence[tracing.Op], ends: Sequence[tracing.Symbol | None], xla: bool) -> NodeCost:
     """`ends` are the node's inputs, then its outputs. One that is not a dense tensor is None."""
     usage = costs.usage(ops, xla)
     boundary = {usage.buffer(end): index for index, end in reversed(list(enumerate(ends))) if end}
     no_temporaries = boundary.keys() | usage.overwritten
-    return Facts(
+    return NodeCost(
         work=work(usage.multiplications, sum(usage.made.values())),
         heavy=usage.multiplications > 0,
         inner=usage.kept(besides=boundary) + (0 if xla else usage.early),
         largest=max((size for buffer, size in usage.made.items() if buffer not in no_temporaries), default=0),
         scratch=usage.scratch,
         needs=tuple(boundary[buffer] for buffer in usage.saved if buffer in boundary),
-        hazard="runs a loop that changes state" if any(op.is_kept_loop for op in ops) else None,
+        why_kept="runs a loop that changes state" if any(op.is_kept_loop for op in ops) else None,
     )
 
 
-def _examine(node: Node, values: Values, xla: bool) -> Facts:
+def _examine(node: Node, values: Values, xla: bool) -> NodeCost:
     """Trace one node, and add its outputs to `values`."""
     if isinstance(node.operation, Composite):
         shape = costs.nominal(values[node.inputs[0]].shape)
@@ -104,28 +108,28 @@ def _examine(node: Node, values: Values, xla: bool) -> Facts:
     try:
         with tracing.watch(ops.append):
             values.update(node.run(values))
-    except Exception:  # it runs only eagerly, or not at the nominal size, which makes its cost unknown and no more
-        return Facts(needs=tuple(range(len(node.inputs))))
+    except Exception:  # it runs only eagerly, or not at the nominal size. Its cost is unknown, but it still works
+        return NodeCost(needs=tuple(range(len(node.inputs))))
     ends = [values.get(t) for t in (*node.inputs, *node.outputs)]
     return of_operations(ops, [tracing.Symbol.of(x) if tracing.is_dense(x) else None for x in ends], xla)
 
 
-def _beside(graph: Graph, facts: Sequence[Facts], workload: Workload) -> list[float]:
+def _overhead(graph: Graph, node_costs: Sequence[NodeCost], workload: Workload) -> list[float]:
     """The weight gradients of this node and the later ones, its scratch space and, for the last node, the loss."""
     # XLA brings its own kernels, and cuDNN takes only the scratch space that happens to be free.
     has_scratch = not (workload.xla or allocator.on_gpu())
-    beside: list[float] = []
+    overhead: list[float] = []
     gradients, counted = 0.0, set()
-    for node, own in zip(reversed(graph.nodes), reversed(facts), strict=True):
+    for node, own in zip(reversed(graph.nodes), reversed(node_costs), strict=True):
         for weight in node.weights:
             gradients += 0 if id(weight) in counted else costs.bytes_of(weight)
             counted.add(id(weight))
-        beside.append(gradients + max(own.scratch * has_scratch, 0 if beside else workload.loss_bytes))
-    return beside[::-1]
+        overhead.append(gradients + max(own.scratch * has_scratch, 0 if overhead else workload.loss_bytes))
+    return overhead[::-1]
 
 
 def _kind(node: Node, values: Values) -> tuple[Any, ...] | None:
-    """Equal for calls that are sure to emit the same operations; None if that cannot be told."""
+    """A key that is equal for calls that are sure to emit the same operations, or None if we cannot tell."""
     layer, inputs = node.operation, [values[t] for t in node.inputs]
     if not isinstance(layer, keras.Layer) or isinstance(layer, Composite) or keras_private.children(layer):
         return None

@@ -13,8 +13,8 @@ from zoo.recompute.planning.policy import suggestion
 
 def spans(estimator: Estimator, cuts: Iterable[int], start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
     """The ranges between the cuts. A composite layer, and one that cannot be replayed, stands alone."""
-    stop = len(estimator.facts) if stop is None else stop
-    alone = [index for index in range(start, stop) if estimator.facts[index].options or estimator.facts[index].hazard]
+    stop = estimator.count if stop is None else stop
+    alone = [at for at, cost in enumerate(estimator.node_costs[start:stop], start) if cost.options or cost.why_kept]
     return list(itertools.pairwise(sorted({start, stop, *cuts, *alone, *(index + 1 for index in alone)})))
 
 
@@ -47,11 +47,11 @@ def for_lowest_peak(estimator: Estimator, share: float) -> set[int]:
 
     peak(start) = min over stop of max(working(start, stop), held(start, stop) + peak(stop))
     """
-    count = len(estimator.facts)
+    count = estimator.count
     peak, best_stop = np.zeros(count + 1), np.zeros(count, int)
     for first, limit in reversed(spans(estimator, ())):
         for start in reversed(range(first, limit)):
-            options = estimator.facts[start].options
+            options = estimator.node_costs[start].options
             working = np.array([options[True].working]) if options else estimator.working(start, limit)
             held = share * estimator.exported[start, start + 1 : limit + 1]
             peaks = np.maximum(working, held + peak[start + 1 : limit + 1])
@@ -65,13 +65,13 @@ def for_lowest_peak(estimator: Estimator, share: float) -> set[int]:
 
 
 def refined(estimator: Estimator, cuts: set[int], count: int) -> set[int]:
-    """More cuts, for up to `count` spans: halve the span that keeps the most, again and again, at its narrowest."""
+    """Add cuts until there are `count` spans. Each splits the span that keeps the most, where the least crosses."""
     queue = [(-estimator.kept(*span), *span) for span in spans(estimator, cuts)]
     heapq.heapify(queue)
     total, cuts = len(queue), set(cuts)
     while queue and total < count:
         _, start, stop = heapq.heappop(queue)
-        # A cut must not make a tensor stay that no backward pass needs, or keeping both halves would seem to cost it.
+        # Cut only where a gradient needs every tensor that crosses. Otherwise the cut itself would seem to hold memory.
         inside = [cut for cut in range(start + 1, stop) if not estimator.unsaved[start, cut]]
         if inside:
             balance = [abs(estimator.kept(start, cut) - estimator.kept(cut, stop)) for cut in inside]

@@ -27,7 +27,7 @@ MAX_EXTRA_PASSES = 2.0
 
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """A stretch of the graph, and the ways to run it."""
+    """A range of the graph's nodes, and the ways to run it."""
 
     ways: Sequence[Sequence[Segment]]
     replayable: bool
@@ -55,7 +55,11 @@ def lowest_peak(estimator: Estimator, links: Sequence[Link], below: float) -> li
 
 
 class Table:
-    """`outermost` solutions hold only boundaries between the passes, which a model that is called often needs."""
+    """The solutions for every amount of memory up to `capacity`.
+
+    An `outermost` solution keeps nothing but the tensors between its segments from the forward to the backward pass.
+    That suits a model that is called several times in one step, since each call holds its own.
+    """
 
     def __init__(self, estimator: Estimator, links: Sequence[Link], capacity: float) -> None:
         self._estimator, self.slot = estimator, capacity / SLOTS

@@ -6,38 +6,42 @@ import numpy as np
 
 from zoo.recompute.engine.composite import Cost
 from zoo.recompute.engine.graph import Graph
-from zoo.recompute.engine.plan import Keep, Segment, Unit
-from zoo.recompute.planning.cost_analysis import Survey
+from zoo.recompute.engine.plan import CompositeSegment, Keep, Segment
+from zoo.recompute.planning.cost_analysis import GraphCosts
 
 
 class Estimator:
-    """Each tensor is charged once, to the node that makes it, so that a long skip connection is not counted twice."""
+    """Gives the `Cost` of any list of segments of one graph.
 
-    def __init__(self, graph: Graph, survey: Survey) -> None:
-        self.graph, self.facts = graph, survey.facts
-        count = len(graph.nodes)
-        kept, self._pressure = np.zeros(count), np.zeros(count)
-        # [start, stop]: the bytes that nodes[start:stop] pass on; and those of them that no backward pass needs.
+    Each tensor is charged once, to the node that makes it, so that a long skip connection is not counted twice.
+    """
+
+    def __init__(self, graph: Graph, costs: GraphCosts) -> None:
+        self.graph, self.node_costs = graph, costs.node_costs
+        self.count = count = len(graph.nodes)
+        kept, self._transient = np.zeros(count), np.zeros(count)
+        # exported[start, stop] is the bytes that nodes[start:stop] pass on to later nodes. unsaved[start, stop] is the
+        # part of them that no gradient needs, and that a plain pass would therefore free.
         self.exported, self.unsaved = np.zeros((2, count + 1, count + 1))
         for index in reversed(range(count)):
-            node, facts = graph.nodes[index], survey.facts[index]
+            node, cost = graph.nodes[index], costs.node_costs[index]
             self.exported[index], self.unsaved[index] = self.exported[index + 1], self.unsaved[index + 1]
-            kept[index] = facts.options[False].held if facts.options else facts.inner
+            kept[index] = cost.options[False].held if cost.options else cost.inner
             for tensor in node.outputs:
-                size, alive = survey.sizes[tensor], slice(index + 1, graph.last_use.get(tensor, index) + 1)
+                size, alive = costs.sizes[tensor], slice(index + 1, graph.last_use.get(tensor, index) + 1)
                 self.exported[index, alive] += size
-                if facts.options:
+                if cost.options:
                     continue
-                if tensor in survey.saved:
+                if tensor in costs.saved:
                     kept[index] += size
                 else:
                     self.unsaved[index, alive] += size
             # A node's backward pass makes its inputs' gradients, by way of about two temporaries.
-            self._pressure[index] = sum(survey.sizes[t] for t in set(node.inputs)) + 2 * facts.largest
-        self._around = self.exported[0, 1:] + survey.beside  # each tensor that crosses a cut has a gradient there
-        self._pressure += self._around
+            self._transient[index] = sum(costs.sizes[t] for t in set(node.inputs)) + 2 * cost.largest
+        self._crossing = self.exported[0, 1:] + costs.overhead  # each tensor that crosses a cut has a gradient there
+        self._transient += self._crossing
         self._kept = np.concatenate([[0], np.cumsum(kept)])
-        self._work = np.concatenate([[0], np.cumsum([facts.work for facts in survey.facts])])
+        self._work = np.concatenate([[0], np.cumsum([cost.work for cost in costs.node_costs])])
 
     def work(self, start: int, stop: int) -> float:
         return float(self._work[stop] - self._work[start])
@@ -47,26 +51,26 @@ class Estimator:
         return float(self._kept[stop] - self._kept[start])
 
     def pruned(self, stop: int) -> float:
-        """The work that a graph drops from a replay that ends here: a last convolution, whose output nothing needs."""
-        node, facts = self.graph.nodes[stop - 1], self.facts[stop - 1]
-        needs_result = any(index >= len(node.inputs) for index in facts.needs) or facts.inner >= max(facts.largest, 1)
-        return facts.work if facts.heavy and not facts.options and not needs_result else 0
+        """The work that a replay ending here skips. A last convolution is skipped if no gradient needs its output."""
+        node, cost = self.graph.nodes[stop - 1], self.node_costs[stop - 1]
+        needs_result = any(index >= len(node.inputs) for index in cost.needs) or cost.inner >= max(cost.largest, 1)
+        return cost.work if cost.heavy and not cost.options and not needs_result else 0
 
     def working(self, start: int, stop: int) -> np.ndarray:
-        """For each end from `start + 1` to `stop`: the height of a plain backward pass through the nodes up to it."""
-        return np.maximum.accumulate(self._kept[start + 1 : stop + 1] - self._kept[start] + self._pressure[start:stop])
+        """For each end from `start + 1` to `stop`: the peak of a plain backward pass through the nodes up to it."""
+        return np.maximum.accumulate(self._kept[start + 1 : stop + 1] - self._kept[start] + self._transient[start:stop])
 
     def cost(self, segments: Sequence[Segment]) -> Cost:
-        return Cost.in_turn(map(self._cost, segments))
+        return Cost.consecutive(map(self._cost, segments))
 
     def _cost(self, segment: Segment) -> Cost:
         start, stop = segment.start, segment.stop
         if isinstance(segment, Keep):
             held = self.kept(start, stop) + float(self.unsaved[start, stop])
             return Cost(held, float(self.working(start, stop)[-1]), 0)
-        if isinstance(segment, Unit):
-            own = (self.facts[start].options or {})[segment.policy]
-            return Cost(own.held, own.working + float(self._around[start] - self.exported[start, stop]), own.extra)
+        if isinstance(segment, CompositeSegment):
+            own = (self.node_costs[start].options or {})[segment.policy]
+            return Cost(own.held, own.working + float(self._crossing[start] - self.exported[start, stop]), own.extra)
         inside = self.cost(segment.inside)
         extra = inside.extra + self.work(start, stop) - self.pruned(stop)
         return Cost(float(self.exported[start, stop]), inside.working, extra)

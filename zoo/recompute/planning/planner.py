@@ -1,4 +1,4 @@
-"""Policies are ways to choose the cuts."""
+"""Turning a policy and the costs of a graph into a plan."""
 
 import itertools
 import warnings
@@ -6,35 +6,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zoo.recompute.engine.composite import UnitPolicy
+from zoo.recompute.engine.composite import LayerPolicy
 from zoo.recompute.engine.errors import KeptLayerWarning
-from zoo.recompute.engine.plan import Keep, Replay, Segment, Unit
+from zoo.recompute.engine.plan import CompositeSegment, Keep, Replay, Segment
 from zoo.recompute.planning import cuts, dynamic_program
 from zoo.recompute.planning.estimate import Estimator
 from zoo.recompute.planning.policy import Policy
 from zoo.recompute.step_spec.budget import BudgetError
-from zoo.recompute.step_spec.workload import Room
+from zoo.recompute.step_spec.workload import StepMemory
 
 
-def plan(passes: Sequence[Estimator], policy: Policy, room: Room | None = None) -> list[list[Segment]]:
-    """What happens to each node, for each forward and backward pass of a step. A budget comes with its `room`."""
+def plan(passes: Sequence[Estimator], policy: Policy, memory: StepMemory | None = None) -> list[list[Segment]]:
+    """What happens to each node, for each forward and backward pass of a step. A budget comes with its `memory`."""
     kept = [
-        (node.name, facts.hazard)
+        (node.name, cost.why_kept)
         for estimator in passes
-        for node, facts in zip(estimator.graph.nodes, estimator.facts, strict=True)
-        if facts.hazard and policy is not False
+        for node, cost in zip(estimator.graph.nodes, estimator.node_costs, strict=True)
+        if cost.why_kept and policy is not False
     ]
     if kept:
         more = f" The same goes for {len(kept) - 1} more, which the model's `plan` names." if kept[1:] else ""
         warnings.warn(f"{kept[0][0]!r} is kept, not recomputed: it {kept[0][1]}.{more}", KeptLayerWarning, stacklevel=2)
     if isinstance(policy, tuple):
         return [_between_names(estimator, cuts.after_names(estimator.graph, policy)) for estimator in passes]
-    if room is None:
+    if memory is None:
         return [by_name(estimator, policy) for estimator in passes]
     plans, refusals = [], []
     for estimator in passes:
         try:
-            plans.append(within(estimator, room))
+            plans.append(within(estimator, memory))
         except BudgetError as refusal:
             refusals.append(refusal)
     if refusals:
@@ -47,31 +47,31 @@ def by_name(estimator: Estimator, policy: Policy) -> list[Segment]:
     if policy is False:
         return [_plain(estimator, *span, False) for span in cuts.spans(estimator, ())]
     if policy == "speed":
-        return _cheap_operations(estimator, 0, len(estimator.facts))
-    own: UnitPolicy = True if policy is True else "memory"
+        return _cheap_operations(estimator, 0, estimator.count)
+    own: LayerPolicy = True if policy is True else "memory"
     flat = [_replay(estimator, *span, own) for span in cuts.spans(estimator, cuts.for_lowest_peak(estimator, 1))]
     if policy is True:
         return flat
     links = [
-        dynamic_program.Link([[_plain(estimator, *span, own)]], _is_safe(estimator, *span))
+        dynamic_program.Link([[_plain(estimator, *span, own)]], _is_replayable(estimator, *span))
         for span in cuts.spans(estimator, _cuts_for_nesting(estimator))
     ]
     return dynamic_program.lowest_peak(estimator, links, below=estimator.cost(flat).working) or flat
 
 
-def within(estimator: Estimator, room: Room) -> list[Segment]:
-    """The least repeated work that fits. One table serves every budget, so more memory never buys more work."""
+def within(estimator: Estimator, memory: StepMemory) -> list[Segment]:
+    """The plan that fits and repeats the least. All budgets use one table, so a larger one never repeats more."""
     plain = by_name(estimator, False)
     capacity = estimator.cost(plain).working
-    if room.fits(capacity):
+    if memory.fits(capacity):
         return plain
     if not capacity:
-        raise room.refusal(0)
+        raise memory.refusal(0)
     table = dynamic_program.Table(estimator, budget_links(estimator), capacity)
     possible = table.affordable(outermost=False)
-    fitting = [slots for slots in possible if room.fits(slots * table.slot)]
+    fitting = [slots for slots in possible if memory.fits(slots * table.slot)]
     if not fitting:
-        raise room.refusal(possible[0] * table.slot if possible.size else capacity)
+        raise memory.refusal(possible[0] * table.slot if possible.size else capacity)
     extra = table.extra(outermost=False)
     return table.segments(int(np.argmax(extra <= extra[fitting[-1]])), outermost=False)
 
@@ -81,26 +81,27 @@ def budget_links(estimator: Estimator) -> list[dynamic_program.Link]:
     links = []
     for span in cuts.spans(estimator, cuts.refined(estimator, _cuts_for_nesting(estimator), dynamic_program.MAX_LINKS)):
         ways: list[Sequence[Segment]] = [[_plain(estimator, *span, False)], _cheap_operations(estimator, *span)]
-        ways += [[Unit(span[0], own)] for own in (True, "memory") if own in (estimator.facts[span[0]].options or ())]
-        links.append(dynamic_program.Link(ways, _is_safe(estimator, *span)))
+        options = estimator.node_costs[span[0]].options or ()
+        ways += [[CompositeSegment(span[0], own)] for own in (True, "memory") if own in options]
+        links.append(dynamic_program.Link(ways, _is_replayable(estimator, *span)))
     return links
 
 
 def _cuts_for_nesting(estimator: Estimator) -> set[int]:
-    """Nesting makes boundaries cheap to hold, which pays for finer cuts."""
+    """Nested recomputation stores fewer checkpoints at once, so we can split the model into smaller segments."""
     return cuts.for_lowest_peak(estimator, 1) | cuts.for_lowest_peak(estimator, 0.25)
 
 
 def _cheap_operations(estimator: Estimator, start: int, stop: int) -> list[Segment]:
-    """Cut after each convolution and matrix product. Its replay is pruned, since no gradient needs its output."""
-    after_heavy = {index + 1 for index in range(start, stop) if estimator.facts[index].heavy}
+    """Cut after each convolution and matrix product. No gradient needs its output, so the replay skips it."""
+    after_heavy = {index + 1 for index in range(start, stop) if estimator.node_costs[index].heavy}
     segments: list[Segment] = []
     for first, end in cuts.spans(estimator, after_heavy, start, stop):
-        last = estimator.facts[end - 1]
+        last = estimator.node_costs[end - 1]
         if not last.heavy or last.options or (end - first > 1 and estimator.pruned(end)):
             segments.append(_replay(estimator, first, end, "speed"))
             continue
-        # A built-in activation needs the product itself, so that layer cannot join the replay for free.
+        # The gradient of a built-in activation needs the product, so a replay would repeat it. Keep that layer.
         if end - first > 1:
             segments.append(_replay(estimator, first, end - 1, "speed"))
         segments.append(Keep(end - 1, end))
@@ -109,27 +110,29 @@ def _cheap_operations(estimator: Estimator, start: int, stop: int) -> list[Segme
 
 def _between_names(estimator: Estimator, named: set[int]) -> list[Segment]:
     segments: list[Segment] = []
-    hazards = {index + side for index, facts in enumerate(estimator.facts) if facts.hazard for side in (0, 1)}
-    for start, stop in itertools.pairwise(sorted({0, *named, *hazards, len(estimator.facts)})):
+    kept = {index + side for index, cost in enumerate(estimator.node_costs) if cost.why_kept for side in (0, 1)}
+    for start, stop in itertools.pairwise(sorted({0, *named, *kept, estimator.count})):
         inside = tuple(_plain(estimator, *span, True) for span in cuts.spans(estimator, (), start, stop))
-        alone = len(inside) == 1 and (isinstance(inside[0], Unit) or not _is_safe(estimator, start, stop))
+        alone = len(inside) == 1 and (
+            isinstance(inside[0], CompositeSegment) or not _is_replayable(estimator, start, stop)
+        )
         segments.append(inside[0] if alone else Replay(inside))
     return segments
 
 
-def _is_safe(estimator: Estimator, start: int, stop: int) -> bool:
-    return not any(facts.hazard for facts in estimator.facts[start:stop])
+def _is_replayable(estimator: Estimator, start: int, stop: int) -> bool:
+    return not any(cost.why_kept for cost in estimator.node_costs[start:stop])
 
 
-def _plain(estimator: Estimator, start: int, stop: int, policy: UnitPolicy) -> Segment:
-    options = estimator.facts[start].options
-    return Unit(start, policy if policy in options else True) if options else Keep(start, stop)
+def _plain(estimator: Estimator, start: int, stop: int, policy: LayerPolicy) -> Segment:
+    options = estimator.node_costs[start].options
+    return CompositeSegment(start, policy if policy in options else True) if options else Keep(start, stop)
 
 
-def _replay(estimator: Estimator, start: int, stop: int, policy: UnitPolicy) -> Segment:
+def _replay(estimator: Estimator, start: int, stop: int, policy: LayerPolicy) -> Segment:
     """Recompute a span once, unless that is impossible or frees nothing."""
     plain = _plain(estimator, start, stop, policy)
-    if isinstance(plain, Unit) or not _is_safe(estimator, start, stop):
+    if isinstance(plain, CompositeSegment) or not _is_replayable(estimator, start, stop):
         return plain
     replay = Replay((plain,))
     return replay if estimator.cost([replay]).held < estimator.cost([plain]).held else plain

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from zoo.recompute.engine.plan import Keep, Replay, Segment, Unit
+from zoo.recompute.engine.plan import CompositeSegment, Keep, Replay, Segment
 from zoo.recompute.planning.estimate import Estimator
-from zoo.recompute.step_spec.workload import Room
+from zoo.recompute.step_spec.workload import StepMemory
 from zoo.units import format_bytes
 
 ACTIONS = {False: "keep", "speed": "recompute the cheap operations", True: "recompute", "memory": "recompute, nested"}
@@ -42,16 +42,18 @@ class Plan:
         return "\n".join(lines)
 
 
-def of(passes: Sequence[Estimator], plans: Sequence[Sequence[Segment]], batch_size: int, room: Room | None) -> Plan:
+def of(
+    passes: Sequence[Estimator], plans: Sequence[Sequence[Segment]], batch_size: int, memory: StepMemory | None
+) -> Plan:
     """For the plans of the passes of one step."""
     pairs = list(zip(passes, plans, strict=True))
     costs = [estimator.cost(segments) for estimator, segments in pairs]
-    forward = sum(estimator.work(0, len(estimator.facts)) for estimator in passes)
+    forward = sum(estimator.work(0, estimator.count) for estimator in passes)
     return Plan(
         tuple(row for estimator, segments in pairs for row in rows(estimator, segments)),
-        batch_size=room.budget.batch_size if room else batch_size,
+        batch_size=memory.budget.batch_size if memory else batch_size,
         extra_passes=sum(cost.extra for cost in costs) / (forward or 1),
-        peak_bytes=room.peak(max((cost.working for cost in costs), default=0)) if room else None,
+        peak_bytes=memory.peak(max((cost.working for cost in costs), default=0)) if memory else None,
     )
 
 
@@ -67,12 +69,14 @@ def rows(estimator: Estimator, segments: Sequence[Segment], depth: int = 0) -> I
 
 
 def _action(estimator: Estimator, segment: Segment, nested: bool) -> str:
-    facts = estimator.facts[segment.start : segment.stop]
+    node_costs = estimator.node_costs[segment.start : segment.stop]
     if isinstance(segment, Replay):
-        cheap = not any(own.heavy for own in facts[:-1]) and (not facts[-1].heavy or estimator.pruned(segment.stop))
+        cheap = not any(own.heavy for own in node_costs[:-1]) and (
+            not node_costs[-1].heavy or estimator.pruned(segment.stop)
+        )
         return ACTIONS["memory" if nested else "speed" if cheap else True]
-    if isinstance(segment, Unit):
+    if isinstance(segment, CompositeSegment):
         own = "recompute, a few rows at a time" if segment.policy == "memory" else ACTIONS[segment.policy]
         return estimator.graph.nodes[segment.start].operation.action or own
-    hazard = next((own.hazard for own in facts if own.hazard), None)
-    return f"keep: it {hazard}" if hazard else ACTIONS[False]
+    why_kept = next((own.why_kept for own in node_costs if own.why_kept), None)
+    return f"keep: it {why_kept}" if why_kept else ACTIONS[False]

@@ -1,4 +1,4 @@
-"""Stand-ins for a model's inputs and targets. Memory and time depend on their shapes and types, not their values."""
+"""Made-up inputs and targets for a model. Memory and time depend on their shapes and types, not their values."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from zoo.backend import keras_private, keras_training, tensors
-from zoo.recompute.engine.multi_pass import InTurns
+from zoo.recompute.engine.multi_pass import MultiPassModel
 
 
 def inputs_for(model: keras.Model, rows: int, input_shape: Any = None, sample: Any = None) -> Any:
@@ -33,7 +33,7 @@ def inputs_for(model: keras.Model, rows: int, input_shape: Any = None, sample: A
 
 def declared_inputs(model: keras.Model) -> Any:
     """The model's `keras.Input`s, nested as it takes them; None for a subclassed model."""
-    if isinstance(model, InTurns):
+    if isinstance(model, MultiPassModel):
         return model.declared_inputs()
     functional = keras_private.functional_of(model)
     return None if functional is None else functional.input

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from zoo.backend import costs, keras_private, keras_training, tracing
-from zoo.recompute.engine.multi_pass import InTurns
+from zoo.recompute.engine.multi_pass import MultiPassModel
 from zoo.recompute.step_spec import samples
 from zoo.recompute.step_spec.budget import Budget, BudgetError, Workload
 
@@ -29,18 +29,18 @@ def resolved(budget: Budget, model: keras.Model) -> Budget:
     )
     loss, outputs = None, []
     if keras_private.has_call(model):  # otherwise the trace of its train_step has the loss in it
-        loss = None if isinstance(model, InTurns) else keras_training.compiled_loss(model, budget.loss)
+        loss = None if isinstance(model, MultiPassModel) else keras_training.compiled_loss(model, budget.loss)
         with keras_private.keeping_losses(model):
             outputs = keras_private.symbolic_result(model, (inputs,), {})
     optimizer = keras.optimizers.get(budget.optimizer or getattr(model, "optimizer", None) or "adam")
     xla = bool(model.jit_compile if budget.xla is None else budget.xla)
     copies = _copies(optimizer) + (budget.accumulate > 1)
-    workload = Workload(inputs, copies, *_around_loss(loss, outputs, budget.batch_size), xla)
+    workload = Workload(inputs, copies, *_loss_memory(loss, outputs, budget.batch_size), xla)
     return Budget(budget.memory, budget.batch_size, workload=workload)
 
 
 @dataclasses.dataclass(frozen=True)
-class Room:
+class StepMemory:
     """Converts between the peak of a backward pass and that of the whole step."""
 
     budget: Budget
@@ -49,7 +49,7 @@ class Room:
     update: float  # all gradients, and the optimizer's temporaries
 
     @classmethod
-    def of(cls, budget: Budget, model: keras.Model) -> "Room":
+    def of(cls, budget: Budget, model: keras.Model) -> "StepMemory":
         workload = budget.workload
         assert workload is not None
         trainable = [_bytes([weight]) for weight in model.trainable_weights]
@@ -69,6 +69,7 @@ class Room:
 
 
 def _copies(optimizer: keras.Optimizer) -> float:
+    """How many copies of each weight the optimizer's state amounts to."""
     probe, weight = (
         keras_training.similar_optimizer(optimizer),
         keras.Variable(keras.ops.zeros((64, 64)), name="kernel"),
@@ -77,7 +78,7 @@ def _copies(optimizer: keras.Optimizer) -> float:
     return _bytes(variable for variable in probe.variables if variable.shape) / _bytes([weight])
 
 
-def _around_loss(loss: Any, outputs: Any, batch_size: int) -> tuple[float, float]:
+def _loss_memory(loss: Any, outputs: Any, batch_size: int) -> tuple[float, float]:
     """The bytes of the targets, and those that the loss keeps or makes for its gradient."""
     size = _bytes(keras.tree.flatten(outputs))
     if loss is None:  # as for a mean squared error

@@ -35,7 +35,7 @@ _POOLS = (layers.MaxPooling2D, layers.AveragePooling2D)
 
 
 @dataclasses.dataclass(frozen=True)
-class Reach:
+class ReceptiveField:
     """Along one axis, output `j` depends on the inputs from `j * stride - before` to `j * stride + after`.
 
     An input of length `n` gives `(n + growth) // stride` outputs.
@@ -46,8 +46,8 @@ class Reach:
     after: int = 0
     growth: int = 0
 
-    def then(self, later: "Reach") -> "Reach":
-        return Reach(
+    def then(self, later: "ReceptiveField") -> "ReceptiveField":
+        return ReceptiveField(
             self.stride * later.stride,
             self.before + later.before * self.stride,
             self.after + later.after * self.stride,
@@ -55,7 +55,7 @@ class Reach:
         )
 
 
-Reaches = tuple[Reach, Reach]  # down and across
+Fields = tuple[ReceptiveField, ReceptiveField]  # down and across
 
 
 def obstacle(node: Node) -> str | None:
@@ -71,17 +71,17 @@ def obstacle(node: Node) -> str | None:
             return "draws a random mask for the whole image"
         if getattr(layer, "activity_regularizer", None):
             return "adds a loss over the whole image"
-    return None if reach_of(node) else "needs the whole image, or is not known to work on a part of it"
+    return None if field_of(node) else "needs the whole image, or is not known to work on a part of it"
 
 
-def reach_of(node: Node) -> Reaches | None:
+def field_of(node: Node) -> Fields | None:
     """None for a node that is not known to treat all positions alike."""
     operation: Any = node.operation
     if node.is_entry:
-        return Reach(), Reach()
+        return ReceptiveField(), ReceptiveField()
     if isinstance(operation, Composite):
         radius = operation.radius
-        return None if radius is None else (Reach(1, radius, radius),) * 2
+        return None if radius is None else (ReceptiveField(1, radius, radius),) * 2
     if is_foreign(operation) or getattr(operation, "data_format", "channels_last") != "channels_last":
         return None
     if isinstance(operation, _CONVOLUTIONS):
@@ -97,16 +97,16 @@ def reach_of(node: Node) -> Reaches | None:
         )
         return down, across
     if isinstance(operation, layers.ZeroPadding2D):
-        down, across = (Reach(1, first, -first, first + last) for first, last in operation.padding)
+        down, across = (ReceptiveField(1, first, -first, first + last) for first, last in operation.padding)
         return down, across
-    return (Reach(), Reach()) if _is_pointwise(node) else None
+    return (ReceptiveField(), ReceptiveField()) if _is_pointwise(node) else None
 
 
-def _sliding(size: int, stride: int, padding: str) -> Reach:
+def _sliding(size: int, stride: int, padding: str) -> ReceptiveField:
     if padding == "valid":
-        return Reach(stride, 0, size - 1, stride - size)
+        return ReceptiveField(stride, 0, size - 1, stride - size)
     # With a stride, how much of the padding comes first depends on the length.
-    return Reach(stride, (size - 1) // 2, size - 1 - max(size - stride, 0) // 2, stride - 1)
+    return ReceptiveField(stride, (size - 1) // 2, size - 1 - max(size - stride, 0) // 2, stride - 1)
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -8,16 +8,16 @@ from zoo.backend import keras_private, keras_views
 from zoo.recompute.engine import plan, sweep
 from zoo.recompute.engine.graph import graph_of
 from zoo.recompute.planning import cuts, planner, report
-from zoo.recompute.planning.cost_analysis import NOMINAL_BATCH, survey
+from zoo.recompute.planning.cost_analysis import NOMINAL_BATCH, analyse
 from zoo.recompute.planning.estimate import Estimator
 from zoo.recompute.planning.policy import Policy
-from zoo.recompute.step_spec.workload import Room
+from zoo.recompute.step_spec.workload import StepMemory
 from zoo.recompute.streaming import streaming
 from zoo.recompute.views import traces
 
 
 def planned(
-    plain: keras.Model, cls: type, policy: Policy, room: Room | None, tiling: streaming.Tiling | None
+    plain: keras.Model, cls: type, policy: Policy, memory: StepMemory | None, tiling: streaming.Tiling | None
 ) -> tuple[keras.Model, report.Plan]:
     """A view of `plain`, of the class `cls`, that runs the policy's plan; and that plan, for people to read."""
     graph = graph_of(plain)
@@ -25,9 +25,9 @@ def planned(
         graph, policy = streaming.streamed(graph, tiling, policy)
     if isinstance(policy, tuple):
         cuts.require_names(policy, cuts.ends_by_name(graph))
-    passes = [Estimator(graph, survey(graph, room.workload if room else None))]
-    [segments] = planner.plan(passes, policy, room)
-    chosen = report.of(passes, [segments], graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH, room)
+    passes = [Estimator(graph, analyse(graph, memory.workload if memory else None))]
+    [segments] = planner.plan(passes, policy, memory)
+    chosen = report.of(passes, [segments], graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH, memory)
     outputs, has_tiles = keras_private.functional_of(plain).output, tiling is not None or plan.has_tiles(segments)
 
     def run(inputs: list[Any]) -> Any:

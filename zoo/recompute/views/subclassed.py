@@ -15,19 +15,19 @@ import keras
 
 from zoo.backend import autodiff, keras_private, keras_views, segments
 from zoo.recompute.engine import sweep
-from zoo.recompute.engine.composite import UnitPolicy
+from zoo.recompute.engine.composite import LayerPolicy
 from zoo.recompute.engine.graph import is_foreign
-from zoo.recompute.engine.multi_pass import InTurns, Turn
-from zoo.recompute.engine.plan import Replay, Segment, Unit, has_tiles
+from zoo.recompute.engine.multi_pass import MultiPassModel, Pass
+from zoo.recompute.engine.plan import CompositeSegment, Replay, Segment, has_tiles
 from zoo.recompute.planning import cuts, planner, report
 from zoo.recompute.planning.cost_analysis import NOMINAL_BATCH
 from zoo.recompute.planning.policy import Policy
 from zoo.recompute.step_spec import samples
-from zoo.recompute.step_spec.workload import Room
+from zoo.recompute.step_spec.workload import StepMemory
 from zoo.recompute.views import traces
 from zoo.recompute.views.traces import CALL, TRAIN_STEP, Key, Trace
 
-_REPLACED = (CALL, TRAIN_STEP, "turns")
+_REPLACED = (CALL, TRAIN_STEP, "passes")
 
 
 @dataclasses.dataclass
@@ -36,13 +36,13 @@ class _EntryPoint:
 
     nodes: list[Key] = dataclasses.field(default_factory=list)  # of the trace that the plan was made from
     replays: list[tuple[Key, Key, bool]] = dataclasses.field(default_factory=list)  # first, last, and whether firm
-    policies: dict[Key, UnitPolicy] = dataclasses.field(default_factory=dict)  # of the composite layers
+    policies: dict[Key, LayerPolicy] = dataclasses.field(default_factory=dict)  # of the composite layers
     is_budgeted: bool = False
     kept: set[int] = dataclasses.field(default_factory=set)  # see `segments.cut_later`
 
     def adopt(self, keys: Sequence[Key], plan: Sequence[Segment]) -> None:
         for segment in plan:
-            if isinstance(segment, Unit):
+            if isinstance(segment, CompositeSegment):
                 self.policies[keys[segment.start]] = segment.policy
             elif isinstance(segment, Replay):
                 self.replays.append((keys[segment.start], keys[segment.stop - 1], has_tiles(segment.inside)))
@@ -55,20 +55,22 @@ class Plans:
     A budget is planned once, from a dry run. Under another policy, a plan is made again if a call runs other layers.
     """
 
-    def __init__(self, plain: keras.Model, policy: Policy, room: Room | None) -> None:
+    def __init__(self, plain: keras.Model, policy: Policy, memory: StepMemory | None) -> None:
         self._plain, self._policy = plain, policy
         self._entry_points: dict[str, _EntryPoint] = collections.defaultdict(_EntryPoint)
         self._report: report.Plan | None = None
         if isinstance(policy, tuple):
             cuts.require_names(policy, _names(plain))
-        if room is not None:
-            self._report = self._plan(traces.of_model(plain, room.workload.inputs), room)
+        if memory is not None:
+            self._report = self._plan(traces.of_model(plain, memory.workload.inputs), memory)
             self._policy = bool(self._report.extra_passes)  # for an entry point that the step did not show
 
     def summary(self) -> report.Plan:
         # The shapes that a model was built for say nothing of their types, so the dry run may fail in any way.
         with contextlib.suppress(Exception):
-            if self._report is None and (isinstance(self._plain, InTurns) or keras_private.has_call(self._plain)):
+            if self._report is None and (
+                isinstance(self._plain, MultiPassModel) or keras_private.has_call(self._plain)
+            ):
                 inputs = samples.declared_inputs(self._plain) or keras_private.built_for(self._plain)
                 self._report = self._plan(traces.of_model(self._plain, inputs))
         return self._report or report.Plan((report.Row(self._plain.name, "planned when it is first called"),))
@@ -98,43 +100,44 @@ class Plans:
 
         return planned
 
-    def _policy_of(self, entry: _EntryPoint, key: Key) -> UnitPolicy:
+    def _policy_of(self, entry: _EntryPoint, key: Key) -> LayerPolicy:
         if entry.is_budgeted:
             return entry.policies.get(key, bool(self._policy))
         return self._policy if isinstance(self._policy, bool | str) else True
 
-    def _plan(self, found: dict[str, Trace], room: Room | None = None) -> report.Plan:
-        passes = [(name, *each) for name, trace in found.items() for each in trace.passes(room and room.workload)]
+    def _plan(self, found: dict[str, Trace], memory: StepMemory | None = None) -> report.Plan:
+        workload = memory.workload if memory else None
+        passes = [(name, *each) for name, trace in found.items() for each in trace.passes(workload)]
         estimators = [estimator for _, _, estimator in passes]
-        plans = planner.plan(estimators, self._policy, room)
+        plans = planner.plan(estimators, self._policy, memory)
         for name, trace in found.items():
             entry = self._entry_points[name]
-            entry.nodes, entry.replays, entry.is_budgeted = list(trace.spans), [], room is not None
+            entry.nodes, entry.replays, entry.is_budgeted = list(trace.spans), [], memory is not None
         for (name, keys, _), plan in zip(passes, plans, strict=True):
             self._entry_points[name].adopt(keys, plan)
-        return report.of(estimators, plans, NOMINAL_BATCH, room)
+        return report.of(estimators, plans, NOMINAL_BATCH, memory)
 
 
 def planned(plain: keras.Model, cls: type, plans: Plans) -> Any:
-    """A twin of `plain`, of the class `cls`, whose entry points run their plans."""
-    model = keras_views.with_children(plain, cls, functools.cache(functools.partial(_stand_in, plans)))
-    if isinstance(model, InTurns):
-        turns = model.turns
+    """A view of `plain`, of the class `cls`, whose entry points run their plans."""
+    model = keras_views.with_children(plain, cls, functools.cache(functools.partial(_view_of, plans)))
+    if isinstance(model, MultiPassModel):
+        passes = model.passes
 
-        def planned_turns(*args: Any, **kwargs: Any) -> list[Turn]:
-            found = enumerate(turns(*args, **kwargs))
-            return [dataclasses.replace(turn, fn=plans.wrap(traces.turn_name(i), turn.fn)) for i, turn in found]
+        def planned_passes(*args: Any, **kwargs: Any) -> list[Pass]:
+            found = enumerate(passes(*args, **kwargs))
+            return [dataclasses.replace(each, fn=plans.wrap(traces.pass_name(i), each.fn)) for i, each in found]
 
-        vars(model)["turns"] = planned_turns
+        model.__dict__["passes"] = planned_passes
     name = CALL if keras_private.has_call(plain) else TRAIN_STEP
     vars(model)[name] = plans.wrap(name, getattr(model, name))
     return model
 
 
 def unplanned(model: keras.Model, source: keras.Model) -> Any:
-    """The inverse of `planned`: a twin of `model` that runs as `source` does."""
+    """The inverse of `planned`: a view of `model` that runs as `source` does."""
     plain = keras_views.with_children(
-        model, type(source), lambda layer: getattr(type(layer), "_stands_for", lambda: layer)()
+        model, type(source), lambda layer: getattr(type(layer), "_viewed_layer", lambda: layer)()
     )
     for name in _REPLACED:
         vars(plain).pop(name, None)
@@ -143,12 +146,12 @@ def unplanned(model: keras.Model, source: keras.Model) -> Any:
     return plain
 
 
-def _stand_in(plans: Plans, layer: keras.Layer) -> keras.Layer:
+def _view_of(plans: Plans, layer: keras.Layer) -> keras.Layer:
     """The layer, as an entry point. One of Keras's simple layers has nothing inside to cut."""
     if not (keras_private.children(layer) or is_foreign(layer)):
         return layer
     base: Any = type(layer)
-    members = {"call": plans.wrap(layer.name, base.call, own_layers=1), "_stands_for": lambda: layer}
+    members = {"call": plans.wrap(layer.name, base.call, own_layers=1), "_viewed_layer": lambda: layer}
     return keras_views.alias(layer, type(base.__name__, (base,), {**members, "__module__": base.__module__}))
 
 

@@ -13,9 +13,9 @@ import keras
 
 from zoo.backend import autodiff, costs, keras_private, keras_training, segments, tracing
 from zoo.recompute.engine import composite
-from zoo.recompute.engine.composite import Composite, UnitPolicy
+from zoo.recompute.engine.composite import Composite, LayerPolicy
 from zoo.recompute.engine.graph import Graph, Node, is_foreign
-from zoo.recompute.engine.multi_pass import InTurns
+from zoo.recompute.engine.multi_pass import MultiPassModel
 from zoo.recompute.layer import Recompute
 from zoo.recompute.planning import cost_analysis, dry_run
 from zoo.recompute.planning.estimate import Estimator
@@ -29,7 +29,7 @@ _current = contextvars.ContextVar["Trace | None"]("trace", default=None)
 
 
 @dataclasses.dataclass
-class _Stretch:
+class _LayerCall:
     """The operations of one call of a layer, or those between two such calls. It becomes a node."""
 
     key: Key
@@ -52,11 +52,11 @@ class Trace:
     """
 
     def __init__(
-        self, policy_of: Callable[[Key], UnitPolicy] = lambda _: False, own_layers: int = 0, is_step: bool = False
+        self, policy_of: Callable[[Key], LayerPolicy] = lambda _: False, own_layers: int = 0, is_step: bool = False
     ) -> None:
         self.graph, self._policy_of, self._is_step = tracing.current_graph(), policy_of, is_step
         self._depth = max(len(keras_private.layers_being_called()) - own_layers, 0)
-        self._passes: list[list[_Stretch]] = [] if is_step else [[]]
+        self._passes: list[list[_LayerCall]] = [] if is_step else [[]]
         self._is_forward, self._position = not is_step, segments.position()
         self._pending: list[tracing.Op] = []
         self._counts = collections.Counter[tuple[str, ...]]()
@@ -74,7 +74,7 @@ class Trace:
     @functools.cached_property
     def spans(self) -> dict[Key, tuple[int, int]]:
         """The positions of each node's operations, as `segments.position` counts them."""
-        return {each.key: (each.start, each.stop) for stretches in self._passes for each in stretches}
+        return {each.key: (each.start, each.stop) for calls in self._passes for each in calls}
 
     def passes(self, workload: Workload | None = None) -> list[tuple[list[Key], Estimator]]:
         """For each forward pass, the keys of its nodes and their costs."""
@@ -88,13 +88,13 @@ class Trace:
         self._pending.append(op)
         makes_activation = any(y.is_differentiable and y.shape.rank not in (0, 1) for y in op.outputs)
         if is_own and makes_activation and op.type not in (*costs.WEIGHT_OPS, "Const"):
-            stretch = self._stretch()
-            stretch.ops += self._pending
+            call = self._layer_call()
+            call.ops += self._pending
             self._pending, self._position = [], segments.position()
-            stretch.stop = self._position
+            call.stop = self._position
             # The user's own code may hold many layers' worth of work, so it can be cut after each product.
-            is_users = stretch.scope is None or (is_foreign(stretch.scope.caller) and stretch.shape is None)
-            stretch.is_open = not (is_users and costs.multiplications(op))
+            is_users = call.scope is None or (is_foreign(call.scope.caller) and call.shape is None)
+            call.is_open = not (is_users and costs.multiplications(op))
 
     def _in_forward_pass(self, op: tracing.Op) -> bool:
         if autodiff.tape_is_open() and not self._is_forward:
@@ -104,25 +104,25 @@ class Trace:
             self._is_forward = False
         return self._is_forward
 
-    def _stretch(self) -> _Stretch:
+    def _layer_call(self) -> _LayerCall:
         """The one for the layer that is being called. A layer that recomputes itself is not opened."""
         scopes = keras_private.layers_being_called()[self._depth :]
         closed = (depth for depth, each in enumerate(scopes, 1) if isinstance(each.caller, Composite | Recompute))
         scopes = scopes[: next(closed, None)]
-        scope, stretches = scopes[-1] if scopes else None, self._passes[-1]
-        if not (stretches and stretches[-1].scope is scope and stretches[-1].is_open):
+        scope, calls = scopes[-1] if scopes else None, self._passes[-1]
+        if not (calls and calls[-1].scope is scope and calls[-1].is_open):
             path = tuple(each.name for each in scopes)
-            stretches.append(_Stretch((path, self._counts[path]), scope, self._position, self._position))
+            calls.append(_LayerCall((path, self._counts[path]), scope, self._position, self._position))
             self._counts[path] += 1
-        return stretches[-1]
+        return calls[-1]
 
-    def _begin_composite(self, layer: Composite, x: Any) -> UnitPolicy:
+    def _begin_composite(self, layer: Composite, x: Any) -> LayerPolicy:
         if not self._passes or tracing.current_graph() is not self.graph:
             return self._policy_of(((), -1))
-        stretch = self._stretch()
-        if stretch.scope is not None and vars(stretch.scope.caller) is vars(layer):
-            stretch.shape = costs.nominal(x.shape, cost_analysis.NOMINAL_BATCH)
-        return self._policy_of(stretch.key)
+        call = self._layer_call()
+        if call.scope is not None and vars(call.scope.caller) is vars(layer):
+            call.shape = costs.nominal(x.shape, cost_analysis.NOMINAL_BATCH)
+        return self._policy_of(call.key)
 
 
 def is_recording() -> bool:
@@ -131,7 +131,7 @@ def is_recording() -> bool:
     return trace is not None and trace.graph is tracing.current_graph()
 
 
-def turn_name(index: int) -> str:
+def pass_name(index: int) -> str:
     return f"pass {index + 1}"
 
 
@@ -142,11 +142,11 @@ def of_model(model: keras.Model, inputs: Any) -> dict[str, Trace]:
         data = keras.tree.map_structure(
             lambda x: tracing.placeholder(costs.nominal(x.shape, cost_analysis.NOMINAL_BATCH), x.dtype), inputs
         )
-        if isinstance(model, InTurns):
+        if isinstance(model, MultiPassModel):
             values = model.named(data)
-            for index, turn in enumerate(model.turns()):
-                with Trace().recording() as traces[turn_name(index)]:
-                    values.update(turn.fn(values))
+            for index, each in enumerate(model.passes()):
+                with Trace().recording() as traces[pass_name(index)]:
+                    values.update(each.fn(values))
         elif keras_private.has_call(model):
             with Trace(own_layers=-1).recording() as traces[CALL]:
                 model(data)
@@ -156,36 +156,40 @@ def of_model(model: keras.Model, inputs: Any) -> dict[str, Trace]:
     return traces
 
 
-def _estimator(stretches: list[_Stretch], workload: Workload | None) -> Estimator:
-    """A tensor is made by the node in whose time it was numbered, which also finds the results of function calls."""
-    ends = [max((y.number for op in each.ops for y in op.outputs), default=0) for each in stretches]
-    weights = {y.number for each in stretches for op in each.ops if op.type == "ReadVariableOp" for y in op.outputs}
-    first = min((y.number for each in stretches for op in each.ops for y in op.outputs), default=0)
-    inputs: list[dict[int, tracing.Symbol]] = [{} for _ in stretches]
-    outputs: list[dict[int, tracing.Symbol]] = [{} for _ in stretches]
-    for index, stretch in enumerate(stretches):
-        for x in (x for op in stretch.ops for x in op.inputs if x.number not in weights):
+def _estimator(calls: list[_LayerCall], workload: Workload | None) -> Estimator:
+    """The calls as a graph with its costs.
+
+    Tensors are numbered as they are made, so a tensor's number tells which call made it. That also works for the
+    results of a `tf.function`, whose operations we do not see.
+    """
+    ends = [max((y.number for op in each.ops for y in op.outputs), default=0) for each in calls]
+    weights = {y.number for each in calls for op in each.ops if op.type == "ReadVariableOp" for y in op.outputs}
+    first = min((y.number for each in calls for op in each.ops for y in op.outputs), default=0)
+    inputs: list[dict[int, tracing.Symbol]] = [{} for _ in calls]
+    outputs: list[dict[int, tracing.Symbol]] = [{} for _ in calls]
+    for index, call in enumerate(calls):
+        for x in (x for op in call.ops for x in op.inputs if x.number not in weights):
             maker = bisect.bisect_left(ends, x.number) if x.number >= first else -1
             if maker < index and x.shape.rank not in (0, 1):
                 inputs[index][x.number] = x
                 if maker >= 0:
                     outputs[maker][x.number] = x
-    results = {y.number: y for op in stretches[-1].ops[-1:] for y in op.outputs[:1]}
+    results = {y.number: y for op in calls[-1].ops[-1:] for y in op.outputs[:1]}
     outputs[-1] = results
-    nodes, facts = [], []
-    for stretch, used, made in zip(stretches, inputs, outputs, strict=True):
-        layer = stretch.scope and stretch.scope.caller
-        nodes.append(Node(stretch.key[0] or (CALL,), layer, None, tuple(used), tuple(made), weights=_weights(layer)))
-        if stretch.shape is None:
-            ops = [_at_nominal_batch(op) for op in stretch.ops]
-            facts.append(
+    nodes, node_costs = [], []
+    for call, used, made in zip(calls, inputs, outputs, strict=True):
+        layer = call.scope and call.scope.caller
+        nodes.append(Node(call.key[0] or (CALL,), layer, None, tuple(used), tuple(made), weights=_weights(layer)))
+        if call.shape is None:
+            ops = [_at_nominal_batch(op) for op in call.ops]
+            node_costs.append(
                 cost_analysis.of_operations(ops, [*used.values(), *made.values()], bool(workload and workload.xla))
             )
         else:
-            facts.append(cost_analysis.of_composite(layer, stretch.shape))
+            node_costs.append(cost_analysis.of_composite(layer, call.shape))
     sizes = {number: float(costs.bytes_of(_sized(x))) for own in (*inputs, *outputs) for number, x in own.items()}
     graph = Graph(tuple(nodes), (), tuple(results))
-    return Estimator(graph, cost_analysis.Survey.of(graph, facts, sizes, workload))
+    return Estimator(graph, cost_analysis.GraphCosts.of(graph, node_costs, sizes, workload))
 
 
 def _weights(layer: keras.Layer | None) -> tuple[keras.Variable, ...]:

@@ -12,7 +12,7 @@ from tests.networks import assert_same, chain, mlp, normal, precision, residual
 from zoo.recompute.engine.graph import graph_of
 from zoo.recompute.engine.plan import Replay
 from zoo.recompute.planning import dynamic_program, planner
-from zoo.recompute.planning.cost_analysis import survey
+from zoo.recompute.planning.cost_analysis import analyse
 from zoo.recompute.planning.estimate import Estimator
 
 
@@ -113,7 +113,7 @@ def test_the_planner_matches_brute_force(seed):
     for width in np.random.default_rng(seed).integers(4, 64, 5):
         parts += [layers.Dense(int(width)), layers.Activation("sigmoid"), layers.Activation("tanh")]
     graph = graph_of(keras.Sequential(parts))
-    estimator = Estimator(graph, survey(graph))
+    estimator = Estimator(graph, analyse(graph))
     links = dynamic_program.coarsened(estimator, planner.budget_links(estimator), 5)
     costs = [estimator.cost(plan) for plan in every_plan(links)]
     table = dynamic_program.Table(estimator, links, 1.01 * max(cost.working for cost in costs))

@@ -80,8 +80,8 @@ def rectify_part(x: Tensor, scale: Tensor, shift: Tensor, whole: Callable[[], Te
         part = channels(order.barrier([whole()], [dy])[0], 0, scale.shape[0])
         [active] = kept()
         if order.in_xla():
-            # On a CPU it drops the barrier and takes every slice at once, unless each really depends on `dy`. And given
-            # `y`, it would fuse the code that made `y` into this gradient, and keep `x` for that.
+            # On a CPU, XLA drops the barrier and takes every layer's slice at once, so we make it depend on `dy`.
+            # We also compute `y` again from it. Otherwise XLA fuses the code that made `y` into this, and keeps `x`.
             part = tf.where(tf.math.is_nan(dy), dy, part)
             active = scale_and_shift(part, scale, shift)
         dy = tf.raw_ops.ReluGrad(gradients=dy, features=active)

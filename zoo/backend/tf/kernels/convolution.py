@@ -5,6 +5,8 @@ scratch memory: nine times its size for a 3×3 kernel. Its half-precision kernel
 Inside a loop, XLA has a fast kernel only for a convolution in the forward layout, so there the gradients are put in it.
 """
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from zoo.backend.tf import autodiff, order
@@ -31,7 +33,7 @@ def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
     # A graph prunes a gradient that nobody uses. Eagerly, the image's would be computed for nothing.
     wants_input = autodiff.is_tracing() or autodiff.is_watched(x)
     kept = saved(x, kernel)
-    return autodiff.with_gradient(forward, [x, kernel], lambda dy: _gradients(dy, *kept(), stride, pad, wants_input))
+    return autodiff.with_gradient(forward, [x, kernel], lambda dy: _gradients(dy, kept(), stride, pad, wants_input))
 
 
 def upsample(x: Tensor, kernel: Tensor) -> Tensor:
@@ -57,7 +59,8 @@ def upsample(x: Tensor, kernel: Tensor) -> Tensor:
     return y
 
 
-def _gradients(dy: Tensor, x: Tensor, kernel: Tensor, stride: int, pad: int, wants_input: bool) -> Gradients:
+def _gradients(dy: Tensor, kept: Sequence[Tensor], stride: int, pad: int, wants_input: bool) -> Gradients:
+    x, kernel = kept
     size, _, inputs, outputs = kernel.shape
     x, dy, kernel = _late(x, dy), _wide(dy), _wide(kernel)
     if size == 1:

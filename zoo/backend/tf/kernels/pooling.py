@@ -12,7 +12,7 @@ from zoo.backend.tf import autodiff, order
 from zoo.backend.tf.autodiff import Gradients, Tensor
 
 
-def needs_remedy() -> bool:
+def needs_own_gradient() -> bool:
     return order.in_xla() and not tf.config.list_logical_devices("GPU")
 
 

@@ -14,22 +14,22 @@ from zoo.backend.tf.windows import Size, loop, most
 _GENERATOR = "philox"  # a graph's own. Left to choose on a CPU, XLA takes several times as long over each mask
 
 
-def survivors(seed: Tensor, number: Size, shape: Sequence[Size], rate: float) -> Tensor:
+def dropout_mask(seed: Tensor, number: Size, shape: Sequence[Size], rate: float) -> Tensor:
     """The values that dropout keeps. Each `number` is another mask from the same seed."""
     seed = tf.random.experimental.stateless_fold_in(tf.cast(seed, tf.int32), tf.cast(number, tf.int32), _GENERATOR)
     return tf.random.stateless_uniform(shape, seed, alg=_GENERATOR) >= rate
 
 
-def survivors_in_blocks(seed: Tensor, count: Size, shape: Sequence[Size], rate: float) -> Tensor:
+def dropout_mask_in_blocks(seed: Tensor, count: Size, shape: Sequence[Size], rate: float) -> Tensor:
     """The first `count` masks of shape (batch, heads, rows, keys), joined along their rows."""
     if isinstance(count, int) and count == 1:
-        return survivors(seed, 0, shape, rate)
+        return dropout_mask(seed, 0, shape, rate)
 
     def block(number: Tensor) -> Tensor:
-        return survivors(seed, number, shape, rate)
+        return dropout_mask(seed, number, shape, rate)
 
     def draw(number: Tensor, state: list[Tensor]) -> list[Tensor]:
-        # Each turn stores the block of the turn before. XLA would fuse the generator into the store, and slow it down.
+        # Store the previous block, not the new one. XLA would fuse the generator into the store, and slow it down.
         return [tf.tensor_scatter_nd_update(state[0], [[most(number - 1, 0)]], state[1][None]), block(number)]
 
     if order.in_xla():  # given constants to start from, it would set aside the masks of all layers at once
@@ -72,18 +72,18 @@ def products(queries: Tensor, keys: Tensor) -> Tensor:
     return tf.matmul(queries, keys, transpose_b=True)
 
 
-def dropped_product(weights: Tensor, survivors: Tensor, values: Tensor) -> Tensor:
-    """`(weights * survivors) @ values`, whose gradient keeps no second copy of the weights."""
+def dropped_product(weights: Tensor, dropout_mask: Tensor, values: Tensor) -> Tensor:
+    """`(weights * dropout_mask) @ values`, whose gradient keeps no second copy of the weights."""
 
     def backward(dy: Tensor) -> Gradients:
-        weights, survivors, values = kept()
+        weights, dropout_mask, values = kept()
         late, dy = order.barrier([weights, dy])
-        of_values = tf.matmul(tf.where(survivors, late, tf.zeros((), dy.dtype)), dy, transpose_a=True)
+        of_values = tf.matmul(tf.where(dropout_mask, late, tf.zeros((), dy.dtype)), dy, transpose_a=True)
         dy, of_values = order.barrier([dy, of_values])  # one matrix at a time
-        return [tf.where(survivors, products(dy, values), tf.zeros((), dy.dtype)), of_values]
+        return [tf.where(dropout_mask, products(dy, values), tf.zeros((), dy.dtype)), of_values]
 
-    def forward(survivors: Tensor, weights: Tensor, values: Tensor) -> Tensor:
-        return tf.matmul(tf.where(survivors, weights, tf.zeros((), weights.dtype)), values)
+    def forward(dropout_mask: Tensor, weights: Tensor, values: Tensor) -> Tensor:
+        return tf.matmul(tf.where(dropout_mask, weights, tf.zeros((), weights.dtype)), values)
 
-    kept = saved(weights, survivors, values)
-    return autodiff.with_gradient(functools.partial(forward, survivors), [weights, values], backward)
+    kept = saved(weights, dropout_mask, values)
+    return autodiff.with_gradient(functools.partial(forward, dropout_mask), [weights, values], backward)

@@ -82,7 +82,8 @@ class Value:
         """The tensor, if no logged operation has to run for it."""
         whole, first = self, 0
         while (tensor := whole._at_hand()) is None and whole.slice:
-            whole, first = whole.slice[0], first + whole.slice[1]
+            whole, start, _ = whole.slice
+            first += start
         if self.slice and tensor is not None and whole is not self:
             return channels(tensor, first, self.slice[2])
         return tensor
@@ -136,7 +137,7 @@ class Log:
             if value.call and len(value.holders()) <= 1 and value.is_worth_holding()
         }
 
-    def observe(self, op_type: str | bytes, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+    def observe(self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
         if not tf.executing_eagerly():
             return list(outputs) if outputs else None  # a graph hands this to the next callback
         op_type, inputs = tf.compat.as_str(op_type), tf.nest.flatten(inputs)

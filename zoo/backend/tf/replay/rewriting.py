@@ -70,7 +70,8 @@ def delay_random_draws(forward: ForwardGraph) -> None:
         for segment in forward.segments_of[op][-1:]:
             older = [x.op for x in op.inputs if is_differentiable(x) and forward.position[x.op] < segment.start]
             if older and op in forward.live:
-                newest_input[segment] = max([*older, newest_input.get(segment, older[0])], key=forward.position.get)
+                older.append(newest_input.get(segment, older[0]))
+                newest_input[segment] = max(older, key=forward.position.__getitem__)
             if "Random" in op.type and effects.is_pure(op.type):
                 draws.append((op, segment))
     for op, segment in draws:
