@@ -9,14 +9,14 @@ os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # read once, as TensorFlow star
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 
-from benchmarks import (  # noqa: F401 (they add pages)
+from benchmarks import page
+from benchmarks.pages import (  # noqa: F401 (they add pages)
     accuracy,
     any_model,
     bert,
     cyclegan,
     densenet,
     large_images,
-    page,
     peers,
     release,
     resnet,

@@ -1,4 +1,4 @@
-"""The steps that `release.py` measures. As a script, it takes one of them with whichever `zoo` is on the path."""
+"""The steps that `pages/release.py` measures. As a script, it takes one of them with whichever `zoo` is on the path."""
 
 import json
 import sys

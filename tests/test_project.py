@@ -34,7 +34,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_no_folder_of_source_has_more_than_14_files():
-    sources = [path for package in ("zoo", "training") for path in (ROOT / package).rglob("*.py")]
+    sources = [path for package in ("zoo", "training", "benchmarks") for path in (ROOT / package).rglob("*.py")]
     [(folder, count)] = collections.Counter(path.parent for path in sources).most_common(1)
     assert count <= 14, folder
 

@@ -96,7 +96,7 @@ def _compiled(backend: tokenizers.Tokenizer) -> Any:
     return backend.compile() if _COMPILES else backend
 
 
-def _cut_at(backend: tokenizers.Tokenizer, length: int) -> None:
+def _cut_at(backend: Any, length: int) -> None:
     """Have it cut text at `length` tokens, and pad nothing."""
     if _COMPILES:
         backend.padding, backend.truncation = None, tokenizers.Truncation(max_length=length)
@@ -106,7 +106,7 @@ def _cut_at(backend: tokenizers.Tokenizer, length: int) -> None:
 
 
 @functools.lru_cache(maxsize=8)
-def _copy_cut_at(content: str, length: int) -> tokenizers.Tokenizer:
+def _copy_cut_at(content: str, length: int) -> Any:
     """Before version 1.0 the length is a setting, and changing it for one call would disturb other threads."""
     backend = tokenizers.Tokenizer.from_str(content)
     _cut_at(backend, length)

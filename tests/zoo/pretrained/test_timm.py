@@ -88,7 +88,7 @@ def picture():
 
 @pytest.mark.slow
 def test_logits_match_timms():
-    """The reference is what benchmarks/timm_logits.py gives for `picture()` saved as a PNG, with timm 1.0."""
+    """The reference is what benchmarks/pytorch/timm_logits.py gives for `picture()` as a PNG, with timm 1.0."""
     name = "timm/resnet50.a1_in1k"
     prepare, model = zoo.preprocessing("resnet50", name), zoo.resnet50(weights=name, classifier_activation=None)
     expected = np.load(Path(__file__).with_name("resnet50_logits.npy"))

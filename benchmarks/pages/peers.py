@@ -10,8 +10,9 @@ import keras
 import numpy as np
 
 import zoo
-from benchmarks import keras_peers, race, with_torch
+from benchmarks import keras_peers, race
 from benchmarks.page import VERSIONS, Part, Row, mib, page
+from benchmarks.pytorch import with_torch
 from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
 

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 import zoo
-from benchmarks import with_torch
 from benchmarks.page import Part, Row, mib, page
+from benchmarks.pytorch import with_torch
 from benchmarks.race import against_stock
 
 WEIGHTS = "timm/resnet50.a1_in1k"

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import training
-from benchmarks.accuracy import CIFAR
-from benchmarks.bert import without_gradients
 from benchmarks.page import Part, Row, page
+from benchmarks.pages.accuracy import CIFAR
+from benchmarks.pages.bert import without_gradients
 from training import models
 from training.flags import Precision
 from zoo.memory.search import Growth

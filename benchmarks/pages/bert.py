@@ -13,9 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 import zoo
-from benchmarks import stock, with_torch
+from benchmarks import stock
 from benchmarks.compiled import planned_peaks
 from benchmarks.page import Part, Row, mib, page
+from benchmarks.pytorch import with_torch
 from benchmarks.race import against_stock
 from zoo.memory.child import measure_in_child
 from zoo.memory.search import Growth

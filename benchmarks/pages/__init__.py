@@ -1,0 +1,1 @@
+"""Each module here adds pages of results/ with `benchmarks.page.page`."""

@@ -1,0 +1,1 @@
+"""Scripts that run the references in PyTorch, and `with_torch`, which starts them."""
