@@ -32,7 +32,9 @@ def read(path: Path, tell: bool = False) -> str:
     content = path.read_bytes()
     if content.startswith(_WORKBOOKS):
         raise UserError(f'{path} is a workbook or an archive. Save the sheet as "CSV UTF-8", or unpack the archive.')
-    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    # By the library's own ranking, a few Cyrillic words in UTF-8 would be read as Chinese in UTF-16.
+    match = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
     if match is None or "\0" in str(match):
         line = re.split("[\0\ufffd]", content.decode(errors="replace"), maxsplit=1)[0].count("\n") + 1
         raise UserError(f'{path} is not a text table, or is damaged at line {line}. Save it as "CSV UTF-8".')

@@ -40,6 +40,10 @@ def test_encodings_read_alike(encoding, read, capsys):
     assert ("read as Windows-1252" in capsys.readouterr().err) == (encoding == "cp1252")
 
 
+def test_a_short_table_in_utf8_is_not_taken_for_utf16(read):
+    assert read("path,label\nпривет,a\n") == [{"path": "привет", "label": "a"}]
+
+
 @pytest.mark.parametrize(
     ("body", "paths"),
     [

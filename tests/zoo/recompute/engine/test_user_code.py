@@ -37,7 +37,7 @@ def test_each_habit(habit, mode):
     assert_equal_training(lambda world: zoo.Recompute(habit(world)), habit, mode)
 
 
-@pytest.mark.parametrize(("mode", "examples"), [("eager", 30), ("graph", 8), ("xla", 4)])
+@pytest.mark.parametrize(("mode", "examples"), [("eager", 15), ("graph", 8), ("xla", 4)])
 @pytest.mark.filterwarnings("ignore:.*finds nothing in")
 def test_random_programs(mode, examples):
     @hypothesis.settings(

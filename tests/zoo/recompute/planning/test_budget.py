@@ -9,6 +9,7 @@ from keras import layers
 
 import zoo
 from tests.networks import assert_same, chain, mlp, normal, precision, residual
+from zoo.recompute.api.model import Checkpointed
 from zoo.recompute.engine.graph import graph_of
 from zoo.recompute.engine.plan import Replay
 from zoo.recompute.planning import dynamic_program, planner
@@ -92,7 +93,7 @@ def test_a_saved_budget_that_no_longer_fits_still_opens():
     config = zoo.checkpoint(residual(), zoo.Budget("1GiB", 4)).get_config()
     config["policy"]["memory"] = 1
     with pytest.warns(UserWarning, match="Using the smallest"):
-        assert zoo.recompute.model.Checkpointed.from_config(config).policy.memory > 1
+        assert Checkpointed.from_config(config).policy.memory > 1
 
 
 def every_plan(links):

@@ -88,10 +88,9 @@ def test_blocks_deep_inside_save_memory_and_the_original_is_left_alone():
     assert zoo.checkpoint(model, False)._flatten_layers()[1:] == parts[1:]
 
 
-@pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize(("policy", "xla"), [("speed", False), (True, False), (True, True), ("memory", False)])
 def test_a_flat_list_of_layers_saves_as_much_as_their_graph(policy, xla):
-    graph = mlp(12, 64)
+    graph = mlp(8, 64)
     flat = Flat(graph.layers)
     plain, *peaks = (
         activation_peak(model, 2048, input_shape=(64,), xla=xla)

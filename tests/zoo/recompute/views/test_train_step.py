@@ -39,7 +39,9 @@ class Adversaries(keras.Model):
             with tf.GradientTape() as tape:
                 fake = self.critic(self.generator(x, training=True), training=True)
                 losses[str(sign)] = loss = sign * tf.reduce_mean(fake - self.critic(x, training=True))
-            optimizer.apply(tape.gradient(loss, network.trainable_weights), network.trainable_weights)
+            gradients = tape.gradient(loss, network.trainable_weights)
+            optimizer.apply(gradients, network.trainable_weights)
+            x = x + tf.reduce_mean(gradients[0])  # so that the next forward pass follows from this backward pass
         return losses
 
 

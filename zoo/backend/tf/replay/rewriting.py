@@ -46,7 +46,7 @@ def rewrite(forward: ForwardGraph) -> None:
     for use in uses:
         wanted[use.backward_pass, use.segment].append(use.op.inputs[use.number])
     inputs = _inputs(forward, wanted)
-    gradients = _Gradients(forward, stages, {use.op for use in uses})
+    gradients = _Gradients(forward, stages, uses)
     replays: dict[tuple[int, Segment], Replay] = {}
 
     def supply(backward_pass: int, tensor: Tensor) -> Tensor:
@@ -157,15 +157,18 @@ def _inputs(
 class _Gradients:
     """Hands out the tensors that a replay waits for. Ask for the stages in order."""
 
-    def __init__(self, forward: ForwardGraph, stages: dict[tf.Operation, Stage], users: set[tf.Operation]) -> None:
+    def __init__(self, forward: ForwardGraph, stages: dict[tf.Operation, Stage], uses: Sequence[Use]) -> None:
         self._stages = stages
-        self._pending = sorted(
-            _between(forward.ops, forward.gradient_ops | users), key=lambda op: (stages[op], forward.position[op])
-        )
+        # A GAN's next forward pass can lie between two backward passes. Its segments and their uses stay as they are.
+        between = _between(forward.ops, forward.gradient_ops | {use.op for use in uses})
+        replayed = {(use.op, use.number) for use in uses}
+        self._pending = [op for op in forward.ops if op in between and not forward.segments_of[op]]
+        self._pending.sort(key=stages.__getitem__)
         self._readers: dict[int, list[tuple[tf.Operation, int]]] = collections.defaultdict(list)
         for op in self._pending:
             for number, x in enumerate(op.inputs):
-                self._readers[id(x)].append((op, number))
+                if (op, number) not in replayed:
+                    self._readers[id(x)].append((op, number))
         self._last: dict[str | None, list[Tensor]] = collections.defaultdict(list)
 
     def before(self, stage: Stage, segment: Segment) -> list[Tensor]:
