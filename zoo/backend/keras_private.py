@@ -181,17 +181,18 @@ def _is_symbolic(x: Any) -> bool:
 def symbolic_result(layer: keras.Layer, args: Any, kwargs: Any) -> Any:
     """Build `layer` for these arguments and give its result as KerasTensors, without tying it into any graph."""
 
-    def unlinked(x: Any) -> Any:
+    def unlinked(x: Any, with_mask: bool = True) -> Any:
         if not (_is_symbolic(x) or keras.ops.is_tensor(x)):
             return x
         fresh = keras.KerasTensor(x.shape, x.dtype, sparse=getattr(x, "sparse", False))
-        set_keras_mask(fresh, unlinked(get_keras_mask(x)))
+        set_keras_mask(fresh, unlinked(get_keras_mask(x)) if with_mask else None)
         return fresh
 
     calls = len(layer._inbound_nodes)
     result = layer(*keras.tree.map_structure(unlinked, args), **keras.tree.map_structure(unlinked, kwargs))
     del layer._inbound_nodes[calls:]
-    return keras.tree.map_structure(unlinked, result)
+    # Keras 3.13 would make a mask an input of the next layer's node. The real masks travel on the real tensors anyway.
+    return keras.tree.map_structure(lambda x: unlinked(x, with_mask=False), result)
 
 
 @contextlib.contextmanager

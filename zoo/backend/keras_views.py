@@ -39,9 +39,11 @@ def view(layer: Any, cls: type | None = None, replace: Callable[[Any], Any] = la
 
 
 def with_graph_runner(model: Any, run: Any, cls: type | None = None) -> Any:
-    """A view of a Functional or Sequential model whose graph is run by `run(flat_inputs)`; None restores Keras's.
+    """A view of a Functional or Sequential model whose graph is run by `run`; None restores Keras's.
 
-    Everything else about a call stays Keras's: input checks and casts, masks, and the call context.
+    Everything else about a call stays Keras's: input checks and casts, masks, and the call context. `run` gets the flat
+    inputs and, in Keras 3.13, a function that wraps each layer to force the model's `training` on it. If `run`
+    returns None, Keras runs the graph.
     """
     require_keras("_run_through_graph")
     other = view(model, cls)
@@ -49,11 +51,11 @@ def with_graph_runner(model: Any, run: Any, cls: type | None = None) -> Any:
         vars(other)["_functional"] = with_graph_runner(model._functional, run)
         return other
 
-    def run_through_graph(inputs: Any, **symbolic: Any) -> Any:
-        outputs = None if symbolic else run(keras.tree.flatten(inputs))
-        if outputs is None:  # shape inference, or `run` leaves the call to Keras
-            return Functional._run_through_graph(model, inputs, **symbolic)
-        return outputs
+    def run_through_graph(inputs: Any, **options: Any) -> Any:
+        flat = keras.tree.flatten(inputs)
+        is_shape_inference = any(isinstance(x, keras.KerasTensor) for x in flat)
+        outputs = None if is_shape_inference else run(flat, options.get("operation_fn"))
+        return Functional._run_through_graph(model, inputs, **options) if outputs is None else outputs
 
     vars(other).pop("_run_through_graph", None)
     if run is not None:
@@ -64,7 +66,7 @@ def with_graph_runner(model: Any, run: Any, cls: type | None = None) -> Any:
 def entry_of(model: Any) -> Any:
     """A view that does what calling `model` does before its first layer, on inputs of any size, and returns them."""
     require_keras("_manual_input_spec")
-    entry = with_graph_runner(model, list)
+    entry = with_graph_runner(model, lambda inputs, _: inputs)
     vars(entry).update(_manual_input_spec=None, _input_spec=None)
     return entry
 

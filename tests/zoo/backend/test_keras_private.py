@@ -33,7 +33,7 @@ def test_the_stateless_scope_is_found():
 def test_a_models_graph_and_its_runner():
     model = keras.Sequential([keras.Input((2,)), layers.Dense(2), layers.ReLU()])
     assert [node.operation for node in keras_private.nodes_in_order(keras_private.functional_of(model))] == model.layers
-    assert keras_views.with_graph_runner(model, lambda inputs: inputs[0] + 6)(ops.ones((1, 2))).numpy().tolist() == [
+    assert keras_views.with_graph_runner(model, lambda inputs, _: inputs[0] + 6)(ops.ones((1, 2))).numpy().tolist() == [
         [7, 7]
     ]
 

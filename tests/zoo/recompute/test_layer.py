@@ -214,8 +214,7 @@ def test_it_saves_memory(xla):
     blocks = [keras.Sequential([layers.Dense(64, "tanh", use_bias=False) for _ in range(5)]) for _ in range(5)]
     plain = keras.Sequential([keras.Input((64,)), *blocks])
     model = keras.Sequential([keras.Input((64,)), *map(zoo.Recompute, blocks)])
-    share = 0.75 if xla and tf.__version__.startswith("2.18") else 0.65  # that compiler finds a worse order on a CPU
-    assert activation_peak(model, 4096, xla=xla) < share * activation_peak(plain, 4096, xla=xla)
+    assert activation_peak(model, 4096, xla=xla) < 0.65 * activation_peak(plain, 4096, xla=xla)
 
 
 def test_a_nested_replay_waits_for_the_weight_gradients_of_the_layers_after_it():

@@ -26,6 +26,7 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
 
     On a CPU, XLA drops its barriers before it orders the work. It then mostly finds a good order, but it starts on
     every loop's inputs, and every random mask, at once. A `firm` barrier holds there too, at the price of real copies.
+    Ask `needs_firm` for that while the code is being traced.
     """
     held = [i for i, x in enumerate(tensors) if can_wait(x)] if is_tracing() and not _in_pfor() else []
     copies: dict[int, Tensor] = {}
@@ -34,7 +35,7 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
         with unrecorded([*(tensors[i] for i in held), *waited]) as inputs:
             passed = _together(inputs)
             if firm:
-                passed = firmly_after(passed[: len(held)], passed[len(held) :])
+                passed = _conditioned_on(passed[len(held) :], passed[: len(held)])
             copies.update(zip(held, passed, strict=False))
         for i, original in zip(held, inputs, strict=False):
             copies[i].set_shape(tensors[i].shape)
@@ -42,14 +43,23 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
     return [copies[i] if i in copies else tf.identity(x) for i, x in enumerate(tensors)]
 
 
-def firmly_after(tensors: list[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-    """The same values, computed after `others` under XLA on a CPU.
+def needs_firm(has_loops_or_masks: bool) -> bool:
+    """TensorFlow 2.18's compiler finds a bad order for any code, so there every replay needs a firm barrier."""
+    on_cpu_under_xla = in_xla() and not tf.config.list_logical_devices("GPU")
+    return on_cpu_under_xla and (has_loops_or_masks or tf.__version__.startswith("2.18."))
 
-    To make XLA compute `others` first, we pass the values through a condition on `others`. It is always false, but XLA
-    cannot prove that.
+
+def firmly_after(tensors: list[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    """The same values, computed after `others` under XLA on a CPU."""
+    return _conditioned_on(others, tensors) if needs_firm(True) else tensors
+
+
+def _conditioned_on(others: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    """To make XLA compute `others` first, we pass the values through a condition on `others`.
+
+    It is always false, but XLA cannot prove that.
     """
-    others = [x for x in others if is_differentiable(x)]
-    if not (others and in_xla()) or tf.config.list_logical_devices("GPU"):
+    if not (others := [x for x in others if is_differentiable(x)]):
         return tensors
     never = tf.square(sum(tf.reduce_sum(tf.cast(tf.reshape(x, [-1])[:1], tf.float32)) for x in others)) < -1
     return [tf.where(never, tf.ones((), x.dtype), x) if can_wait(x) else x for x in tensors]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -54,6 +54,10 @@ class Graph:
         """For each tensor that is used, the index of the last node that needs it; past the end for an output."""
         uses = {tensor: index for index, node in enumerate(self.nodes) for tensor in node.inputs}
         return uses | dict.fromkeys(self.outputs, len(self.nodes))
+
+    def wrapped(self, wrap: Callable[[Any], Any]) -> "Graph":
+        nodes = (dataclasses.replace(node, operation=wrap(node.operation)) for node in self.nodes)
+        return dataclasses.replace(self, nodes=tuple(nodes))
 
     def imports(self, start: int, stop: int) -> list[int]:
         """The earlier tensors that `nodes[start:stop]` use."""

@@ -1,5 +1,6 @@
 """Checkpointing a Functional or Sequential model, whose graph of layers is known before it runs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -30,13 +31,15 @@ def planned(
     chosen = report.of(passes, [segments], graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH, memory)
     outputs, has_tiles = keras_private.functional_of(plain).output, tiling is not None or plan.has_tiles(segments)
 
-    def run(inputs: list[Any]) -> Any:
+    def run(inputs: list[Any], wrap: Callable[[Any], Any] | None) -> Any:
         # Without a gradient there is nothing to recompute, but tiles still save memory.
         if not (sweep.is_enabled() if has_tiles else sweep.is_wanted()):
             return None
         if traces.is_recording() and tiling is None:  # the policy of a subclassed model around it takes over
             return None
-        values = plan.run(graph, segments, dict(zip(graph.inputs, inputs, strict=True)))
+        values = plan.run(
+            graph.wrapped(wrap) if wrap else graph, segments, dict(zip(graph.inputs, inputs, strict=True))
+        )
         return keras.tree.pack_sequence_as(outputs, [values[tensor] for tensor in graph.outputs])
 
     return keras_views.with_graph_runner(plain, run, cls), chosen

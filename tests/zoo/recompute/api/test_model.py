@@ -260,3 +260,14 @@ def test_a_model_can_be_checkpointed_in_the_middle_of_a_step(mode):
         return tape.gradient(y, plain.trainable_weights)
 
     assert_close(in_mode(lambda: gradients(True), mode)(), gradients(False))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_layer_that_was_tied_in_with_training_false_does_what_it_does_plainly(nested):
+    """Keras 3.13 overrides that argument with the model's, and later versions keep it."""
+    x, norm = keras.Input((8,)), layers.BatchNormalization()
+    fixed = keras.Sequential([keras.Input((8,)), norm]) if nested else norm
+    plain = keras.Model(x, chain(3, 8)(fixed(chain(3, 8)(x), training=False)))
+    report = zoo.verify(zoo.checkpoint(plain), normal(4, 8), reference=plain, mode="eager")
+    assert report.ok, report
+    assert report.replayed_segments

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 
 from zoo.backend import compatibility, replay_count
-from zoo.backend.tf import replicas
+from zoo.backend.tf import order, replicas
 from zoo.backend.tf.autodiff import Tensor, is_tracing, vjp
 from zoo.backend.tf.replay import eager, outside, rewriting
 from zoo.backend.tf.replay.forward_graph import ForwardGraph, Segment
@@ -119,7 +119,7 @@ class _Traced(list[Tensor]):
         return graph.outputs
 
     def add(self, start: int, stop: int = 0, firm: bool = False) -> Segment:
-        self.segments.append(Segment(start, stop, firm, _replica_device()))
+        self.segments.append(Segment(start, stop, order.needs_firm(firm), _replica_device()))
         return self.segments[-1]
 
     def innermost(self) -> Segment:
