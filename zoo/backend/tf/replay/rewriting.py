@@ -114,12 +114,13 @@ def _must_wait(forward: ForwardGraph, op: tf.Operation, x: Tensor) -> bool:
     """Whether a gradient operation should take `x` from behind the barrier of a replay, even if `x` is kept.
 
     XLA would otherwise fuse the code that made an activation into the gradient, and keep that code's inputs as well.
+    It would broadcast a vector of weights once for both passes, and keep the result.
     And a part of a gradient that needs no other gradient, such as a transposed kernel, would run in the forward pass.
     """
     if not order.can_wait(x) or x.op in forward.static:
         return False
     from_forward_pass = (y.op in forward.static or y.op not in forward.backward_uses for y in op.inputs)
-    return x.op.type != "ReadVariableOp" or (not op.control_inputs and all(from_forward_pass))
+    return x.op.type != "ReadVariableOp" or x.shape.rank == 1 or (not op.control_inputs and all(from_forward_pass))
 
 
 def _hurry_weight_gradients(forward: ForwardGraph, stages: dict[tf.Operation, Stage], users: set[tf.Operation]) -> None:
