@@ -56,7 +56,8 @@ def confirmed(subject: Subject, cell: Cell, memory: int, log: Callable[[str], ob
             return None
         with_time = _with_time(cell, measured.step_seconds, case) if allocator.on_gpu() else cell
         ran[size] = dataclasses.replace(with_time, peak_bytes=measured.peak_bytes)
-        return measured.peak_bytes
+        # Near a hard cap the allocator reads high, so the search is told only whether the step fitted.
+        return 0 if measured.peak_bytes <= memory else None
 
     sizes = range(subject.sizes.start, cell.largest + 1, subject.sizes.step)
     size = largest(trial, memory, sizes, cell.largest, power=subject.power)

@@ -17,7 +17,9 @@ unconverted = tf.autograph.experimental.do_not_convert
 
 
 def trace(fn: Callable[..., Any], inputs: Sequence[keras.KerasTensor], xla: bool) -> Any:
-    return tf.function(fn, jit_compile=xla).get_concrete_function(*(tf.TensorSpec(x.shape, x.dtype) for x in inputs))
+    """Without AutoGraph, as `fit` traces its step."""
+    specs = (tf.TensorSpec(x.shape, x.dtype) for x in inputs)
+    return tf.function(fn, jit_compile=xla, autograph=False).get_concrete_function(*specs)
 
 
 def compiled(fn: Callable[..., Any], xla: bool) -> Callable[..., Any]:
