@@ -1,5 +1,7 @@
 """`zoo.checkpoint` on subclassed models."""
 
+import statistics
+
 import keras
 import pytest
 import tensorflow as tf
@@ -9,6 +11,7 @@ import zoo
 from benchmarks.stock import Flat
 from tests.networks import MODES, POLICIES, activation_peak, assert_close, assert_same, mlp, normal
 from tests.zoo.recompute.api.test_saving import contents
+from zoo.memory import trace_step
 
 X = normal(8, 32)
 
@@ -90,12 +93,14 @@ def test_blocks_deep_inside_save_memory_and_the_original_is_left_alone():
 
 @pytest.mark.parametrize(("policy", "xla"), [("speed", False), (True, False), (True, True), ("memory", False)])
 def test_a_flat_list_of_layers_saves_as_much_as_their_graph(policy, xla):
-    graph = mlp(8, 64)
+    def median_peak(model):
+        """The order in which a graph runs moves so small a peak by a fifth from step to step."""
+        step = trace_step(model, 2048, input_shape=(64,), xla=xla)
+        return statistics.median(step.measure(steps=1).peak_bytes for _ in range(7)) - step.held_bytes
+
+    graph = mlp(12, 64)
     flat = Flat(graph.layers)
-    plain, *peaks = (
-        activation_peak(model, 2048, input_shape=(64,), xla=xla)
-        for model in (flat, zoo.checkpoint(flat, policy), zoo.checkpoint(graph, policy))
-    )
+    plain, *peaks = map(median_peak, (flat, zoo.checkpoint(flat, policy), zoo.checkpoint(graph, policy)))
     assert peaks[0] < min(1.25 * peaks[1], 0.8 * plain)
 
 
