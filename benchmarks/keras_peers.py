@@ -49,13 +49,13 @@ def _classifier(images: Any, x: Any) -> keras.Model:
     return keras.Model(images, layers.Dense(1000, "softmax")(layers.GlobalAveragePooling2D()(x)))
 
 
-def densenet121(recomputes: bool) -> keras.Model:
+def densenet121(recomputes: bool, side: int = 224) -> keras.Model:
     """As in Pleiss et al. (2017), the concatenation is recomputed with the norm and the convolution that follow it."""
 
     def mix(*features: Any, filters: int) -> Any:
         return _conv(_norm(layers.Concatenate()(features) if features[1:] else features[0]), filters, 1)
 
-    block, images = functools.partial(_block, recomputes), keras.Input((224, 224, 3))
+    block, images = functools.partial(_block, recomputes), keras.Input((side, side, 3))
     features = [block(_stem, images)]
     for stage, depth in enumerate((6, 12, 24, 16)):
         if stage:
@@ -66,7 +66,7 @@ def densenet121(recomputes: bool) -> keras.Model:
     return _classifier(images, _norm(layers.Concatenate()(features)))
 
 
-def resnet50(recomputes: bool) -> keras.Model:
+def resnet50(recomputes: bool, side: int = 224) -> keras.Model:
     """With the stride on the 3×3 convolution, as the zoo and timm have it."""
 
     def bottleneck(x: Any, width: int, stride: int) -> Any:
@@ -74,7 +74,7 @@ def resnet50(recomputes: bool) -> keras.Model:
         y = _norm(_conv(_norm(_conv(x, width, 1)), width, 3, stride))
         return layers.ReLU()(shortcut + _norm(_conv(y, 4 * width, 1), relu=False))
 
-    block, images = functools.partial(_block, recomputes), keras.Input((224, 224, 3))
+    block, images = functools.partial(_block, recomputes), keras.Input((side, side, 3))
     x = block(_stem, images)
     for stage, depth in enumerate((3, 4, 6, 3)):
         for index in range(depth):
@@ -82,11 +82,15 @@ def resnet50(recomputes: bool) -> keras.Model:
     return _classifier(images, x)
 
 
-def bert(recomputes: bool) -> keras.Model:
-    return stock.bert(depth=4, place=functools.partial(_block, recomputes))
+def bert(recomputes: bool, **options: Any) -> keras.Model:
+    return stock.bert(place=functools.partial(_block, recomputes), **{"depth": 4, **options})
 
 
-def generator(recomputes: bool) -> keras.Model:
+def unet(recomputes: bool, **options: Any) -> keras.Model:
+    return stock.unet(place=functools.partial(_block, recomputes), **options)
+
+
+def generator(recomputes: bool, side: int = 256) -> keras.Model:
     """CycleGAN's."""
 
     def conv(x: Any, filters: int, size: int) -> Any:
@@ -100,7 +104,7 @@ def generator(recomputes: bool) -> keras.Model:
     def resized(x: Any, kind: type[keras.Layer], filters: int) -> Any:
         return norm(kind(filters, 3, 2, "same")(x))
 
-    block, images = functools.partial(_block, recomputes), keras.Input((256, 256, 3))
+    block, images = functools.partial(_block, recomputes), keras.Input((side, side, 3))
     x = block(lambda x: norm(conv(x, 64, 7)), images)
     for filters in (128, 256):
         x = block(resized, x, kind=layers.Conv2D, filters=filters)

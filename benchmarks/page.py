@@ -23,6 +23,7 @@ class Page:
     name: str
     parts: Parts  # its docstring is the page's title and method
     data: str | None  # what --data must name
+    finish: Callable[[list[Row]], list[Row]]  # makes the table's rows from those of all the parts
 
     def write(self, data: Path | None, resume: bool) -> str:
         finished = Path("build", "benchmarks", self.name)
@@ -36,19 +37,23 @@ class Page:
                 file.write_text(json.dumps(measure()))
                 print(file.read_text(), flush=True)
             rows += json.loads(file.read_text())
+        rows = self.finish(rows)
         title, _, method = (inspect.getdoc(self.parts) or "").partition("\n\n")
         command = f"`python -m benchmarks {self.name}" + (
             f" --data DATA`, where DATA is {self.data}" if self.data else "`"
         )
-        where = ", ".join([str(Machine.current()), *{row.pop(VERSIONS) for row in rows if VERSIONS in row}])
+        libraries = dict.fromkeys(each for row in rows if VERSIONS in row for each in row.pop(VERSIONS).split(", "))
+        where = ", ".join([str(Machine.current()), *libraries])
         text = f"# {title.rstrip('.')}\n\n{method}\n\n{table(rows)}\n\nMade by {command}.\n\nOn: {where}.\n"
         Path("results", f"{self.name}.md").write_text(text, encoding="utf-8")
         return text
 
 
-def page(name: str, data: str | None = None) -> Callable[[Parts], Parts]:
+def page(
+    name: str, data: str | None = None, finish: Callable[[list[Row]], list[Row]] = list
+) -> Callable[[Parts], Parts]:
     def register(parts: Parts) -> Parts:
-        PAGES[name] = Page(name, parts, data)
+        PAGES[name] = Page(name, parts, data, finish)
         return parts
 
     return register

@@ -39,23 +39,35 @@ class Flat(keras.Model):
         return x
 
 
-def unet(widths: Sequence[int] = (16, 32, 64, 128), size: int | None = 128) -> keras.Model:
-    """Its skip connections leave no single tensor at which to cut."""
+def unet(
+    widths: Sequence[int] = (16, 32, 64, 128),
+    shape: tuple[int | None, ...] = (128, 128, 3),
+    classes: int = 1,
+    norm: Callable[[], keras.Layer] = layers.BatchNormalization,
+    activation: Callable[[], keras.Layer] = layers.ReLU,
+    place: Callable[..., Any] = operator.call,
+) -> keras.Model:
+    """For images or volumes. Its skips leave no single tensor at which to cut. `place` applies each stage."""
+    axes = len(shape) - 1
+    conv, up = getattr(layers, f"Conv{axes}D"), getattr(layers, f"Conv{axes}DTranspose")
 
     def double(x: Any, filters: int) -> Any:
         for _ in range(2):
-            x = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(filters, 3, padding="same")(x)))
+            x = activation()(norm()(conv(filters, 3, padding="same")(x)))
         return x
 
-    x = images = keras.Input((size, size, 3))
+    def joined(x: Any, skip: Any, filters: int) -> Any:
+        return double(layers.Concatenate()([up(filters, 2, 2)(x), skip]), filters)
+
+    x = images = keras.Input(shape)
     skips = []
     for width in widths:
-        skips.append(double(x, width))
-        x = layers.MaxPooling2D()(skips[-1])
-    x = double(x, 2 * widths[-1])
+        skips.append(place(double, x, filters=width))
+        x = getattr(layers, f"MaxPooling{axes}D")()(skips[-1])
+    x = place(double, x, filters=2 * widths[-1])
     for width in reversed(widths):
-        x = double(layers.Concatenate()([layers.Conv2DTranspose(width, 2, 2)(x), skips.pop()]), width)
-    return keras.Model(images, layers.Conv2D(1, 1)(x), name="unet")
+        x = place(joined, x, skips.pop(), filters=width)
+    return keras.Model(images, conv(classes, 1)(x), name="unet")
 
 
 def encoder_block(x: Any, mask: Any, heads: int, hidden: int, dropout: float, causal: bool = False) -> Any:

@@ -1,6 +1,7 @@
 """Exact gradient checkpointing for Keras 3 on TensorFlow, and architectures that are built for it."""
 
 from zoo import blocks, distribute
+from zoo.checkpointing import checkpoint
 from zoo.memory.batch_size import max_batch_size
 from zoo.memory.profiling import profile
 from zoo.memory.verification import verify
@@ -13,7 +14,7 @@ from zoo.models.registry import create, list_models
 from zoo.models.resnet import resnet50, resnet101, resnet152
 from zoo.pretrained.preprocess import Preprocessing, preprocessing
 from zoo.pretrained.wordpiece import Tokenizer, tokenizer
-from zoo.recompute.api.model import checkpoint, stream
+from zoo.recompute.api.model import stream
 from zoo.recompute.engine.errors import KeptLayerWarning, NotReplayableError
 from zoo.recompute.layer import Recompute
 from zoo.recompute.step_spec.budget import Budget, BudgetError

@@ -9,7 +9,7 @@ import keras
 from training.cluster import Cluster
 from training.errors import UserError, explained
 from training.output import console
-from zoo.memory import OUT_OF_MEMORY, StepSpec, allocator, bytes_of, find_max_batch, largest, machine
+from zoo.memory import RESERVE, StepSpec, bytes_of, devices, find_max_batch, largest, machine
 from zoo.units import format_bytes
 
 FREE_THE_DEVICE = "Stop other work on the device, or set CUDA_VISIBLE_DEVICES=-1 to use the CPU."
@@ -17,8 +17,8 @@ FREE_THE_DEVICE = "Stop other work on the device, or set CUDA_VISIBLE_DEVICES=-1
 
 def available(cluster: Cluster) -> int:
     """For one replica: its GPU, or its part of the host's memory, or the cap on its allocator."""
-    if allocator.on_gpu():
-        return allocator.gpu_capacity()
+    if devices.has_gpu():
+        return devices.capacity()
     return _cpu_cap(cluster) or machine.free_host_memory() // cluster.replicas_sharing_memory
 
 
@@ -37,7 +37,10 @@ def largest_alone(model: keras.Model, spec: StepSpec, cluster: Cluster, examples
     """`--batch-size max` on one replica, for a training set of this size."""
     console.print("Searching for the largest batch that fits.")
     with explained("--batch-size max: "):
-        report = find_max_batch(model, for_search(model, cluster), spec, True, console.print, most=examples)
+        memory = for_search(model, cluster)
+        report = find_max_batch(
+            model, memory and round(memory * (1 - RESERVE)), spec, True, console.print, most=examples
+        )
     if not report.batch_size:
         raise UserError(str(report))
     return report.batch_size
@@ -59,7 +62,7 @@ def largest_together(
         peaks[size] = None if None in each else max(peak or 0 for peak in each)
         return peaks[size]
 
-    if not (size := largest(trial, memory, range(1, most + 1), most)):
+    if not (size := largest(trial, memory * (1 - RESERVE / 2), range(1, most + 1), most, upward=False)):
         raise UserError(f"Not even one example for each replica fits in {format_bytes(memory)}.")
     return size, peaks[size]
 
@@ -68,8 +71,9 @@ def largest_together(
 def explaining_memory(way_out: str = FREE_THE_DEVICE) -> Iterator[None]:
     """Turn running out of memory into a message that ends with `way_out`."""
     try:
-        yield
-    except OUT_OF_MEMORY as error:
+        with devices.raising_memory_error():
+            yield
+    except MemoryError as error:
         raise UserError(f"Out of memory. {way_out}") from error
 
 

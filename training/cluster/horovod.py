@@ -13,7 +13,7 @@ from training.cluster import Cluster
 from training.data.sampler import Share
 from training.errors import UserError
 from zoo import distribute
-from zoo.memory import allocator
+from zoo.memory import devices
 
 _FUSION_BYTES = 128 * 2**20  # Horovod's own default
 
@@ -43,7 +43,7 @@ def join() -> Cluster:
     except (ImportError, RuntimeError) as error:
         raise UserError(str(error)) from error
     on_host = "MPI" if hvd.mpi_enabled() else "Gloo"
-    if allocator.on_gpu():
+    if devices.has_gpu():
         transport, sharing = "NCCL" if hvd.nccl_built() else f"{on_host} through host memory", 1
     else:
         transport, sharing = on_host, hvd.local_size()

@@ -12,7 +12,7 @@ _joined: dict[str, Cluster] = {}
 
 def join(mode: str) -> Cluster:
     """A process can join each kind only once, before TensorFlow starts."""
-    if mode != "horovod" and (launcher := launched_by()):
+    if mode not in ("horovod", "multiworker") and (launcher := launched_by()):
         raise UserError(
             f"{launcher} started several copies of this command, which would each train alone. "
             "Add --distribute horovod, or start it by itself."
@@ -28,6 +28,8 @@ def join(mode: str) -> Cluster:
 
 def launched_by() -> str | None:
     """The program that started this process as one of several ranks, if one did."""
+    if (rank := os.environ.get("PMIX_RANK")) and (rank, os.environ.get("SLURM_STEP_NUM_TASKS", "1")) != ("0", "1"):
+        return "srun or mpirun"  # PMIx tells a process its rank alone, and Slurm adds how many there are
     return next((name for variable, name in _LAUNCHERS.items() if os.environ.get(variable, "1") != "1"), None)
 
 

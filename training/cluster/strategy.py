@@ -15,7 +15,7 @@ from training.cluster import Cluster
 from training.data.sampler import Share
 from training.errors import UserError
 from training.output import console
-from zoo.memory import allocator
+from zoo.memory import devices
 
 CPU_REPLICAS = "ZOO_CPU_REPLICAS"
 _EXAMPLE = '{"cluster": {"worker": ["first:2222", "second:2222"]}, "task": {"type": "worker", "index": 0}}'
@@ -80,14 +80,14 @@ def join(mode: str) -> Cluster:
         raise UserError(f"--distribute {mode} must be set up before TensorFlow starts: {error}") from error
     numbers = strategy.experimental_distribute_values_from_function(lambda at: at.replica_id_in_sync_group)
     places = [int(number) for number in strategy.experimental_local_results(numbers)]
-    in_process = "NCCL" if allocator.on_gpu() else "shared memory"
+    in_process = "NCCL" if devices.has_gpu() else "shared memory"
     transport = in_process if mode == "mirrored" else "TensorFlow's collectives"
     share = Share(places[0], len(places), strategy.num_replicas_in_sync)
     return StrategyCluster(
         share,
         f"tf.distribute ({transport})",
         replicas_sharing_memory=sharing,
-        replicas_sharing_allocator=1 if allocator.on_gpu() else share.local,
+        replicas_sharing_allocator=1 if devices.has_gpu() else share.local,
         strategy=strategy,
     )
 
@@ -118,4 +118,4 @@ def _multiworker() -> tuple[tf.distribute.Strategy, int]:
             f"--distribute multiworker needs TF_CONFIG to name the workers and this one's place, as in {_EXAMPLE} "
             f"({type(error).__name__}: {error})."
         ) from error
-    return strategy, 1 if allocator.on_gpu() else hosts.count(own.rpartition(":")[0])
+    return strategy, 1 if devices.has_gpu() else hosts.count(own.rpartition(":")[0])

@@ -8,7 +8,7 @@ from training.output import console, silenced
 from training.recipes.common.trainer import Trainer
 from training.run import Config
 from training.settings import Settings
-from zoo.memory import OUT_OF_MEMORY, machine
+from zoo.memory import devices, machine
 
 
 def build(make: Callable[..., Trainer], config: Config, cluster: Cluster) -> Trainer:
@@ -44,10 +44,11 @@ def _with_largest_batch(make: Callable[..., Trainer], settings: Settings, cluste
         with cluster.scope(), silenced():
             trainer = make(decided.updated({"batch_size": size * cluster.size}), None, cluster)
         try:
-            trainer.train_step(trainer.heaviest_step)  # which also optimises the graph, and tries kernels out
-            peak = machine.peak_of(lambda: trainer.train_step(trainer.heaviest_step))
+            with devices.raising_memory_error():
+                trainer.train_step(trainer.heaviest_step)  # which also optimises the graph, and tries kernels out
+                peak = machine.peak_of(lambda: trainer.train_step(trainer.heaviest_step))
             return peak // cluster.replicas_sharing_allocator
-        except OUT_OF_MEMORY:
+        except MemoryError:
             if cluster.size > cluster.share.local:  # the other processes wait for this one's gradients, so the job ends
                 raise
             return None

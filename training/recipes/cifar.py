@@ -41,7 +41,7 @@ class Trainer(trainer.Trainer):
         spec = classifier.step_spec(
             input_shape=cifar.SHAPE,
             optimizer=runtime.with_loss_scaling(sgd, settings.precision),
-            xla=runtime.trains_with_xla(settings, cluster),
+            xla=runtime.trains_with_xla(settings, plain, cluster),
             preprocess=Preprocessing.of(resolved or moments).standardize,
             raw_batch=lambda count: runtime.random_pixels(count, cifar.SHAPE),
             coupled_decay=WEIGHT_DECAY,

@@ -51,7 +51,9 @@ class Trainer(trainer.Trainer):
         encodings = [_encoded(tokenizer, [each.texts for each in part]) for part in (data.train, data.held_out)]
         lengths = buckets.lengths_for(max(len(each) for part in encodings for each in part), tokenizer.max_length)
         adamw = runtime.adamw(settings.precision, global_clipnorm=1.0, epsilon=1e-6)  # as BERT was trained
-        spec = classifier.step_spec(input_shape=(lengths[-1],), optimizer=adamw, xla=runtime.uses_xla(settings.xla))
+        spec = classifier.step_spec(
+            input_shape=(lengths[-1],), optimizer=adamw, xla=runtime.uses_xla(settings.xla, plain)
+        )
         if resolved is None:
             size = runtime.batch_size(settings.batch_size, plain, settings.checkpoint, spec, cluster, len(data.train))
             scale = BASE_WIDTH / plain.get_layer("pooler").units * adam_scale(size / BASE_BATCH_SIZE)

@@ -12,6 +12,8 @@ from zoo.backend.tf import (
     allocator,
     autodiff,
     costs,
+    devices,
+    inventory,
     order,
     programs,
     replicas,
@@ -24,6 +26,5 @@ from zoo.backend.tf import (
 from zoo.backend.tf.autodiff import Gradients, Tensor
 from zoo.backend.tf.costs import bytes_of
 from zoo.backend.tf.kernels import channels, convolution, normalising, pooling, sequences
-from zoo.backend.tf.programs import OUT_OF_MEMORY
 from zoo.backend.tf.replay import segments
 from zoo.backend.tf.windows import Size

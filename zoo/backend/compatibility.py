@@ -35,6 +35,7 @@ KERAS_NAMES: dict[str, tuple[type, str]] = {
     "_convert_input_args": (keras.Layer, _ARGUMENTS),
     "_allow_non_tensor_positional_args": (keras.Layer, _ARGUMENTS),
     "_compile_loss": (_TRAINER, "measurements would not use the compiled loss"),
+    "_compile_metrics": (_TRAINER, "measurements would not count the compiled metrics"),
 }
 
 

@@ -6,8 +6,10 @@ from typing import Any
 from unittest import mock
 
 import keras
-from keras.src.trainers.compile_utils import CompileLoss
+from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
+from keras.src.trainers.trainer import model_supports_jit
 
+from zoo.backend import keras_private
 from zoo.backend.compatibility import require_keras
 
 
@@ -77,3 +79,33 @@ def synchronize(norm: keras.layers.BatchNormalization, joined: Callable[[Any, An
 
     require_keras("_moments")
     vars(norm).update(synchronized=True, _moments=moments)
+
+
+def why_no_xla(model: keras.Model) -> str | None:
+    """The reason for which Keras would not compile this model with XLA, if it has one."""
+    if model_supports_jit(model):
+        return None
+    unsupported = [layer for layer in keras_private.sublayers(model) if not layer.supports_jit]
+    if unsupported:
+        return f"its layer {unsupported[-1].name!r} ({type(unsupported[-1]).__name__}) does not support XLA"
+    return "Keras rules XLA out when operations must be deterministic, and on Apple's GPUs"
+
+
+def compiled_metrics(model: keras.Model) -> Any:
+    """A new container of the model's compiled metrics, which is not yet tied to a kind of target; or None."""
+    require_keras("_compile_metrics")
+    if (own := getattr(model, "_compile_metrics", None)) is None:
+        return None
+    return CompileMetrics(own._user_metrics, own._user_weighted_metrics, output_names=own.output_names)
+
+
+@contextlib.contextmanager
+def compiled_with(model: keras.Model, optimizer: keras.Optimizer | None, loss: Any, metrics: Any) -> Iterator[None]:
+    """A context in which `train_step` uses these. The last two come from `compiled_loss` and `compiled_metrics`."""
+    swapped = {"optimizer": optimizer, "_compile_loss": loss, "_compile_metrics": metrics}
+    before = {name: getattr(model, name, None) for name in swapped}
+    vars(model).update(swapped)
+    try:
+        yield
+    finally:
+        vars(model).update(before)

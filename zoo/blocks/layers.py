@@ -44,7 +44,7 @@ class UpConv(keras.layers.Conv2DTranspose):
 
 @keras.saving.register_keras_serializable("zoo")
 class MaxPooling2D(keras.layers.MaxPooling2D):
-    """Keras's layer with a smaller gradient under XLA on a CPU. Weights files use class names, so it has Keras's."""
+    """Keras's layer with a smaller gradient under XLA. Weights files use class names, so it has Keras's."""
 
     def call(self, inputs: Any) -> Any:
         square = len(set(self.pool_size)) == len(set(self.strides)) == 1

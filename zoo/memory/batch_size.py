@@ -8,14 +8,17 @@ from typing import Any
 
 import keras
 
-from zoo.backend import OUT_OF_MEMORY, allocator, bytes_of
+from zoo.backend import bytes_of, devices, inventory
 from zoo.memory import child, machine
 from zoo.memory.machine import Machine
-from zoo.memory.search import Growth, largest, probe, trial_cap
+from zoo.memory.search import AIM, Growth, first_probe, largest, probe
 from zoo.memory.step import Measurement, TracedStep
 from zoo.memory.trace import trace_step
 from zoo.recompute.step_spec.spec import StepSpec
 from zoo.units import format_bytes, parse_bytes
+
+# Of a whole device, a search leaves this share free: training also holds batches that were read ahead.
+RESERVE = 0.05
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -30,6 +33,7 @@ class MaxBatch:
     batch_size: int
     confirmed: bool
     peak_bytes: int | None
+    fails_at: int | None = None  # the smallest batch that was tried and did not fit
     bytes_per_example: float | None = None
     step_seconds: float | None = None
     optimizer: str | None
@@ -46,6 +50,7 @@ class MaxBatch:
                 f'"memory", mixed precision, smaller inputs or an optimizer with less state.\n  {setting}'
             )
         basis = "confirmed by running it" if self.confirmed else "predicted from smaller batches and not confirmed"
+        basis += f", and batch {self.fails_at:,} does not fit" if self.fails_at else ""
         return (
             f"{self.model} trains at batch {self.batch_size:,} in {memory}: {basis}\n"
             f"  peak {format_bytes(self.peak_bytes or 0)}, "
@@ -60,19 +65,21 @@ def max_batch_size(
     input_shape: Any = None,
     sample: Any = None,
     targets: Any = None,
+    sample_weight: Any = None,
     optimizer: Any = None,
     loss: Any = None,
     xla: bool | None = None,
     confirm: bool = True,
     log: Callable[[str], object] = lambda _: None,
 ) -> MaxBatch:
-    """The largest batch whose training step fits in `memory`, with a margin. The model is left as it was.
+    """The largest batch whose training step fits in `memory`. The model is left as it was.
 
-    It extrapolates from small batches, then takes real optimizer steps at that size: on a CPU, in a fresh process
-    that cannot allocate more than `memory`. Arguments not listed here are those of `profile`.
+    It extrapolates from small batches, then takes real optimizer steps until one size has run and another, at most 5%
+    larger, has failed. On a CPU they run in a fresh process that cannot allocate more than `memory`. Arguments not
+    listed here are those of `profile`.
 
     Args:
-        memory: Bytes, or text such as "12GiB". By default, what the device has free.
+        memory: Bytes, or text such as "12GiB". By default, 95% of what the device has free.
         optimizer: In place of the compiled one. With neither, Adam.
         confirm: False gives the prediction alone, which also works for more memory than this machine has.
         log: Is told of each trial as it starts; a large one takes minutes on a CPU.
@@ -81,7 +88,15 @@ def max_batch_size(
     >>> max_batch_size(model, "1GiB", confirm=False).batch_size > 10_000
     True
     """
-    spec = StepSpec(input_shape=input_shape, sample=sample, targets=targets, optimizer=optimizer, loss=loss, xla=xla)
+    spec = StepSpec(
+        input_shape=input_shape,
+        sample=sample,
+        targets=targets,
+        sample_weight=sample_weight,
+        optimizer=optimizer,
+        loss=loss,
+        xla=xla,
+    )
     return find_max_batch(model, memory, spec, confirm, log)
 
 
@@ -94,9 +109,9 @@ def find_max_batch(
     most: int = sys.maxsize,
 ) -> MaxBatch:
     """`max_batch_size` for the step that `spec` describes. No batch above `most` is confirmed."""
-    on_gpu = model.weights if allocator.on_gpu() and isinstance(model, keras.Model) else ()
+    on_gpu = model.weights if devices.has_gpu() and isinstance(model, keras.Model) else ()
     room = machine.free_memory() + sum(map(bytes_of, on_gpu))  # the weights are part of a peak
-    memory = room if memory is None else parse_bytes(memory)
+    memory = round(room * (1 - RESERVE)) if memory is None else parse_bytes(memory)
     if confirm and memory > room:
         raise ValueError(
             f"Cannot confirm a batch in {format_bytes(memory)}: this device has {format_bytes(room)} to spare. "
@@ -105,6 +120,7 @@ def find_max_batch(
     if spec.optimizer is None and (spec.loss is not None or not getattr(model, "compiled", False)):
         spec = dataclasses.replace(spec, optimizer=getattr(model, "optimizer", None) or "adam")
     step, trials = trace_step(model, None, spec), dict[int, Measurement]()
+    tried: list[int] = []
 
     def report(batch_size: int, peak_bytes: int | None, confirmed: bool = False, **more: Any) -> MaxBatch:
         setting = {"model": model.name, "optimizer": step.optimizer, "xla": step.xla, "machine": Machine.current()}
@@ -116,35 +132,50 @@ def find_max_batch(
         log("Probing small batches.")
         try:
             with meter(None) as measure:
-                growth = probe(lambda size: measure(size, 1, False).peak_bytes, memory)
-        except OUT_OF_MEMORY:
+                growth = _probed(step, lambda size: measure(size, 1, False).peak_bytes, memory, min(memory, room))
+        except MemoryError:
             if memory > room:
                 raise MemoryError(f"Even batch 1 of {model.name!r} is too large to probe on this machine.") from None
             return report(0, None)
-        if growth.peaks[1] > memory:
+        if growth.peaks.get(1, 0) > memory:
             return report(0, growth.peaks[1])
-        size = max(growth.largest_batch(memory), 1)
         if not confirm:
+            size = max(growth.largest_batch(memory), 1)
             return report(size, growth.peak(size), bytes_per_example=growth.bytes_per_example)
 
         def trial(size: int) -> int | None:
             log(f"Trying batch {size:,} in {format_bytes(memory)}.")
-            with contextlib.suppress(*OUT_OF_MEMORY), meter(trial_cap(size, memory)) as measure:
+            tried.append(size)
+            with contextlib.suppress(MemoryError), meter(memory) as measure:
                 trials[size] = measure(size, 1, True)  # the step before the measured one must fit as well
                 return trials[size].peak_bytes
             return None
 
-        best = trials.get(largest(trial, memory, range(1, most + 1), size, known=growth.peaks))
+        start = growth.largest_batch(memory, AIM)
+        best = trials.get(largest(trial, memory, range(1, most + 1), start, known=growth.peaks))
     if best is None:
         return report(0, None)
     slope = Growth({**growth.peaks, best.batch_size: best.peak_bytes}).bytes_per_example
-    return report(best.batch_size, best.peak_bytes, True, bytes_per_example=slope, step_seconds=best.step_seconds)
+    found = {"bytes_per_example": slope, "step_seconds": best.step_seconds}
+    fails_at = min((size for size in tried if size > best.batch_size), default=None)
+    return report(best.batch_size, best.peak_bytes, True, fails_at=fails_at, **found)
+
+
+def _probed(step: TracedStep, peak_of: Callable[[int], int], memory: int, room: int) -> Growth:
+    """The probes start from a batch that the step's graph suggests, or from 1 if that one does not fit."""
+    found = inventory.activations(step.function, 1)
+    each = sum(x.bytes for x in found if x.is_kept) + 3 * max((x.bytes for x in found), default=0)
+    if (size := first_probe(step.held_bytes, each, room)) > 1 and each:
+        with contextlib.suppress(MemoryError):
+            if (peak := peak_of(size)) <= memory:
+                return probe(peak_of, memory, {size: peak})
+    return probe(peak_of, memory)
 
 
 @contextlib.contextmanager
 def _meters(step: TracedStep) -> Iterator[Callable[[int | None], contextlib.AbstractContextManager[child.Measure]]]:
     """Yields a function that starts measuring under a cap. A GPU cannot be capped, since this process holds it."""
-    if allocator.on_gpu():
+    if devices.has_gpu():
         yield lambda _: contextlib.nullcontext(step.measure)
     else:
         with child.saved(step) as folder:

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from zoo.backend import allocator, programs
+from zoo.backend import allocator, devices, programs
 from zoo.memory import machine
 from zoo.memory.step import Measurement, TracedStep
 from zoo.units import format_bytes, parse_bytes
@@ -97,11 +97,12 @@ def serve() -> None:
     os.dup2(2, 1)  # or the parent would read what the model prints as an answer
     programs.use_cpu(int(inter_op), int(intra_op))
     try:
-        allocator.set_cap(int(cap))
-        if is_tight == "True":
-            allocator.claim_whole_cap()
-        step = TracedStep.load(Path(folder))
+        with devices.raising_memory_error():
+            allocator.set_cap(int(cap))
+            if is_tight == "True":
+                allocator.claim_whole_cap()
+            step = TracedStep.load(Path(folder))
         for request in sys.stdin:
             print(json.dumps(dataclasses.asdict(step.measure(*json.loads(request)))), file=answers, flush=True)
-    except programs.OUT_OF_MEMORY:
+    except MemoryError:
         print("null", file=answers, flush=True)

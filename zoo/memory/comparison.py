@@ -8,12 +8,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from zoo.backend import OUT_OF_MEMORY, bytes_of, tensors
+from zoo.backend import bytes_of, devices, tensors
 from zoo.memory.difference import PRECISIONS, Arrays, difference
 from zoo.memory.search import MARGIN, probe
 from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
-from zoo.recompute.api.model import checkpoint
+from zoo.recompute.api.model import with_policy
 from zoo.recompute.step_spec.spec import StepSpec
 
 
@@ -44,12 +44,12 @@ class Comparison:
     def measure(self, policy: Any, memory: int | None = None, steps: int = 2) -> Row:
         """With `memory`, other batch sizes are probed too, to predict the largest that fits in it."""
         gc.collect()  # the last policy's graph
-        model = checkpoint(self._model, policy)
+        model = with_policy(self._model, policy)
         step = trace_step(model, None, self._spec, update=False)
         try:
             gradients = self._gradients(step)
             measured = step.measure(self._batch_size, steps)
-        except OUT_OF_MEMORY:
+        except MemoryError:
             return Row(max_batch_size=self._largest(step, memory, {}))
         if policy is False:
             self._plain = gradients
@@ -63,8 +63,9 @@ class Comparison:
         )
 
     def _gradients(self, step: TracedStep) -> Arrays:
-        with step.preserved():
-            gradients = step.run(step.batch(self._batch_size))
+        """On half the batch: XLA compiles once for each size, and the timed step is to keep TensorFloat-32."""
+        with step.preserved(), devices.full_float32():
+            gradients = step.run(step.batch(max(self._batch_size // 2, 1)))
         return {str(i): None if g is None else np.asarray(tensors.dense(g).numpy()) for i, g in enumerate(gradients)}
 
     def _largest(self, step: TracedStep, memory: int | None, known: dict[int, int]) -> int | None:
@@ -75,6 +76,6 @@ class Comparison:
         def peak_of(size: int) -> int:
             return step.measure(size, steps=1, timed=False).peak_bytes
 
-        with contextlib.suppress(*OUT_OF_MEMORY):
+        with contextlib.suppress(MemoryError):
             return probe(peak_of, memory, known).largest_batch(memory)
         return None

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import platform
 import re
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 import keras
 import psutil
 
-from zoo.backend import allocator, programs
+from zoo.backend import allocator, devices, programs
 
 _CAPABILITIES = {"float16": 7, "bfloat16": 8}  # from which NVIDIA's tensor cores take the type
 _PROCESS_BYTES = 2**30  # about what a process needs outside the allocator: TensorFlow itself, and the graph
@@ -36,11 +37,11 @@ class Machine:
 
     @classmethod
     def current(cls) -> "Machine":
-        gpu = allocator.on_gpu()
+        gpu = devices.has_gpu()
         processor = _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
         return cls(
             device="GPU" if gpu else "CPU",
-            device_name=allocator.gpu_name() if gpu else processor,
+            device_name=devices.gpu_name() if gpu else processor,
             cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
             tensorflow=programs.VERSION,
             keras=keras.__version__,
@@ -53,22 +54,29 @@ class Machine:
         return f"{self.device} ({self.device_name}{details}), TensorFlow {self.tensorflow}, Keras {self.keras}"
 
 
+def unused_gpu() -> str | None:
+    """Advice for a machine that has NVIDIA's driver, if TensorFlow computes on its CPU without having been told to."""
+    if devices.has_gpu() or not shutil.which("nvidia-smi") or "CUDA_VISIBLE_DEVICES" in os.environ:
+        return None
+    return "this machine has NVIDIA's driver, but TensorFlow finds no GPU. Install the zoo's `cuda` extra."
+
+
 def slowness(precision: str) -> str | None:
     """Why computing in this type will be slower here than in float32, if it will."""
     if precision not in _CAPABILITIES:
         return None
-    if not allocator.on_gpu():
+    if not devices.has_gpu():
         return "on a CPU it is converted to float32 and back"
-    capability, needed = allocator.gpu_capability(), _CAPABILITIES[precision]
+    capability, needed = devices.gpu_capability(), _CAPABILITIES[precision]
     if capability is not None and capability[0] < needed:
-        return f"the {allocator.gpu_name()} has compute capability {capability[0]}.{capability[1]}, below {needed}.0"
+        return f"the {devices.gpu_name()} has compute capability {capability[0]}.{capability[1]}, below {needed}.0"
     return None
 
 
 def free_memory() -> int:
     """The bytes that tensors could take now: of the GPU, or else of the host in a new process."""
-    if allocator.on_gpu():
-        return allocator.gpu_capacity() - allocator.in_use()
+    if devices.has_gpu():
+        return devices.capacity() - allocator.in_use()
     return free_host_memory()
 
 
@@ -85,7 +93,7 @@ def cpu_cap() -> int | None:
     """The cap on this process's allocator in bytes, if it computes on a CPU and has one."""
     mebibytes = os.environ.get(allocator.CAP_VARIABLE, "")
     capped = os.environ.get(allocator.METER_VARIABLE, "").lower() in ("true", "1") and mebibytes.isdecimal()
-    return int(mebibytes) * 2**20 if capped and not allocator.on_gpu() else None
+    return int(mebibytes) * 2**20 if capped and not devices.has_gpu() else None
 
 
 def claim_cpu_cap() -> None:

@@ -5,9 +5,11 @@ from typing import Any
 
 import keras
 
-from zoo.backend import OUT_OF_MEMORY, allocator
+from zoo.backend import allocator
+from zoo.memory.breakdown import Breakdown, break_down
 from zoo.memory.child import measure_in_child
 from zoo.memory.machine import Machine
+from zoo.memory.step import Measurement, TracedStep
 from zoo.memory.trace import trace_step
 from zoo.recompute.step_spec.spec import StepSpec
 from zoo.units import check_count, format_bytes
@@ -27,6 +29,7 @@ class Profile:
     optimizer: str | None
     xla: bool
     machine: Machine
+    breakdown: Breakdown
 
     def __repr__(self) -> str:
         held = "weights and optimizer state" if self.optimizer else "weights"
@@ -36,7 +39,8 @@ class Profile:
             f"  peak  {format_bytes(self.peak_bytes)}, of which {format_bytes(self.held_bytes)} is {held}\n"
             f"  step  {self.step_seconds:.3g} s, after {self.trace_seconds:.3g} s of tracing "
             f"and a first step of {self.first_step_seconds:.3g} s\n"
-            f"  on    {self.machine}"
+            f"  on    {self.machine}\n"
+            f"Where the peak goes:\n{self.breakdown}"
         )
 
 
@@ -47,6 +51,7 @@ def profile(
     input_shape: Any = None,
     sample: Any = None,
     targets: Any = None,
+    sample_weight: Any = None,
     optimizer: Any = None,
     loss: Any = None,
     xla: bool | None = None,
@@ -55,12 +60,14 @@ def profile(
     """Run training steps, and report the allocator's peak and the time of one. The model is left as it was.
 
     The peak counts the weights, the batch, activations, gradients and kernels' scratch space, and the optimizer's
-    state and update if there is an optimizer. It counts nothing else in the process.
+    state and update if there is an optimizer. A compiled model takes the step of `fit`, with its metrics. Nothing else
+    in the process is counted. Print the result to see where the peak goes.
 
     Args:
         input_shape: The shape of one example, where the model leaves sizes open; nested for several inputs.
         sample: Instead, a batch of real inputs of any length, which is repeated or cut to `batch_size`.
         targets: A batch of targets, if the loss takes neither values in the output's shape nor class indices.
+        sample_weight: A batch of them, if `fit` will get some.
         optimizer, loss, xla: In place of the compiled ones. With no loss at all, every output gets a gradient.
         steps: How many are measured, after a first one that is not.
 
@@ -72,23 +79,37 @@ def profile(
     True
     """
     batch_size, steps = check_count("batch_size", batch_size), check_count("steps", steps)
-    spec = StepSpec(input_shape=input_shape, sample=sample, targets=targets, optimizer=optimizer, loss=loss, xla=xla)
+    spec = StepSpec(
+        input_shape=input_shape,
+        sample=sample,
+        targets=targets,
+        sample_weight=sample_weight,
+        optimizer=optimizer,
+        loss=loss,
+        xla=xla,
+    )
     try:
         step = trace_step(model, batch_size, spec)
-        measured = step.measure(steps=steps) if allocator.is_metered() else measure_in_child(step, steps=steps)
-    except OUT_OF_MEMORY as error:
+        found = measured(step, steps)
+    except MemoryError as error:
         raise MemoryError(
             f"{model.name!r} ran out of memory at batch {batch_size}. zoo.max_batch_size finds the largest that fits."
         ) from error
     return Profile(
         model=model.name,
         batch_size=batch_size,
-        peak_bytes=measured.peak_bytes,
+        peak_bytes=found.peak_bytes,
         held_bytes=step.held_bytes,
-        step_seconds=measured.step_seconds,
+        step_seconds=found.step_seconds,
         trace_seconds=step.trace_seconds,
-        first_step_seconds=measured.first_step_seconds,
+        first_step_seconds=found.first_step_seconds,
         optimizer=step.optimizer,
         xla=step.xla,
         machine=Machine.current(),
+        breakdown=break_down(model, step, batch_size, found.peak_bytes),
     )
+
+
+def measured(step: TracedStep, steps: int) -> Measurement:
+    """In this process if its allocator keeps statistics, and otherwise in one whose allocator does."""
+    return step.measure(steps=steps) if allocator.is_metered() else measure_in_child(step, steps=steps)

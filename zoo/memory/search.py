@@ -1,6 +1,7 @@
 """The search for the largest size that fits in a given memory, from a function that gives each size's peak.
 
-`probe` measures a few small batches, from which `Growth` predicts the answer. `largest` then tries sizes near it.
+`probe` measures a few small batches, from which `Growth` predicts the answer. `largest` then tries sizes near it. Under
+XLA every size is a compilation of its own, so the usual case takes two probes and at most four trials.
 
 The peak is a straight line only once activations outweigh the rest. Below that it may come at the end of the backward
 pass, when all gradients exist, and hardly grow; or it may grow too fast, with scratch space that soon stops growing.
@@ -12,12 +13,11 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 
-from zoo.backend import OUT_OF_MEMORY
-
-MARGIN = 0.06  # the share of the memory that is left free, since identical runs differ by about this much
+MARGIN = 0.06  # the share of the memory that a prediction leaves free, since identical runs differ by about this much
+WITHIN = 1.05  # a search by real steps ends when it has seen a size fail that is at most this many times one that ran
+AIM = 0.97  # the share of the memory that a trial aims at, so that one more trial is likely to end the search
 
 _CLEAR_SHARE, _CLEAR_BYTES = 0.25, 32 * 2**20  # a doubling that adds this much to the peak shows the slope
-_WORTH_A_TRIAL = 1.1  # after a size has run, try again only if one this many times larger should fit
 _LARGEST_PROBE = 2**24
 
 
@@ -45,14 +45,20 @@ class Growth:
         nearest = min(self.peaks, key=lambda size: abs(size - batch_size))
         return round(self.peaks[nearest] + (batch_size - nearest) * self.bytes_per_example)
 
-    def largest_batch(self, memory: int) -> int:
-        """The largest batch whose predicted peak leaves the margin free; 0 if there is none."""
-        usable = memory * (1 - MARGIN)
+    def largest_batch(self, memory: int, share: float = 1 - MARGIN) -> int:
+        """The largest batch whose predicted peak is within this share of the memory; 0 if there is none."""
+        usable = memory * share
         nearest = min(self.peaks, key=lambda size: abs(self.peaks[size] - usable))
         size = max(nearest + math.floor((usable - self.peaks[nearest]) / self.bytes_per_example), 0)
         # The line must not contradict a measurement.
         size = min([size, *(tried - 1 for tried, peak in self.peaks.items() if peak > usable)])
         return max([size, *(tried for tried, peak in self.peaks.items() if peak <= usable)])
+
+
+def first_probe(held_bytes: int, bytes_per_example: float, memory: int) -> int:
+    """A small batch whose activations are likely to outweigh the rest, by a rough figure for one example's."""
+    activations = min(max(2 * held_bytes, 2 * _CLEAR_BYTES), (memory - held_bytes) / 4)
+    return max(round(activations / max(bytes_per_example, 1)), 1)
 
 
 def probe(peak_of: Callable[[int], int], memory: int, known: Mapping[int, int] | None = None) -> Growth:
@@ -69,13 +75,8 @@ def probe(peak_of: Callable[[int], int], memory: int, known: Mapping[int, int] |
         size *= 2
         try:
             peaks[size] = peak_of(size)
-        except OUT_OF_MEMORY:
+        except MemoryError:
             return Growth(peaks)
-
-
-def trial_cap(size: int, memory: float) -> int:
-    """What a trial may use. A step that only just fits may fail the next time, but size 1 has no smaller one to try."""
-    return int(memory if size == 1 else memory * (1 - MARGIN / 2))
 
 
 def largest(
@@ -87,6 +88,7 @@ def largest(
     known: Mapping[int, int] | None = None,
     power: float = 1,
     measured: bool = True,
+    upward: bool = True,
 ) -> int:
     """The largest of `sizes` that was tried and seen to fit, or 0. `peak_of` gives None if it runs out of memory.
 
@@ -95,30 +97,37 @@ def largest(
     Args:
         known: Peaks that were measured before, by size.
         power: The peak grows about as this power of the size.
-        measured: Real steps are slow and their peaks vary, so the search leaves a margin and stops within a tenth of
-            the answer. Predictions get no margin, and are searched to within a percent.
+        measured: Real steps are slow, so the search ends `WITHIN` a size that fails. Predictions are searched to within
+            a percent.
+        upward: Without it, the first size that fits ends the search.
 
     >>> largest(lambda size: 100 + 3 * size, 400, range(1, 1000), start=1, measured=False)
     100
     """
-    peaks, aim = dict(known or {}), memory * (1 - MARGIN) if measured else memory
-    fits, fails, guess, retreat = -1, len(sizes), start, 0.9  # `fits` and `fails` are places in `sizes`
-    while fails - fits > (stride := max(fits // 100, 1)):
-        at = min(max(bisect.bisect_right(sizes, guess) - 1, fits + stride), fails - 1)
+    peaks, aim, within = dict(known or {}), memory * AIM if measured else memory, WITHIN if measured else 1.01
+    fits, fails, guess, crashes = -1, len(sizes), start, 0  # `fits` and `fails` are places in `sizes`
+    while fails - fits > 1:
+        at = min(max(bisect.bisect_right(sizes, guess) - 1, fits + 1), fails - 1)
         size, peak = sizes[at], peak_of(sizes[at])
         if peak is None:  # which can happen below the limit, when the allocator's free space is in pieces
-            fails, guess, retreat = at, size * retreat, retreat**2
+            fails, guess, crashes = at, math.ceil(size / within ** (3**crashes)), crashes + 1
         else:
             peaks[size] = peak
             guess = min(_on_line({each**power: peaks[each] for each in peaks}, aim), 16 * size**power) ** (1 / power)
-            if peak <= (trial_cap(size, memory) if measured else memory):
+            if peak <= memory:
                 fits = at
             else:  # noise can tilt the line, so shrink at least in proportion
                 fails, guess = at, min(guess, size * (aim / peak) ** (1 / power))
-        if measured and fits >= 0:
-            guess = guess if fails == len(sizes) else min(guess, (sizes[fits] + sizes[fails]) / 2)
-            if guess < sizes[fits] * _WORTH_A_TRIAL:
-                break
+        if fits < 0:
+            continue
+        ran, failed = sizes[fits], sizes[fails] if fails < len(sizes) else math.inf
+        if failed <= ran * within or not upward:
+            break
+        if crashes > 1 or (measured and guess >= failed):  # the line has misled us, so halve what is left
+            guess = math.sqrt(ran * failed)
+        elif guess > failed / within:
+            guess = math.ceil(failed / within)
+        guess = max(guess, ran * within)
     return sizes[fits] if fits >= 0 else 0
 
 

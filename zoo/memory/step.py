@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.backend import Tensor, allocator, bytes_of, programs, state, tensors
+from zoo.backend import Tensor, allocator, bytes_of, devices, programs, state, tensors
 from zoo.memory import machine
 from zoo.units import check_count
 
@@ -40,10 +40,17 @@ class TracedStep:
     trace_seconds: float
     _first_seconds: dict[int, float] = dataclasses.field(default_factory=dict, init=False)
 
+    @property
+    def example_bytes(self) -> int:
+        """Of one example of the batch."""
+        return sum(rows[0].nbytes for rows in self.examples if rows.dtype.kind not in "OSU")
+
+    @devices.raising_memory_error()
     def batch(self, batch_size: int | None = None) -> list[Tensor]:
         """The argument of `run`, on the device."""
         return [tensors.repeated(rows, self._size(batch_size)) for rows in self.examples]
 
+    @devices.raising_memory_error()
     def run(self, batch: Sequence[Tensor]) -> Any:
         """Take one step and wait for it. Without an optimizer, the result is the gradients of the weights."""
         start = time.perf_counter()
@@ -56,6 +63,7 @@ class TracedStep:
         """A context after which weights, statistics and seeds are as they were."""
         return state.Snapshot(self.variables)
 
+    @devices.raising_memory_error()
     def measure(
         self, batch_size: int | None = None, steps: int = 3, timed: bool = True, cold: bool = False
     ) -> Measurement:
@@ -76,7 +84,7 @@ class TracedStep:
         with self.preserved(), allocator.one_free_block(machine.free_host_memory() // 2):
             batch = self.batch(size)
             # Optimising the graph takes memory once, and a GPU's trial of kernels takes it for each size.
-            warms = not cold and (timed or allocator.on_gpu() or not self._first_seconds)
+            warms = not cold and (timed or devices.has_gpu() or not self._first_seconds)
             if warms and size not in self._first_seconds:
                 self.run(batch)
             for _ in range(steps):

@@ -29,7 +29,8 @@ def trace_step(
 ) -> TracedStep:
     """One forward and backward pass, traced, with an update if an optimizer is compiled or given.
 
-    The step is described by `spec`, or by the keywords of `profile`.
+    The step is described by `spec`, or by the keywords of `profile`. For a compiled model it is the model's own
+    `train_step`, which `fit` takes, with an optimizer that stands in for the model's.
 
     Args:
         batch_size: With None, the one trace serves every size.
@@ -46,7 +47,9 @@ def trace_step(
     spec, rows = dataclasses.replace(spec or StepSpec(), **fields), min(batch_size or _EXAMPLES, _EXAMPLES)
     x = samples.inputs_for(model, rows, spec.input_shape, spec.sample)
     multi_pass = isinstance(model, MultiPassModel)
-    own_step = update and not multi_pass and spec.optimizer is None and spec.loss is None and _has_own_step(model)
+    as_fit = update and model.compiled and spec.is_like_fit and not (multi_pass or together)
+    if spec.sample_weight is not None and not as_fit:
+        raise ValueError(f"sample_weight= goes to the step of `fit`, so compile {model.name!r} first.")
     xla = bool(model.jit_compile if spec.xla is None else spec.xla)
     loss = None if multi_pass else keras_training.compiled_loss(model, spec.loss)
     keras_private.global_seed()
@@ -57,25 +60,31 @@ def trace_step(
 
     with keras_private.keeping_losses(model):
         y = None if spec.targets is None else samples.as_arrays(spec.targets, "targets")
-        if loss is not None or not (model.built or own_step):
+        weight = None if spec.sample_weight is None else samples.as_arrays(spec.sample_weight, "sample_weight")
+        if keras_private.has_call(model) and (loss is not None or not model.built):
             symbols = keras.tree.map_structure(
                 lambda a: keras.KerasTensor((batch_size, *a.shape[1:]), tensors.dtype_of(a)), x
             )
             outputs = keras_private.symbolic_result(model, (symbols,), {})
             if loss is not None and y is None:
                 y = samples.targets_for(outputs, loss, rows)
-        optimizer = model.optimizer if own_step else _optimizer_for(model, spec.optimizer) if update else None
-        if not own_step:  # work on the host is left out, since it takes none of the device's memory
+        optimizer = _optimizer_for(model, spec.optimizer) if update else None
+        as_fit = as_fit and (_has_own_step(model) or not (loss is None or optimizer is None))
+        compiled_metrics = keras_training.compiled_metrics(model)
+        if as_fit and optimizer is not None and not _has_own_step(model):  # or the step would be traced twice
+            optimizer.build(model.trainable_weights)
+        if not as_fit:  # work on the host is left out, since it takes none of the device's memory
             spec = dataclasses.replace(spec, optimizer=optimizer, loss=loss, xla=xla)
             step = TrainingStep(model, spec, distributed=together, use_host=False)
-        data = (x if spec.raw_batch is None else spec.raw_batch(rows), y)
+        data = (x if spec.raw_batch is None else spec.raw_batch(rows), y, weight)
         examples = [rows for rows in keras.tree.flatten(data) if rows is not None]
 
         def flat_step(*tensors: Tensor) -> Any:
             remaining = iter(tensors)
-            x, y = keras.tree.map_structure(lambda rows: None if rows is None else next(remaining), data)
-            if own_step:
-                return model.train_step(x if y is None else (x, y))
+            x, y, weight = keras.tree.map_structure(lambda rows: None if rows is None else next(remaining), data)
+            if as_fit:
+                with keras_training.compiled_with(model, optimizer, loss, compiled_metrics):
+                    return model.train_step(keras.utils.pack_x_y_sample_weight(x, y, weight))
             if optimizer is None:
                 return step.gradients(x, y)[0]
             metrics = step.on_batch(x, y)
@@ -83,7 +92,7 @@ def trace_step(
             return metrics
 
         start = time.perf_counter()
-        function = programs.trace(flat_step, list(map(symbol, examples)), xla if own_step else step.compiles_whole)
+        function = programs.trace(flat_step, list(map(symbol, examples)), xla if as_fit else step.compiles_whole)
         seconds = time.perf_counter() - start
 
     # Weights that the step does not use take memory too.
@@ -113,7 +122,7 @@ def _optimizer_for(model: keras.Model, given: Any) -> keras.Optimizer | None:
 
 def _has_own_step(model: keras.Model) -> bool:
     names = ("train_step", "compute_loss")
-    return model.compiled and any(getattr(type(model), name) is not getattr(keras.Model, name) for name in names)
+    return any(getattr(type(model), name) is not getattr(keras.Model, name) for name in names)
 
 
 def _check(model: Any, batch_size: int | None) -> None:

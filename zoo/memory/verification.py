@@ -11,6 +11,7 @@ import numpy as np
 from zoo.backend import (
     Tensor,
     autodiff,
+    devices,
     keras_private,
     keras_training,
     programs,
@@ -77,6 +78,7 @@ def verify(
     """Check that recomputation changes no output, gradient, added loss or state. The model is left as it was.
 
     The plain pass is that of the same model with all recomputation off, `tf.recompute_grad` and `keras.remat` included.
+    Both passes run without TensorFloat-32, whose rounding is as large as the faults that this looks for.
 
     Args:
         x: A batch of inputs. A small one will do, but the plain pass must fit in memory. A model that has a
@@ -98,7 +100,7 @@ def verify(
     x = keras.tree.map_structure(_as_tensor, x)
     precision = _precision(model)
 
-    with keras_private.keeping_losses(*models), state.Snapshot() as snapshot:
+    with keras_private.keeping_losses(*models), devices.full_float32(), state.Snapshot() as snapshot:
         for each in models:
             if not each.built and not _has_only_a_step(each):
                 keras_private.symbolic_result(each, (x,), {})

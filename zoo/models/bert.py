@@ -10,9 +10,9 @@ from keras import layers
 from zoo.blocks.classifier import HEAD, dropout
 from zoo.blocks.layers import Dense, LayerNormalization, check_rate
 from zoo.blocks.transformer import PositionEmbedding, TransformerBlock
+from zoo.checkpointing import checkpoint
 from zoo.models.registry import register
 from zoo.pretrained import bert_weights
-from zoo.recompute.api.model import checkpoint
 from zoo.recompute.planning.policy import Policy, check_policy, suggestion
 from zoo.units import check_count
 

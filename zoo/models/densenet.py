@@ -9,10 +9,10 @@ from keras import layers
 from zoo.blocks import classifier
 from zoo.blocks.conv import Norm, conv, norm_relu_conv
 from zoo.blocks.dense import DenseBlock
+from zoo.checkpointing import checkpoint
 from zoo.models.options import ImageOptions, Options
 from zoo.models.registry import register
 from zoo.pretrained import keras_files
-from zoo.recompute.api.model import checkpoint
 from zoo.units import check_count
 
 

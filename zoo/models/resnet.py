@@ -8,10 +8,10 @@ import keras
 from zoo.blocks import classifier
 from zoo.blocks.conv import Norm
 from zoo.blocks.residual import bottleneck
+from zoo.checkpointing import checkpoint
 from zoo.models.options import ImageOptions, Options
 from zoo.models.registry import register
 from zoo.pretrained import timm
-from zoo.recompute.api.model import checkpoint
 
 
 def _resnet(name: str, depths: Sequence[int], given: ImageOptions) -> keras.Model:

@@ -50,7 +50,8 @@ def preprocessing(model: str, weights: timm.Weights | None = "imagenet") -> Prep
         raise ValueError(f"{model!r} is not one of the zoo's image classifiers.")
     if model.startswith("densenet") or weights is None or keras_files.is_one(weights):
         return Preprocessing()
-    found, default = timm.config(weights, model).get("pretrained_cfg", {}), Preprocessing()
+    config, default = timm.config(weights, model), Preprocessing()
+    found = config.get("pretrained_cfg", config)  # before version 0.9, timm wrote these settings at the top level
     return Preprocessing(
         mean=tuple(255 * value for value in found.get("mean", ())) or default.mean,
         std=tuple(255 * value for value in found.get("std", ())) or default.std,

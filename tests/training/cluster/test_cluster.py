@@ -14,6 +14,9 @@ from training.cluster import ALONE, capacity
     [
         ({"HOROVOD_SIZE": "2"}, [], "Add --distribute horovod"),
         ({"OMPI_COMM_WORLD_SIZE": "4"}, ["--distribute", "mirrored"], "mpirun started several copies"),
+        ({"PMIX_RANK": "0", "SLURM_STEP_NUM_TASKS": "4"}, [], "srun or mpirun started several copies"),
+        ({"PMIX_RANK": "3"}, [], "Add --distribute horovod"),
+        ({"PMIX_RANK": "3", "TF_CONFIG": "{}"}, ["--distribute", "multiworker"], "needs TF_CONFIG"),
         ({"TF_CONFIG": "{}"}, ["--distribute", "multiworker"], "needs TF_CONFIG"),
         ({"ZOO_CPU_REPLICAS": "two"}, ["--distribute", "mirrored"], "whole number"),
         ({}, ["--distribute", "mirrored", "--sync-norm", "--xla", "on"], "cannot be compiled"),

@@ -24,10 +24,13 @@ def run(flags: Compare) -> None:
     allocator.set_cap(machine.free_host_memory())
     if flags.plot is not None:
         chart.check_path(flags.plot)
-    xla = runtime.uses_xla(flags.xla)
     with explained():
         memory = machine.free_memory() if flags.memory is None else parse_bytes(flags.memory)
         model, shape = subject.model_and_shape(flags)
+        xla = runtime.uses_xla(flags.xla, model)
+        console.print(f"Measuring on {machine.Machine.current()}.")
+        if unused := machine.unused_gpu():
+            console.print(f"Warning: {unused}")
         # A budget leaves room for Adam unless it is given an optimizer, and these steps have no optimizer state.
         spec = StepSpec(input_shape=shape, optimizer="sgd", xla=xla)
         comparison = Comparison(model, flags.batch_size, spec)

@@ -31,7 +31,7 @@ def _search(flags: MaxBatch, cluster: Cluster) -> Report:
     with explained():
         memory = None if flags.memory is None else parse_bytes(flags.memory)
         model, shape = subject.model_and_shape(flags, compiled=True, checkpoint=flags.checkpoint)
-        spec = StepSpec(input_shape=shape, optimizer=flags.optimizer, xla=runtime.uses_xla(flags.xla))
+        spec = StepSpec(input_shape=shape, optimizer=flags.optimizer, xla=runtime.uses_xla(flags.xla, model))
         if cluster.size > 1:
             memory = memory or capacity.available(cluster)
         alone = capacity.for_search(model, cluster.stand_in(), memory) if cluster.size > 1 else memory
@@ -52,5 +52,10 @@ def _search(flags: MaxBatch, cluster: Cluster) -> Report:
         with capacity.explaining_memory("Give a smaller --memory."):
             size, peak = capacity.largest_together(cluster, size, memory, take_steps)
     return dataclasses.replace(
-        report, memory_bytes=memory, batch_size=size * cluster.size, peak_bytes=peak, step_seconds=seconds.get(size)
+        report,
+        memory_bytes=memory,
+        batch_size=size * cluster.size,
+        peak_bytes=peak,
+        fails_at=None,
+        step_seconds=seconds.get(size),
     )

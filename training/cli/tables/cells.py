@@ -27,6 +27,7 @@ class Cell:
     device: str
     step_seconds: float | None = None
     timed_at: str = ""
+    fails_at: int | None = None  # for a size that ran, the nearest one above it that was tried and did not fit
 
     @property
     def key(self) -> Key:

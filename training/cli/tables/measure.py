@@ -16,11 +16,11 @@ from training.flags import POLICIES
 from training.recipes.common import runtime
 from zoo.memory import (
     MARGIN,
-    OUT_OF_MEMORY,
+    WITHIN,
     Forecast,
     StepSpec,
     TracedStep,
-    allocator,
+    devices,
     largest,
     machine,
     measure_in_child,
@@ -43,25 +43,26 @@ def predicted(subject: Subject, policy: str, precision: str, memory: int, near: 
 
 
 def confirmed(subject: Subject, cell: Cell, memory: int, log: Callable[[str], object]) -> Cell:
-    """The cell after a real step at its size, or at a smaller one if that does not fit."""
-    ran = {0: cell}
+    """The cell after real steps, from its predicted size up or down, until a size that ran is near one that failed."""
+    ran, tried = {0: cell}, []
 
     def trial(size: int) -> int | None:
         case = subject.at(size)
         log(f"  running {case}")
+        tried.append(size)
         try:
             step = _step(case, cell.policy, cell.precision)
-            measured = step.measure() if allocator.on_gpu() else measure_in_child(step, steps=1, cap=memory, cold=True)
-        except OUT_OF_MEMORY:
+            measured = step.measure() if devices.has_gpu() else measure_in_child(step, steps=1, cap=memory, cold=True)
+        except MemoryError:
             return None
-        with_time = _with_time(cell, measured.step_seconds, case) if allocator.on_gpu() else cell
+        with_time = _with_time(cell, measured.step_seconds, case) if devices.has_gpu() else cell
         ran[size] = dataclasses.replace(with_time, peak_bytes=measured.peak_bytes)
-        # Near a hard cap the allocator reads high, so the search is told only whether the step fitted.
-        return 0 if measured.peak_bytes <= memory else None
+        return measured.peak_bytes
 
-    sizes = range(subject.sizes.start, cell.largest + 1, subject.sizes.step)
-    size = largest(trial, memory, sizes, cell.largest, power=subject.power)
-    return dataclasses.replace(ran[size], largest=size, basis=RAN)
+    # The prediction has left a margin, which a real step can use.
+    size = largest(trial, memory, subject.sizes, cell.largest * WITHIN ** (1 / subject.power), power=subject.power)
+    fails_at = min((each for each in tried if each > size), default=None)
+    return dataclasses.replace(ran[size], largest=size, basis=RAN, fails_at=fails_at)
 
 
 def timed(subject: Subject, cell: Cell) -> Cell:
@@ -75,7 +76,7 @@ def _with_time(cell: Cell, seconds: float, case: Case) -> Cell:
 
 @functools.cache
 def _seconds(case: Case, policy: str, precision: str) -> float:
-    if len(case.input_shape) > 1 or allocator.on_gpu():
+    if len(case.input_shape) > 1 or devices.has_gpu():
         return _step(case, policy, precision).measure(steps=1).step_seconds
     step = _for_any_length(dataclasses.replace(case, input_shape=(8,)), policy, precision)
     examples = [np.resize(rows, (len(rows), *case.input_shape)[: rows.ndim]) for rows in step.examples]
@@ -114,4 +115,4 @@ def _spec(case: Case, precision: Any) -> StepSpec:
     made = keras.optimizers.SGD(momentum=0.9) if case.optimizer == "sgd" else keras.optimizers.get(case.optimizer)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     optimizer = runtime.with_loss_scaling(made, precision)
-    return StepSpec(input_shape=case.input_shape, optimizer=optimizer, loss=loss, xla=allocator.on_gpu())
+    return StepSpec(input_shape=case.input_shape, optimizer=optimizer, loss=loss, xla=devices.has_gpu())

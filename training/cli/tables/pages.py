@@ -16,10 +16,13 @@ _METHOD = f"""\
 A step counts the weights, the optimizer's state, the batch, activations, gradients and kernels' scratch space. The
 optimizer is SGD with momentum, AdamW for BERT, and Adam for CycleGAN. XLA is on with a GPU, and otherwise off.
 
-A **bold** size ran: one real step within the memory, which on a CPU was a hard cap in a fresh process. Every other size
-is predicted from shapes, with the estimate that budgets use and its margin of a tenth, and was not run. A time is that
-of one step, at the size in its cell unless "Timed at" names another. It has the optimizer's update, which is much of a
-small step, and is taken once, so it is a rough figure. On a CPU, BERT is timed in a graph that takes any length.
+A **bold** size ran: one real step within the memory, which on a CPU was a hard cap in a fresh process. A size at most
+5% larger was tried and did not fit; the CSV file has it as `fails_at`. Every other size is predicted from shapes, with
+the estimate that budgets use and its margin of a tenth, and was not run.
+
+A time is that of one step, at the size in its cell unless "Timed at" names another. It has the optimizer's update,
+which is much of a small step, and is taken once, so it is a rough figure. On a CPU, BERT is timed in a graph that takes
+any length.
 
 "{STREAMED}" is `checkpoint=True` with frozen batch norm and `zoo.stream(tile={TILE})`. Published figures are for 12 GB
 GPUs, in float32."""

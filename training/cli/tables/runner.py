@@ -14,7 +14,7 @@ from training.errors import UserError, explained
 from training.flags import Precision
 from training.output import console, print_json
 from training.run import replacing
-from zoo.memory import allocator, machine
+from zoo.memory import devices, machine
 from zoo.units import format_bytes, parse_bytes
 
 _BY_NAME = {subject.name: subject for subject in SUBJECTS}
@@ -58,7 +58,7 @@ def run(flags: Tables) -> None:
         runs = []
     if flags.times and not flags.quick:
         untimed = [key for key in chosen if not found[key].step_seconds and found[key].largest]
-        small = [key for key in untimed if (key not in runs if allocator.on_gpu() else key[2] == "float32")]
+        small = [key for key in untimed if (key not in runs if devices.has_gpu() else key[2] == "float32")]
         small.sort(key=lambda key: (_BY_NAME[key[0]].small.model, key[2], key[1]))  # these can share a trace
         fill("Timing", small, lambda key: measure.timed(_BY_NAME[key[0]], found[key]))
     confirm = functools.partial(measure.confirmed, memory=memory, log=console.print)
@@ -93,4 +93,4 @@ def _matches(key: Key, pattern: str) -> bool:
 def _is_run(key: Key, flags: Tables) -> bool:
     if flags.quick or flags.confirm == "none":
         return False
-    return flags.confirm == "all" or allocator.on_gpu() or (key[2] == "float32" and key[1] in _BY_NAME[key[0]].headline)
+    return flags.confirm == "all" or devices.has_gpu() or (key[2] == "float32" and key[1] in _BY_NAME[key[0]].headline)

@@ -13,7 +13,7 @@ from training.flags import Precision, Xla, is_amount
 from training.output import console
 from training.run import Config
 from training.settings import Settings
-from zoo.memory import StepSpec, allocator
+from zoo.memory import StepSpec, devices, why_no_xla
 
 WEIGHT_DECAY = 0.01
 
@@ -82,12 +82,17 @@ def with_loss_scaling(optimizer: keras.Optimizer, precision: Precision) -> keras
     return keras.optimizers.LossScaleOptimizer(optimizer) if precision == "float16" else optimizer
 
 
-def uses_xla(xla: Xla) -> bool:
-    return allocator.on_gpu() if xla == "auto" else xla == "on"
+def uses_xla(xla: Xla, model: keras.Model) -> bool:
+    """`--xla` for this model. "auto" decides as Keras does."""
+    if xla == "off" or (xla == "auto" and not devices.targets_gpu()):
+        return False
+    if (reason := why_no_xla(model)) and xla == "on":
+        raise UserError(f"--xla on: {model.name!r} cannot be compiled, because {reason}. Use --xla off.")
+    return reason is None
 
 
-def trains_with_xla(settings: Settings, cluster: Cluster) -> bool:
-    return uses_xla(settings.xla) and not (settings.sync_norm and cluster.size > 1)
+def trains_with_xla(settings: Settings, model: keras.Model, cluster: Cluster) -> bool:
+    return uses_xla(settings.xla, model) and not (settings.sync_norm and cluster.size > 1)
 
 
 def synchronize(model: keras.Model, settings: Settings, cluster: Cluster) -> None:

@@ -48,7 +48,7 @@ class Trainer(trainer.Trainer):
         spec = StepSpec(
             input_shape=shape,
             optimizer=runtime.with_loss_scaling(adam(), settings.precision),
-            xla=runtime.uses_xla(settings.xla),
+            xla=runtime.uses_xla(settings.xla, plain),
             preprocess=lambda pair: [to_floats(batch) for batch in pair],
             raw_batch=lambda count: [runtime.random_pixels(count, shape)] * 2,
             metrics=lambda _, results: plain.report(results),

@@ -53,7 +53,7 @@ def prepare(
         _class_weights(settings, data),
         input_shape=shape,
         optimizer=runtime.adamw(settings.precision),
-        xla=runtime.trains_with_xla(settings, cluster),
+        xla=runtime.trains_with_xla(settings, model, cluster),
         preprocess=preprocessing.standardize,
         raw_batch=lambda count: runtime.random_pixels(count, shape),
         accumulate=settings.accumulate,

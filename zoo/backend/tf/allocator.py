@@ -3,13 +3,13 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context
 from tensorflow.python.util import _pywrap_util_port
+
+from zoo.backend.tf import devices
 
 # Both are read once, as TensorFlow starts. The first gives the CPU the allocator of a GPU, which keeps statistics.
 METER_VARIABLE, CAP_VARIABLE = "TF_CPU_ALLOCATOR_USE_BFC", "TF_CPU_BFC_MEM_LIMIT_IN_MB"
@@ -17,13 +17,9 @@ METER_VARIABLE, CAP_VARIABLE = "TF_CPU_ALLOCATOR_USE_BFC", "TF_CPU_BFC_MEM_LIMIT
 _is_one_region = False
 
 
-def on_gpu() -> bool:
-    return bool(tf.config.list_logical_devices("GPU"))
-
-
 def device() -> str:
     """Where TensorFlow runs a step unless told otherwise."""
-    return "GPU:0" if on_gpu() else "CPU:0"
+    return "GPU:0" if devices.has_gpu() else "CPU:0"
 
 
 def is_metered() -> bool:
@@ -53,23 +49,6 @@ def wait() -> None:
     tf.test.experimental.sync_devices()
 
 
-def gpu_capacity() -> int:
-    """What TensorFlow may use of the first GPU."""
-    return next(found.memory_limit for found in device_lib.list_local_devices() if found.device_type == "GPU")
-
-
-def gpu_name() -> str:
-    return _gpu_details().get("device_name", "unknown model")
-
-
-def gpu_capability() -> tuple[int, int] | None:
-    return _gpu_details().get("compute_capability")
-
-
-def _gpu_details() -> dict[str, Any]:
-    return tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
-
-
 def set_cap(cap: int) -> None:
     """Keep the CPU's tensors within `cap` bytes, unless there is a cap already or TensorFlow has started."""
     if not context.context()._initialized:
@@ -95,7 +74,7 @@ def one_free_block(room: int) -> Iterator[None]:
     one buffer of 33 MiB counts as 64 if that is the size of a new region, or of a hole that earlier work has left.
     """
     plugs = []
-    if not on_gpu() and not _is_one_region:
+    if not devices.has_gpu() and not _is_one_region:
         # The holes that are plugged must be a small part of the cap, whose default is TensorFlow's.
         mebibytes = min(room // 2**20, int(os.environ.get(CAP_VARIABLE, 2**16)) // 32)
         block = 2 ** (max(mebibytes, 1).bit_length() - 1)

@@ -14,7 +14,7 @@ from zoo.backend.tf.tracing import Op, Symbol
 NOMINAL_SIZE = 256
 
 WEIGHT_OPS = {"Placeholder", "ReadVariableOp"}  # their results exist already
-_VIEWS = {"Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
+VIEWS = {"Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
 _NEED_NOTHING = {
     *("Add", "AddV2", "AddN", "Sub", "Neg", "BiasAdd", "Cast", "Transpose", "ConcatV2", "Pack", "Unpack", "Split"),
     *("SplitV", "Pad", "PadV2", "MirrorPad", "Slice", "StridedSlice", "Tile", "BroadcastTo", "Mean", "Sum", "AvgPool"),
@@ -36,6 +36,7 @@ class Usage:
     hidden: float = 0  # bytes kept inside loops
     early: float = 0  # bytes of what a graph's gradients compute ahead of time, since it needs no incoming gradient
     scratch: float = 0  # the most that the gradient kernels of one operation take for themselves, on a CPU
+    workspace: float = 0  # the same for cuDNN, on a GPU
     multiplications: float = 0  # in convolutions and matrix products
     overwritten: set[int] = dataclasses.field(default_factory=set)  # by a ReLU, and by the bias before it
     views: dict[int, int] = dataclasses.field(default_factory=dict)
@@ -62,13 +63,15 @@ def usage(ops: Sequence[Op], xla: bool = False) -> Usage:
             continue
         if op.type == "StopGradient" or not any(map(varies, op.inputs)):
             constants.update(y.number for y in op.outputs)
-        if op.type in _VIEWS:
+        if op.type in VIEWS:
             found.views[op.outputs[0].number] = found.buffer(op.inputs[0])
             continue
         found.made.update({y.number: bytes_of(y) for y in op.outputs})
         found.multiplications += multiplications(op)
         copies = sum(bytes_of(x) for x in op.inputs if found.buffer(x) in widened) if multiplications(op) else 0
         found.scratch = max(found.scratch, _scratch(op) + copies)
+        if "Conv" in op.type and multiplications(op):  # its kernels may copy each tensor into the layout that they want
+            found.workspace = max(found.workspace, sum(map(bytes_of, [*op.inputs, *op.outputs])))
         if op.type.startswith(_LOOPS):
             found.hidden += _LOOP_COPIES * max(found.made.values())
         if op.type == "Relu":
@@ -126,11 +129,11 @@ def multiplications(op: Op) -> float:
 def _scratch(op: Op) -> float:
     if op.type == "MaxPool":  # its gradient pools again, and notes each winner in 64 bits
         return 3 * bytes_of(op.outputs[0])
-    if op.type not in ("Conv2D", "Conv2DBackpropInput"):
+    if op.type not in ("Conv2D", "Conv2DBackpropInput", "Conv3D", "Conv3DBackpropInputV2"):
         return 0
-    # Both gradients of a convolution, which run side by side, unfold as many whole images as fit, and at least one.
-    kernel, narrow = op.inputs[1], op.outputs[0] if op.type == "Conv2D" else op.inputs[2]
-    positions, filters = math.prod(nominal(narrow.shape)[1:3]), kernel.shape[-1]
+    # Both gradients of a convolution, which run side by side, unfold as many images or volumes as fit, or one.
+    kernel, narrow = op.inputs[1], op.inputs[2] if "Backprop" in op.type else op.outputs[0]
+    positions, filters = math.prod(nominal(narrow.shape)[1:-1]), kernel.shape[-1]
     unfolded = 4 * positions * _count(kernel) / filters
     images = math.ceil(SCRATCH_BYTES / (unfolded + 4 * positions * filters + 4 * _count(kernel)))
     if not op.in_own_kernel:

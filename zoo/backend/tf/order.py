@@ -16,6 +16,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.ops import control_flow_util_v2
 
 from zoo.backend import compatibility
+from zoo.backend.tf import devices
 from zoo.backend.tf.autodiff import Tensor, is_differentiable, is_tracing, pass_gradient, unrecorded
 
 _DEVICES = ["CPU", "GPU"]
@@ -45,7 +46,7 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
 
 def needs_firm(has_loops_or_masks: bool) -> bool:
     """TensorFlow 2.18's compiler finds a bad order for any code, so there every replay needs a firm barrier."""
-    on_cpu_under_xla = in_xla() and not tf.config.list_logical_devices("GPU")
+    on_cpu_under_xla = in_xla() and not devices.targets_gpu()
     return on_cpu_under_xla and (has_loops_or_masks or tf.__version__.startswith("2.18."))
 
 

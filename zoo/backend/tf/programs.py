@@ -11,7 +11,6 @@ import tensorflow as tf
 from zoo.backend.tf.autodiff import Tensor, is_tracing
 
 VERSION = tf.__version__
-OUT_OF_MEMORY = (tf.errors.ResourceExhaustedError, MemoryError)
 # AutoGraph rewrites whatever a traced function calls. That is slow, and it warns of Python that it does not know.
 unconverted = tf.autograph.experimental.do_not_convert
 

@@ -18,7 +18,7 @@ import tensorflow as tf
 from zoo.backend.tf import autodiff, windows
 from zoo.backend.tf.autodiff import Gradients, Tensor
 
-LAUNCH_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_SIZE_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _SEED_STRIDE = 1_000_003  # layers that users seed often have neighbouring seeds
 
 
@@ -42,7 +42,10 @@ def start_horovod() -> Any:
 
 def require_horovod_if_launched() -> None:
     """Without this, ranks that never started Horovod would each train alone."""
-    if not horovod() and any(os.environ.get(name, "1") != "1" for name in LAUNCH_VARIABLES):
+    sizes = [os.environ.get(name, "1") for name in _SIZE_VARIABLES]
+    if "PMIX_RANK" in os.environ:  # PMIx tells a process its rank alone, and Slurm adds how many there are
+        sizes += [os.environ.get("SLURM_STEP_NUM_TASKS", "1"), "1" if os.environ["PMIX_RANK"] == "0" else "several"]
+    if set(sizes) != {"1"} and not horovod() and "TF_CONFIG" not in os.environ:
         raise RuntimeError("This process is one of several ranks. Call zoo.distribute.init() first.")
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from zoo.backend.tf import devices, order
 from zoo.backend.tf.autodiff import Tensor
 
 Size = Any  # an int, or a tensor that holds one
@@ -50,10 +51,18 @@ def channels(x: Tensor, start: int, count: int) -> Tensor:
     return tf.slice(x, [0] * before + [start], [-1] * before + [count])
 
 
+def type_for_adding(dtype: Any) -> str:
+    """The type in which `add` keeps a total. Outside XLA a GPU has no 16-bit kernel, and would send it to the host."""
+    dtype = tf.as_dtype(dtype)
+    return "float32" if dtype.size < 4 and devices.targets_gpu() and not order.in_xla() else dtype.name
+
+
 def add(total: Tensor, window: Tensor, starts: Sequence[Size]) -> Tensor:
     """`total` with `window` added to it at `starts`. Inside a loop this takes no copy of `total`."""
     ranges = [start + tf.range(length) for start, length in zip([0, *starts], sizes(window), strict=False)]
-    return tf.tensor_scatter_nd_add(total, tf.stack(tf.meshgrid(*ranges, indexing="ij"), axis=-1), window)
+    return tf.tensor_scatter_nd_add(
+        total, tf.stack(tf.meshgrid(*ranges, indexing="ij"), axis=-1), tf.cast(window, total.dtype)
+    )
 
 
 def only(window: Tensor, firsts: Sequence[Size], lengths: Sequence[Size]) -> Tensor:

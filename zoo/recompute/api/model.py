@@ -1,4 +1,4 @@
-"""`zoo.checkpoint` and `zoo.stream`: a model that runs a plan, on another model's layers."""
+"""The results of `zoo.checkpoint` and `zoo.stream`: a model that runs a plan, on another model's layers."""
 
 import dataclasses
 import warnings
@@ -12,39 +12,26 @@ from zoo.recompute.engine.errors import KeptLayerWarning
 from zoo.recompute.engine.multi_pass import MultiPassModel
 from zoo.recompute.planning import report
 from zoo.recompute.planning.policy import Policy, check_policy
-from zoo.recompute.step_spec.budget import Budget, BudgetError, Workload
+from zoo.recompute.step_spec.budget import Budget, BudgetError, Measured, Workload
 from zoo.recompute.step_spec.workload import StepMemory, resolved
 from zoo.recompute.streaming import streaming
 from zoo.recompute.views import functional, subclassed
 
 
-def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
-    """A model with the layers, weights and compile settings of `model` that trains in less memory.
-
-    `model` is left as it was. The policy changes memory and time, and nothing else:
-
-    - False keeps everything.
-    - "speed" keeps convolution and matmul outputs, and recomputes the cheap operations between them.
-    - True recomputes block by block, for at most one extra forward pass.
-    - "memory" nests recomputation, for the lowest peak.
-    - A list of layer names keeps those layers' outputs, and recomputes between them.
-    - A `Budget` takes the fastest plan that fits.
-
-    Print the result's `plan` to see what it does.
-
-    >>> from keras import layers
-    >>> plain = keras.Sequential([keras.Input((8,)), layers.Dense(64), layers.ReLU(), layers.Dense(1)])
-    >>> checkpoint(plain).layers == plain.layers
-    True
-    """
+def with_policy(model: keras.Model, policy: Policy, warn: bool = True) -> keras.Model:
+    """`zoo.checkpoint`, from shapes alone. It can `warn` of a policy that saves nothing."""
     result = _planned(model, check_policy(policy), _applied_to(model).tiling)
     if policy is not False and (remat := keras_private.built_in_remat_scope(model)):
-        warnings.warn(remat, KeptLayerWarning, stacklevel=2)
-    if policy is False or isinstance(policy, Budget) or isinstance(model, MultiPassModel):
+        warnings.warn(remat, KeptLayerWarning, stacklevel=3)
+    if policy is False or not warn or isinstance(policy, Budget) or isinstance(model, MultiPassModel):
         return result
-    if all(row.action.startswith(report.ACTIONS[False]) for row in _applied_to(result).plan.rows):
+    plan = _applied_to(result).plan
+    if all(row.action.startswith(report.ACTIONS[False]) for row in plan.rows):
         message = f"The policy {policy!r} finds nothing in {model.name!r} whose recomputation would save memory."
-        warnings.warn(message, KeptLayerWarning, stacklevel=2)
+        warnings.warn(message, KeptLayerWarning, stacklevel=3)
+    elif (plan.share_of_plain or 0) > 0.99:
+        message = f"The policy {policy!r} does not lower the peak of {model.name!r}. zoo.profile says where it goes."
+        warnings.warn(message, KeptLayerWarning, stacklevel=3)
     return result
 
 
@@ -75,7 +62,10 @@ class _Applied:
 
     @property
     def plan(self) -> report.Plan:
-        return self.summary()
+        plan, budget = self.summary(), self.policy
+        if not (isinstance(budget, Budget) and budget.workload and (measured := budget.workload.measured)):
+            return plan
+        return dataclasses.replace(plan, peak_bytes=measured.peak_bytes, measured_at=budget.batch_size)
 
 
 @keras.saving.register_keras_serializable("zoo")
@@ -97,7 +87,8 @@ class Checkpointed(keras_views.FrozenWithOriginal):
         plain.pop("compile_config", None)  # Keras stores it beside this config
         policy: Any = self._applied.policy
         if isinstance(policy, Budget):
-            policy = {"memory": policy.memory, "batch_size": policy.batch_size, "workload": vars(policy.workload)}
+            workload = {**vars(policy.workload), "measured": [*(policy.workload.measured or ())]}
+            policy = {"memory": policy.memory, "batch_size": policy.batch_size, "workload": workload}
             policy = keras.saving.serialize_keras_object(policy)
         return {"model": plain, "policy": policy, "tiling": self._applied.tiling and vars(self._applied.tiling)}
 
@@ -114,7 +105,9 @@ class Checkpointed(keras_views.FrozenWithOriginal):
         model = keras.saving.deserialize_keras_object(config["model"], custom_objects)
         policy, tiling = keras.saving.deserialize_keras_object(config["policy"]), config.get("tiling")
         if isinstance(policy, dict):
-            policy = Budget(**{**policy, "workload": Workload(**policy["workload"])})
+            measured = policy["workload"].get("measured")
+            workload = Workload(**{**policy["workload"], "measured": Measured(*measured) if measured else None})
+            policy = Budget(**{**policy, "workload": workload})
         tiling = tiling and streaming.Tiling(**tiling)
         try:
             return _planned(model, check_policy(policy), tiling)
@@ -146,13 +139,15 @@ def _planned(model: keras.Model, policy: Policy, tiling: streaming.Tiling | None
     if isinstance(policy, Budget):
         policy = resolved(policy, plain)
     memory = StepMemory.of(policy, plain) if isinstance(policy, Budget) else None
+    measured = memory.workload.measured if memory else None
+    chosen_policy, memory = (measured.policy, None) if measured else (policy, memory)
     mixin: type = _FixedSequence if isinstance(plain, keras.Sequential) else Checkpointed
     cls = keras_views.saved_as(Checkpointed, keras_views.with_mixin(mixin, plain.__class__))
     if has_graph:
-        result, chosen = functional.planned(plain, cls, policy, memory, tiling)
+        result, chosen = functional.planned(plain, cls, chosen_policy, memory, tiling)
         applied = _Applied(policy, tiling, lambda: chosen)
     else:
-        plans = subclassed.Plans(plain, policy, memory)
+        plans = subclassed.Plans(plain, chosen_policy, memory)
         result, applied = subclassed.planned(plain, cls, plans), _Applied(policy, tiling, plans.summary)
     vars(result).update(_applied=applied, _origin=keras_views.Origin(_original(model)))
     return result

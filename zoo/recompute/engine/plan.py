@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from zoo import backend
 from zoo.recompute.engine import sweep
 from zoo.recompute.engine.composite import LayerPolicy
 from zoo.recompute.engine.graph import Graph, Values
@@ -30,9 +31,18 @@ class CompositeSegment:
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """Keep only what enters these segments, and run them again in the backward pass."""
+    """Keep only what enters these segments, and run them again in the backward pass.
+
+    With `keeps_products`, each segment inside is a replay, and what it makes from a convolution or a matrix product is
+    kept too. That leaves such tensors as a residual block's sum, which are cheap to compute again from those.
+    """
 
     inside: tuple["Segment", ...]
+    keeps_products: bool = False
+
+    @property
+    def options(self) -> backend.segments.Options:
+        return backend.segments.Options(has_tiles(self.inside), self.keeps_products)
 
     @property
     def start(self) -> int:
@@ -56,7 +66,7 @@ def run(graph: Graph, segments: Sequence[Segment], values: Values) -> Values:
     """Run consecutive segments on `values`, which is used up. Returns the tensors that later nodes need."""
     for segment in segments:
         if isinstance(segment, Replay):
-            with sweep.recomputed(firm=has_tiles(segment.inside)):
+            with sweep.recomputed(segment.options):
                 run(graph, segment.inside, values)
             continue
         options = {"policy": segment.policy} if isinstance(segment, CompositeSegment) else {}

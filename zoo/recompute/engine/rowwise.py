@@ -93,6 +93,8 @@ class RowWise(Composite):
             return {KEY: tiled(rows, Weights([self], self.name), x, axes, x.shape[2:], self.compute_dtype, shared)}
 
         inputs = {KEY: x} if mask is None else {KEY: x, "mask": ops.cast(mask, "bool")}
+        if policy == "memory" and (x.shape[1] or ROWS + 1) <= ROWS:  # one tile would only add copies
+            policy = True
         if not policy:
             return whole(inputs)[KEY]
         parts = [prepare, *self.stages()] if policy == "speed" else [in_tiles if policy == "memory" else whole]
@@ -106,11 +108,12 @@ class RowWise(Composite):
         forward = count * (row.heavy + row.cheap)
         # The context has a gradient, and a tile's share of it to be added. So has the input.
         tiles = 3 * context + 4 * output + in_tile * (row.kept + row.passing)
+        whole = Cost(output, plain + count * row.passing, forward)
         return forward, {
             False: Cost(plain, plain + count * row.passing, 0),
             "speed": Cost(products, plain + count * row.passing, count * row.cheap),
-            True: Cost(output, plain + count * row.passing, forward),
-            "memory": Cost(output, tiles, forward * _TILE_PENALTY),
+            True: whole,
+            "memory": Cost(output, tiles, forward * _TILE_PENALTY) if length > ROWS else whole,
         }
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -44,18 +44,18 @@ def is_wanted() -> bool:
     return wanted
 
 
-def recomputed(firm: bool = False) -> contextlib.AbstractContextManager[None]:
-    """A context whose activations are dropped, apart from those that later code uses. It can be nested.
-
-    Code with loops or random masks needs a `firm` barrier before its replay: see `order.barrier`.
-    """
-    return segments.segment(firm) if is_wanted() else contextlib.nullcontext()
+def recomputed(options: segments.Options | None = None) -> contextlib.AbstractContextManager[None]:
+    """A context whose activations are dropped, apart from those that later code uses. It can be nested."""
+    return segments.segment(options or segments.Options()) if is_wanted() else contextlib.nullcontext()
 
 
 def sweep(steps: Sequence[Step], x: Tensors, slices: Sequence[Slices] | None = None, firm: bool = False) -> Tensors:
-    """Run `steps` one after the other on `x`. The backward pass replays them in reverse, one at a time."""
+    """Run `steps` one after the other on `x`. The backward pass replays them in reverse, one at a time.
+
+    Code with loops or random masks needs a `firm` barrier before its replay: see `order.barrier`.
+    """
     for step, own in zip(steps, slices or [{}] * len(steps), strict=True):
-        with recomputed(firm):
+        with recomputed(segments.Options(firm)):
             inputs, x = x, step(x)
             for key, (source, start) in own.items() if is_wanted() else ():
                 if key in inputs and inputs[key] is not x[source]:

@@ -95,7 +95,8 @@ def tiled(
             return [windows.add(state[0], windows.only(result, firsts, [axis.tile for axis in axes]), starts)]
 
         shape = [windows.sizes(image)[0], *(axis.outputs for axis in axes), *rest]
-        return windows.loop(count, add_tile, order.firmly_after([ops.zeros(shape, dtype)], [image]))[0]
+        zeros = ops.zeros(shape, windows.type_for_adding(dtype))
+        return ops.cast(windows.loop(count, add_tile, order.firmly_after([zeros], [image]))[0], dtype)
 
     with weights.recording():  # on detached tensors, so that no tape keeps the tiles
         output = forward(autodiff.detach(x), {key: autodiff.detach(value) for key, value in shared.items()})
@@ -130,8 +131,10 @@ def tiled(
             new = [total if g is None else total + g for total, g in zip(sums[: len(summed)], gradients, strict=False)]
             return [*new, windows.add(sums[-1], gradients[-1], origin)] if wants_input else new
 
-        zeros = [ops.zeros_like(y) for y in (*(reads[i] for i in summed), *[image] * wants_input)]
-        return list(windows.loop(count, add_tile, order.firmly_after(zeros, [given])))
+        zeros = [ops.zeros_like(reads[i]) for i in summed]
+        zeros += [ops.zeros_like(image, windows.type_for_adding(image.dtype))] if wants_input else []
+        sums = windows.loop(count, add_tile, order.firmly_after(zeros, [given]))
+        return [*sums[:-1], ops.cast(sums[-1], image.dtype)] if wants_input else list(sums)
 
     sources = [*(whole[i] for i in summed), *[x] * wants_input]
     return autodiff.attach(output, sources, backward) if sources else output

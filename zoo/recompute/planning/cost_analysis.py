@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import allocator, costs, keras_private, structure, tracing
+from zoo.backend import costs, devices, keras_private, structure, tracing
 from zoo.recompute.engine.composite import Composite, Cost, LayerPolicy, work
 from zoo.recompute.engine.graph import Graph, Node, Values, is_foreign
 from zoo.recompute.planning import dry_run
@@ -43,8 +43,15 @@ class GraphCosts:
     def of(
         cls, graph: Graph, node_costs: list[NodeCost], sizes: dict[int, float], workload: Workload | None
     ) -> "GraphCosts":
-        pairs = zip(graph.nodes, node_costs, strict=True)
+        fuses = devices.targets_gpu() and uses_xla(workload)
+        if fuses:
+            node_costs = [_fused(node, own, sizes) for node, own in zip(graph.nodes, node_costs, strict=True)]
+        pairs = list(zip(graph.nodes, node_costs, strict=True))
         saved = {(*node.inputs, *node.outputs)[index] for node, own in pairs for index in own.needs}
+        if fuses:  # a tensor between two cheap layers is computed again by the kernels that need it
+            written = {*graph.outputs, *(t for node, own in pairs if own.heavy for t in node.inputs)}
+            cheap = [node for node, own in pairs if not own.heavy and saved.issuperset(node.inputs)]
+            saved -= {t for node in cheap for t in node.outputs} - written
         return cls(
             node_costs, sizes, saved, _overhead(graph, node_costs, workload) if workload else [0.0] * len(node_costs)
         )
@@ -55,7 +62,7 @@ def analyse(graph: Graph, workload: Workload | None = None) -> GraphCosts:
     declared = keras.tree.flatten(workload.inputs) if workload else [graph.symbols[t] for t in graph.inputs]
     shapes = [costs.nominal(x.shape, NOMINAL_BATCH) for x in declared]
     batch_size = shapes[0][0] if shapes[0] else 1
-    xla = bool(workload and workload.xla)
+    xla = uses_xla(workload)
     node_costs: list[NodeCost] = []
     seen: dict[Any, tuple[NodeCost, list[Any]]] = {}
     with dry_run.of(node.operation for node in graph.nodes):
@@ -76,6 +83,11 @@ def analyse(graph: Graph, workload: Workload | None = None) -> GraphCosts:
     return GraphCosts.of(graph, node_costs, sizes, workload)
 
 
+def uses_xla(workload: Workload | None) -> bool:
+    """Without a workload we assume what Keras does by default, which is to compile on a GPU."""
+    return workload.xla if workload else devices.targets_gpu()
+
+
 def of_composite(layer: Composite, shape: tuple[int, ...]) -> NodeCost:
     forward, options = layer.costs(shape)
     return NodeCost(forward, heavy=True, options=options)
@@ -91,7 +103,7 @@ def of_operations(ops: Sequence[tracing.Op], ends: Sequence[tracing.Symbol | Non
         heavy=usage.multiplications > 0,
         inner=usage.kept(besides=boundary) + (0 if xla else usage.early),
         largest=max((size for buffer, size in usage.made.items() if buffer not in no_temporaries), default=0),
-        scratch=usage.scratch,
+        scratch=usage.workspace if devices.targets_gpu() else 0 if xla else usage.scratch,
         needs=tuple(boundary[buffer] for buffer in usage.saved if buffer in boundary),
         why_kept="runs a loop that changes state" if any(op.is_kept_loop for op in ops) else None,
     )
@@ -114,17 +126,24 @@ def _examine(node: Node, values: Values, xla: bool) -> NodeCost:
     return of_operations(ops, [tracing.Symbol.of(x) if tracing.is_dense(x) else None for x in ends], xla)
 
 
+def _fused(node: Node, cost: NodeCost, sizes: dict[int, float]) -> NodeCost:
+    """XLA's GPU compiler makes a cheap layer into kernels that read its inputs and write no intermediate tensor."""
+    if cost.heavy:
+        return cost
+    if cost.inner < sum(sizes[t] for t in node.inputs) / 2:  # a dropout mask, which is kept
+        return dataclasses.replace(cost, largest=0)
+    return dataclasses.replace(cost, inner=0, largest=0, needs=(*cost.needs, *range(len(node.inputs))))
+
+
 def _overhead(graph: Graph, node_costs: Sequence[NodeCost], workload: Workload) -> list[float]:
     """The weight gradients of this node and the later ones, its scratch space and, for the last node, the loss."""
-    # XLA brings its own kernels, and cuDNN takes only the scratch space that happens to be free.
-    has_scratch = not (workload.xla or allocator.on_gpu())
     overhead: list[float] = []
     gradients, counted = 0.0, set()
     for node, own in zip(reversed(graph.nodes), reversed(node_costs), strict=True):
         for weight in node.weights:
             gradients += 0 if id(weight) in counted else costs.bytes_of(weight)
             counted.add(id(weight))
-        overhead.append(gradients + max(own.scratch * has_scratch, 0 if overhead else workload.loss_bytes))
+        overhead.append(gradients + max(own.scratch, 0 if overhead else workload.loss_bytes))
     return overhead[::-1]
 
 

@@ -22,14 +22,16 @@ class Estimator:
         kept, self._transient = np.zeros(count), np.zeros(count)
         # exported[start, stop] is the bytes that nodes[start:stop] pass on to later nodes. unsaved[start, stop] is the
         # part of them that no gradient needs, and that a plain pass would therefore free.
-        self.exported, self.unsaved = np.zeros((2, count + 1, count + 1))
+        self.exported, self.unsaved, self._products = np.zeros((3, count + 1, count + 1))
         for index in reversed(range(count)):
             node, cost = graph.nodes[index], costs.node_costs[index]
             self.exported[index], self.unsaved[index] = self.exported[index + 1], self.unsaved[index + 1]
+            self._products[index] = self._products[index + 1]
             kept[index] = cost.options[False].held if cost.options else cost.inner
             for tensor in node.outputs:
                 size, alive = costs.sizes[tensor], slice(index + 1, graph.last_use.get(tensor, index) + 1)
                 self.exported[index, alive] += size
+                self._products[index, alive.stop :] += size * cost.heavy
                 if cost.options:
                     continue
                 if tensor in costs.saved:
@@ -56,6 +58,10 @@ class Estimator:
         needs_result = any(index >= len(node.inputs) for index in cost.needs) or cost.inner >= max(cost.largest, 1)
         return cost.work if cost.heavy and not cost.options and not needs_result else 0
 
+    def products(self, start: int, stop: int) -> float:
+        """The bytes of the convolutions' and matrix products' results that are both made and used up by these nodes."""
+        return float(self._products[start, stop])
+
     def working(self, start: int, stop: int) -> np.ndarray:
         """For each end from `start + 1` to `stop`: the peak of a plain backward pass through the nodes up to it."""
         return np.maximum.accumulate(self._kept[start + 1 : stop + 1] - self._kept[start] + self._transient[start:stop])
@@ -72,5 +78,10 @@ class Estimator:
             own = (self.node_costs[start].options or {})[segment.policy]
             return Cost(own.held, own.working + float(self._crossing[start] - self.exported[start, stop]), own.extra)
         inside = self.cost(segment.inside)
+        if segment.keeps_products:
+            cheap = sum(cost.work for cost in self.node_costs[start:stop] if not cost.heavy)
+            return Cost(
+                float(self.exported[start, stop]) + self.products(start, stop), inside.working, inside.extra + cheap
+            )
         extra = inside.extra + self.work(start, stop) - self.pruned(stop)
         return Cost(float(self.exported[start, stop]), inside.working, extra)

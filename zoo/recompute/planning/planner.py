@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zoo.recompute.engine.composite import LayerPolicy
+from zoo.recompute.engine.composite import Cost, LayerPolicy
 from zoo.recompute.engine.errors import KeptLayerWarning
 from zoo.recompute.engine.plan import CompositeSegment, Keep, Replay, Segment
 from zoo.recompute.planning import cuts, dynamic_program
@@ -14,6 +14,9 @@ from zoo.recompute.planning.estimate import Estimator
 from zoo.recompute.planning.policy import Policy
 from zoo.recompute.step_spec.budget import BudgetError
 from zoo.recompute.step_spec.workload import StepMemory
+
+_BY_STRENGTH: tuple[Policy, ...] = (False, "speed", True, "memory")
+_CLEARLY = 0.98  # one plan counts as leaner than another below this share of its peak
 
 
 def plan(passes: Sequence[Estimator], policy: Policy, memory: StepMemory | None = None) -> list[list[Segment]]:
@@ -43,11 +46,19 @@ def plan(passes: Sequence[Estimator], policy: Policy, memory: StepMemory | None 
 
 
 def by_name(estimator: Estimator, policy: Policy) -> list[Segment]:
-    """The segments for False, True, "speed" or "memory"."""
+    """The segments for False, "speed", True or "memory". A weaker policy's are taken if they need less memory."""
+    own = _own_plan(estimator, policy)
+    if policy is False:
+        return own
+    weaker = by_name(estimator, _BY_STRENGTH[_BY_STRENGTH.index(policy) - 1])
+    return weaker if estimator.cost(weaker).working < _CLEARLY * estimator.cost(own).working else own
+
+
+def _own_plan(estimator: Estimator, policy: Policy) -> list[Segment]:
     if policy is False:
         return [_plain(estimator, *span, False) for span in cuts.spans(estimator, ())]
     if policy == "speed":
-        return _cheap_operations(estimator, 0, estimator.count)
+        return _sums_too(estimator, _cheap_operations(estimator, 0, estimator.count))
     own: LayerPolicy = True if policy is True else "memory"
     flat = [_replay(estimator, *span, own) for span in cuts.spans(estimator, cuts.for_lowest_peak(estimator, 1))]
     if policy is True:
@@ -106,6 +117,36 @@ def _cheap_operations(estimator: Estimator, start: int, stop: int) -> list[Segme
             segments.append(_replay(estimator, first, end - 1, "speed"))
         segments.append(Keep(end - 1, end))
     return dynamic_program.joined(segments)
+
+
+def _sums_too(estimator: Estimator, segments: list[Segment]) -> list[Segment]:
+    """Join runs of cheap replays, so that only products are kept between them. The runs give the lowest peak:
+
+    peak(first) = min over end of max(working(first, end), held(first, end) + peak(end))
+    """
+    # A product that stands alone, such as a shortcut's, has nothing to repeat, so a run can go on through it.
+    replays = [
+        Replay((each,)) if each == Keep(each.start, each.start + 1) and estimator.pruned(each.stop) else each
+        for each in segments
+    ]
+    costs, count = [estimator.cost([segment]) for segment in segments], len(segments)
+    peak, best_end = np.zeros(count + 1), np.zeros(count, int)
+    for first in reversed(range(count)):
+        run, start = costs[first], segments[first].start
+        peak[first], best_end[first] = max(run.working, run.held + peak[first + 1]), first + 1
+        for last in range(first + 1, count):
+            if not all(isinstance(replays[at], Replay) for at in (first, last)):
+                break
+            run, stop = Cost.consecutive([run, costs[last]]), segments[last].stop
+            held = estimator.exported[start, stop] + estimator.products(start, stop)
+            if (lower := max(run.working, held + peak[last + 1])) < _CLEARLY * peak[first]:
+                peak[first], best_end[first] = lower, last + 1
+    joined, first = list[Segment](), 0
+    while first < count:
+        inside = tuple(replays[first : best_end[first]])
+        joined.append(Replay(inside, keeps_products=True) if inside[1:] else segments[first])
+        first += len(inside)
+    return joined
 
 
 def _between_names(estimator: Estimator, named: set[int]) -> list[Segment]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from zoo.recompute.engine.plan import CompositeSegment, Keep, Replay, Segment
+from zoo.recompute.planning import planner
 from zoo.recompute.planning.estimate import Estimator
 from zoo.recompute.step_spec.workload import StepMemory
 from zoo.units import format_bytes
@@ -28,6 +29,8 @@ class Plan:
     batch_size: int | None = None  # for which the bytes are estimated
     extra_passes: float | None = None  # the repeated work, in forward passes
     peak_bytes: int | None = None  # of the whole training step, under a Budget
+    share_of_plain: float | None = None  # the estimated peak of the activations, over that with no recomputation
+    measured_at: int | None = None  # the batch at which that peak was measured, if it is not an estimate
 
     def __repr__(self) -> str:
         cells = [("layers", "plain", "held", "action")]
@@ -38,6 +41,7 @@ class Plan:
         lines = [f"{layers:<{width}}  {plain:>10}  {held:>10}  {action}" for layers, plain, held, action in cells]
         if self.extra_passes is not None:
             peak = f", with a peak of {format_bytes(self.peak_bytes)} for the whole step" if self.peak_bytes else ""
+            peak += f", measured at batch {self.measured_at}" if self.measured_at else ""
             lines.append(f"Estimated at batch {self.batch_size}: {self.extra_passes:.2f} extra forward passes{peak}.")
         return "\n".join(lines)
 
@@ -49,10 +53,12 @@ def of(
     pairs = list(zip(passes, plans, strict=True))
     costs = [estimator.cost(segments) for estimator, segments in pairs]
     forward = sum(estimator.work(0, estimator.count) for estimator in passes)
+    plain = max((each.cost(planner.by_name(each, False)).working for each in passes), default=0)
     return Plan(
         tuple(row for estimator, segments in pairs for row in rows(estimator, segments)),
         batch_size=memory.budget.batch_size if memory else batch_size,
         extra_passes=sum(cost.extra for cost in costs) / (forward or 1),
+        share_of_plain=max(cost.working for cost in costs) / plain if plain else None,
         peak_bytes=memory.peak(max((cost.working for cost in costs), default=0)) if memory else None,
     )
 
@@ -71,6 +77,8 @@ def rows(estimator: Estimator, segments: Sequence[Segment], depth: int = 0) -> I
 def _action(estimator: Estimator, segment: Segment, nested: bool) -> str:
     node_costs = estimator.node_costs[segment.start : segment.stop]
     if isinstance(segment, Replay):
+        if segment.keeps_products:
+            return ACTIONS["speed"]
         cheap = not any(own.heavy for own in node_costs[:-1]) and (
             not node_costs[-1].heavy or estimator.pruned(segment.stop)
         )

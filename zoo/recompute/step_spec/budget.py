@@ -2,10 +2,17 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from zoo.recompute.step_spec.spec import StepSpec
 from zoo.units import check_count, format_bytes, parse_bytes
+
+
+class Measured(NamedTuple):
+    """A named policy whose step was run, and fitted a budget for which the estimates had no plan."""
+
+    policy: bool | str
+    peak_bytes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,14 +24,16 @@ class Workload:
     target_bytes: float
     loss_bytes: float  # what the loss and its gradient need for a moment
     xla: bool
+    measured: Measured | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Budget(StepSpec):
-    """The fastest plan whose training step fits in `memory`, found from shapes alone.
+    """The fastest plan whose training step fits in `memory`.
 
-    It counts weights, gradients, optimizer state, the batch, activations and kernels' scratch space. The optimizer,
-    loss and XLA setting are the model's compiled ones unless given. With no optimizer at all, it leaves room for Adam.
+    It counts weights, gradients, optimizer state, the batch, the loss and metrics, activations and kernels' scratch
+    space, from shapes. Only if no plan fits by that estimate are real steps taken, to see whether one fits after all.
+    The optimizer, loss and XLA setting are the compiled ones unless given. With no optimizer, it leaves room for Adam.
     Where the model leaves sizes open, give `input_shape` (of one example) or `sample` (a batch of any length).
 
     >>> Budget("6GiB", batch_size=32).memory
@@ -49,7 +58,7 @@ class BudgetError(ValueError):
 
     def __init__(self, budget: Budget, smallest: float, fixed: float) -> None:
         mebibytes = math.ceil(smallest / 2**20)  # rounded up, so that the figure in the message works as it stands
-        self.smallest = mebibytes * 2**20
+        self.smallest, self.fixed = mebibytes * 2**20, fixed
         super().__init__(
             f"No plan fits a step at batch {budget.batch_size} in {format_bytes(budget.memory)}. The smallest budget "
             f"that works is {mebibytes}MiB, of which {format_bytes(fixed)} holds the weights, the optimizer's state "

@@ -7,11 +7,12 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepSpec:
-    """A training step, apart from its model and its batch size. The first six fields are those of `zoo.profile`."""
+    """A training step, apart from its model and its batch size. The first seven fields are those of `zoo.profile`."""
 
     input_shape: Any = None
     sample: Any = dataclasses.field(default=None, compare=False)
     targets: Any = dataclasses.field(default=None, compare=False)
+    sample_weight: Any = dataclasses.field(default=None, compare=False)
     optimizer: Any = None
     loss: Any = None
     xla: bool | None = None
@@ -21,3 +22,8 @@ class StepSpec:
     accumulate: int = 1  # batches whose gradients are averaged in each update
     coupled_decay: float = 0.0  # weight decay that joins the gradient before momentum, unlike Keras's `weight_decay`
     compression: str | None = None  # the type in which replicas exchange their gradients
+
+    @property
+    def is_like_fit(self) -> bool:
+        """Whether it asks for nothing that `model.fit` cannot do."""
+        return not (self.preprocess or self.metrics or self.accumulate > 1 or self.coupled_decay)

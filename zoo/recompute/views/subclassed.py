@@ -18,7 +18,7 @@ from zoo.recompute.engine import sweep
 from zoo.recompute.engine.composite import LayerPolicy
 from zoo.recompute.engine.graph import is_foreign
 from zoo.recompute.engine.multi_pass import MultiPassModel, Pass
-from zoo.recompute.engine.plan import CompositeSegment, Replay, Segment, has_tiles
+from zoo.recompute.engine.plan import CompositeSegment, Replay, Segment
 from zoo.recompute.planning import cuts, planner, report
 from zoo.recompute.planning.cost_analysis import NOMINAL_BATCH
 from zoo.recompute.planning.policy import Policy
@@ -35,7 +35,7 @@ class _EntryPoint:
     """Its plan names layer calls, so that it also fits a trace of the same code at another size."""
 
     nodes: list[Key] = dataclasses.field(default_factory=list)  # of the trace that the plan was made from
-    replays: list[tuple[Key, Key, bool]] = dataclasses.field(default_factory=list)  # first, last, and whether firm
+    replays: list[tuple[Key, Key, segments.Options]] = dataclasses.field(default_factory=list)  # with first and last
     policies: dict[Key, LayerPolicy] = dataclasses.field(default_factory=dict)  # of the composite layers
     is_budgeted: bool = False
     kept: set[int] = dataclasses.field(default_factory=set)  # see `segments.cut_later`
@@ -45,7 +45,7 @@ class _EntryPoint:
             if isinstance(segment, CompositeSegment):
                 self.policies[keys[segment.start]] = segment.policy
             elif isinstance(segment, Replay):
-                self.replays.append((keys[segment.start], keys[segment.stop - 1], has_tiles(segment.inside)))
+                self.replays.append((keys[segment.start], keys[segment.stop - 1], segment.options))
                 self.adopt(keys, segment.inside)
 
 
@@ -94,8 +94,8 @@ class Plans:
                 if not entry.is_budgeted and list(spans) != entry.nodes:
                     plan = self._plan({name: trace})
                     self._report = plan if name in (CALL, TRAIN_STEP) else self._report
-                known = [(first, last, firm) for first, last, firm in entry.replays if {first, last} <= spans.keys()]
-                cut([(spans[first][0], spans[last][1], firm) for first, last, firm in known])
+                known = [replay for replay in entry.replays if {*replay[:2]} <= spans.keys()]
+                cut([(spans[first][0], spans[last][1], options) for first, last, options in known])
             return result
 
         return planned

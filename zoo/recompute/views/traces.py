@@ -183,7 +183,7 @@ def _estimator(calls: list[_LayerCall], workload: Workload | None) -> Estimator:
         if call.shape is None:
             ops = [_at_nominal_batch(op) for op in call.ops]
             node_costs.append(
-                cost_analysis.of_operations(ops, [*used.values(), *made.values()], bool(workload and workload.xla))
+                cost_analysis.of_operations(ops, [*used.values(), *made.values()], cost_analysis.uses_xla(workload))
             )
         else:
             node_costs.append(cost_analysis.of_composite(layer, call.shape))

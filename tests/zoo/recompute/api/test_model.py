@@ -153,7 +153,7 @@ def test_several_inputs_and_outputs_with_shared_layers(policy):
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_skip_connections_and_unknown_sizes(policy):
-    plain = stock.unet(widths=(4, 8), size=None)
+    plain = stock.unet(widths=(4, 8), shape=(None, None, 3))
     assert_same(zoo.checkpoint(plain, policy), normal(2, 8, 12, 3), reference=plain)
 
 

@@ -12,6 +12,7 @@ from zoo.backend.tf.replay.segments import saved
 from zoo.backend.tf.windows import channels
 
 _EPSILON = 2.0**-10  # cuDNN wants one, and this one sums with the variance to exactly 1
+_INT32_LIMIT = 2**31
 
 
 def batch_norm(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,6 +33,10 @@ def batch_norm(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> tupl
         )
 
     y = autodiff.with_gradient(forward, [x, scale, offset], backward) if order.in_xla() else forward(x, scale, offset)
+    if order.in_xla() and (x.shape.num_elements() or _INT32_LIMIT) >= _INT32_LIMIT:
+        # XLA counts the elements for Bessel's correction in 32 bits. This is its formula, so it shares the sums.
+        squares = tf.reduce_mean(tf.square(tf.cast(tf.stop_gradient(x), tf.float32)), [0, 1, 2])
+        return y, results[0], tf.maximum(squares - tf.square(results[0]), 0)
     count = _positions(x, tf.float32)
     # The kernel reports the variance with Bessel's correction, and Keras stores it without.
     return y, results[0], results[1] * (windows.most(count - 1, 1) / windows.most(count, 1))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from zoo.backend.tf import autodiff, order
+from zoo.backend.tf import autodiff, devices, order
 from zoo.backend.tf.autodiff import Gradients, Tensor
 from zoo.backend.tf.replay.segments import saved
 from zoo.backend.tf.windows import sizes
@@ -21,7 +21,7 @@ def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
     """Convolve (batch, height, width, channels) with a square kernel, under "same" or "valid" padding."""
     size = kernel.shape[0]
     lopsided = padding == "same" and size > 1 and (stride > 1 or size % 2 == 0)
-    if lopsided or tf.config.list_logical_devices("GPU"):
+    if lopsided or devices.targets_gpu():
         return tf.nn.conv2d(x, kernel, stride, padding.upper())
     if size == 1 and stride > 1:
         x, stride = x[:, ::stride, ::stride], 1
@@ -50,7 +50,7 @@ def upsample(x: Tensor, kernel: Tensor) -> Tensor:
         of_input, of_kernel = tf.nn.conv2d(dy, _wide(kernel), 2, padding), _correlate(dy, _wide(late), 3, 2, 1)
         return _narrowed(of_input, of_kernel, x.dtype)
 
-    if tf.config.list_logical_devices("GPU"):
+    if devices.targets_gpu():
         y = transposed(x, kernel)
     else:
         kept = saved(x, kernel)

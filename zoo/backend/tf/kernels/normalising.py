@@ -27,8 +27,9 @@ def normalise(x: Tensor, axes: Sequence[int], epsilon: float, affine: Sequence[T
         return tf.cast(y * affine[0] + affine[1] if affine else y, x.dtype)
 
     def backward(dy: Tensor) -> Gradients:
-        [x] = kept()
-        y, factor = normalised(order.barrier([x], [dy])[0])  # or this is merged with the forward pass, and kept
+        # Without the barrier, this is merged with the forward pass and kept, and `dy` is centred long before a replay.
+        x, dy = order.barrier([*kept(), dy])
+        y, factor = normalised(x)
         dy, outer = tf.cast(dy, dtype), list(range(len(x.shape) - 1))
         of_affine = [tf.reduce_sum(dy * y, outer), tf.reduce_sum(dy, outer)] if affine else []
         dy = dy * affine[0] if affine else dy

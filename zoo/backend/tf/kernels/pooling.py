@@ -1,7 +1,7 @@
-"""Max pooling with a lean gradient under XLA on a CPU.
+"""Max pooling with a lean gradient under XLA.
 
-XLA's own builds five tables of the input's size, one for each axis and one of zeros, and may do so long before they
-are needed. In ResNet-50 that is a third of the peak.
+XLA's own scatters into a table of zeros of the input's size, on a CPU with four more tables of indices, and may build
+them long before they are needed. That is a third of ResNet-50's peak on a CPU, and a seventh of DenseNet's on a GPU.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from zoo.backend.tf.autodiff import Gradients, Tensor
 
 
 def needs_own_gradient() -> bool:
-    return order.in_xla() and not tf.config.list_logical_devices("GPU")
+    return order.in_xla()
 
 
 def max_pool(x: Tensor, size: int, stride: int) -> Tensor:
@@ -27,7 +27,7 @@ def max_pool(x: Tensor, size: int, stride: int) -> Tensor:
             places = {"begin": begin, "end": begin + extent, "strides": [1, stride, stride, 1]}
             wins = free & (tf.raw_ops.StridedSlice(input=x, **places) == y)
             free &= ~wins
-            parts.append(tf.raw_ops.StridedSliceGrad(shape=shape, dy=tf.where(wins, dy, tf.zeros_like(dy)), **places))
+            parts.append(tf.raw_ops.StridedSliceGrad(shape=shape, dy=dy * tf.cast(wins, dy.dtype), **places))
         return [tf.ensure_shape(tf.add_n(parts), x.shape)]
 
     y = autodiff.with_gradient(lambda x: tf.nn.max_pool2d(x, size, stride, "VALID"), [x], backward)

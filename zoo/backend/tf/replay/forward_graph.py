@@ -11,7 +11,7 @@ from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import handle_data_util
 
 from zoo.backend import replay_count
-from zoo.backend.tf import order
+from zoo.backend.tf import devices, order
 from zoo.backend.tf.autodiff import Tensor
 from zoo.backend.tf.replay import effects
 from zoo.backend.tf.windows import channels
@@ -20,7 +20,17 @@ from zoo.backend.tf.windows import channels
 SHAPE_OPS = {"Shape", "ShapeN", "Size", "Rank"}
 # Their gradients need no input, and their results are smaller. So one outside all segments is no reason to keep it.
 _SLICES = {"Slice", "StridedSlice"}
+# A call counts too, because Keras puts grouped convolutions into a function.
+_PRODUCTS = re.compile(r"Conv\dD|DepthwiseConv|.*MatMul|Einsum|.*PartitionedCall")
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How a segment is replayed."""
+
+    firm: bool = False  # see `order.barrier`
+    keeps_products: bool = False  # what its inner segments make from convolutions and matrix products is not dropped
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,7 +39,7 @@ class Segment:
 
     start: int
     stop: int = 0
-    firm: bool = False  # see `order.barrier`
+    options: Options = Options()
     device: str | None = None  # of a replica, since the replicas take turns to add operations to one graph
     slices: list[tuple[Tensor, Tensor, int]] = dataclasses.field(default_factory=list)  # (input, output, first channel)
     enclosing: tuple["Segment", ...] = ()  # from the outermost, and ending with this one
@@ -46,7 +56,7 @@ class ForwardGraph:
         self.ops: list[tf.Operation] = graph.get_operations()
         self.position = {op: position for position, op in enumerate(self.ops)}
         self.segments_of = self._nested(segments)
-        self.live = _ancestors([*(y.op for y in graph.outputs), *(op for op in self.ops if op._is_stateful)])
+        self.live = ancestors([*(y.op for y in graph.outputs), *(op for op in self.ops if op._is_stateful)])
         self.gradient_ops = {op for op in self.live if not self.segments_of[op] and _GRADIENT_SCOPE.search(op.name)}
         self._last_gradient = max(map(self.position.__getitem__, self.gradient_ops), default=-1)
         self.static: set[tf.Operation] = set()  # those that depend only on constants and shapes
@@ -55,6 +65,7 @@ class ForwardGraph:
         self._repeatable: dict[tf.Operation, bool] = {}
         self._holders: dict[int, tuple[Segment, ...]] = dict.fromkeys(map(id, graph.outputs), ())
         self._sort_uses()
+        self._products = self._kept_products()
         self._slices = {
             id(part): (segment, whole, start)
             for segment in segments
@@ -84,6 +95,8 @@ class ForwardGraph:
             seen.add(id(tensor))
             if id(tensor) in self._slices and self.owner(tensor) is segment:
                 sliced.append(tensor)
+            elif self._products.get(id(tensor)) is segment:
+                inputs.append(tensor)
             elif segment in self.segments_of[tensor.op] and self._is_recomputed(tensor):
                 ops.add(tensor.op)
                 stack.extend(tensor.op.inputs)
@@ -140,6 +153,21 @@ class ForwardGraph:
                     self._holders[id(x)] = tuple(own for own, other in pairs if own is other)
                     self._last_use[id(x)] = op
 
+    def _kept_products(self) -> dict[int, Segment]:
+        """The tensors that a segment gives up because it `keeps_products`, each with that segment."""
+        kept, follows_product = {}, set()
+        for op in self.ops:
+            around = self.segments_of[op]
+            if len(around) < 2 or not around[-2].options.keeps_products:
+                continue
+            makers = (x.op for x in op.inputs if self.segments_of[x.op] == around)
+            if _PRODUCTS.match(op.type) or not follows_product.isdisjoint(makers):
+                follows_product.add(op)
+                for y in op.outputs:
+                    if len(holders := self._holders_of(y)) < len(around):
+                        kept[id(y)], self._holders[id(y)] = around[-2], holders[: len(around) - 2]
+        return kept
+
     def _holders_of(self, tensor: Tensor) -> tuple[Segment, ...]:
         return self._holders.get(id(tensor), self.segments_of.get(tensor.op, ()))
 
@@ -184,8 +212,10 @@ class Replay:
         self._values = {id(x): supply(x) for x in inputs}
         waiting = [id(x) for x in inputs if order.can_wait(x) and x.op not in forward.static]
         with tf.device(segment.device), tf.name_scope("replay/"):
-            late = order.barrier([self._values[key] for key in waiting], after, segment.firm)
-        self._values.update(zip(waiting, late, strict=True))
+            flat = {id(x): x.shape for x in inputs if is_transposed_by_xla(x)}
+            early = [tf.reshape(self._values[key], [-1]) if key in flat else self._values[key] for key in waiting]
+            for key, late in zip(waiting, order.barrier(early, after, segment.options.firm), strict=True):
+                self._values[key] = tf.reshape(late, flat[key]) if key in flat else late
         self._late = set(waiting)
 
     def value(self, tensor: Tensor) -> Tensor:
@@ -231,7 +261,16 @@ class Replay:
         return copy
 
 
-def _ancestors(roots: Iterable[tf.Operation]) -> set[tf.Operation]:
+def is_transposed_by_xla(x: Tensor) -> bool:
+    """Whether it is a convolution's kernel, which XLA puts into cuDNN's layout on a GPU.
+
+    Such a kernel passes a barrier as a vector. Otherwise one transposed copy serves both passes, and is kept.
+    """
+    is_kernel = x.op.type == "ReadVariableOp" and x.shape.is_fully_defined() and len(x.shape) > 2
+    return is_kernel and order.can_wait(x) and devices.targets_gpu()
+
+
+def ancestors(roots: Iterable[tf.Operation]) -> set[tf.Operation]:
     found = set(roots)
     stack = list(found)
     while stack:

@@ -21,7 +21,7 @@ import tensorflow as tf
 from zoo.backend.tf import order
 from zoo.backend.tf.autodiff import Tensor, is_differentiable
 from zoo.backend.tf.replay import effects
-from zoo.backend.tf.replay.forward_graph import ForwardGraph, Replay, Segment
+from zoo.backend.tf.replay.forward_graph import ForwardGraph, Replay, Segment, is_transposed_by_xla
 
 
 class Stage(NamedTuple):
@@ -114,11 +114,13 @@ def _must_wait(forward: ForwardGraph, op: tf.Operation, x: Tensor) -> bool:
     """Whether a gradient operation should take `x` from behind the barrier of a replay, even if `x` is kept.
 
     XLA would otherwise fuse the code that made an activation into the gradient, and keep that code's inputs as well.
-    It would broadcast a vector of weights once for both passes, and keep the result.
+    It would broadcast a vector of weights once for both passes, and keep the result; on a GPU, a transposed kernel too.
     And a part of a gradient that needs no other gradient, such as a transposed kernel, would run in the forward pass.
     """
     if not order.can_wait(x) or x.op in forward.static:
         return False
+    if is_transposed_by_xla(x):
+        return True
     from_forward_pass = (y.op in forward.static or y.op not in forward.backward_uses for y in op.inputs)
     return x.op.type != "ReadVariableOp" or x.shape.rank == 1 or (not op.control_inputs and all(from_forward_pass))
 
@@ -196,7 +198,7 @@ class _Gradients:
         later = {id(y): [each for each in self._readers[id(y)] if self._stages[each[0]] >= stage] for y in made}
         entering = [y for y in made if later[id(y)] and order.can_wait(y)]
         with tf.device(segment.device), tf.name_scope("replay/"):
-            copies = order.barrier(entering, results, segment.firm)
+            copies = order.barrier(entering, results, segment.options.firm)
         for y, copy in zip(entering, copies, strict=True):
             for op, number in later[id(y)]:
                 op._update_input(number, copy)

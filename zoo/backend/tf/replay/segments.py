@@ -1,6 +1,7 @@
 """Marking the code whose activations are dropped, and computed again when a gradient needs them."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,18 +12,18 @@ from zoo.backend import compatibility, replay_count
 from zoo.backend.tf import order, replicas
 from zoo.backend.tf.autodiff import Tensor, is_tracing, vjp
 from zoo.backend.tf.replay import eager, outside, rewriting
-from zoo.backend.tf.replay.forward_graph import ForwardGraph, Segment
+from zoo.backend.tf.replay.forward_graph import ForwardGraph, Options, Segment
 
 
 @contextlib.contextmanager
-def segment(firm: bool = False) -> Iterator[None]:
-    """The code inside runs once, as it would without this. Segments can be nested. For `firm`, see `order.barrier`."""
-    if not is_tracing():
-        with eager.segment():
+def segment(options: Options) -> Iterator[None]:
+    """The code inside runs once, as it would without this. Segments can be nested."""
+    if not is_tracing():  # an eager segment cannot keep its products, so then only the segments inside it count
+        with contextlib.nullcontext() if options.keeps_products else eager.segment():
             yield
         return
     traced = _Traced.of_graph()
-    new = traced.add(position(), firm=firm)
+    new = traced.add(position(), 0, options)
     traced.open.append(new)
     try:
         yield
@@ -53,8 +54,8 @@ def position() -> int:
 
 
 @contextlib.contextmanager
-def cut_later(kept: set[int]) -> Iterator[Callable[[Collection[tuple[int, int, bool]]], None]]:
-    """For code whose segments are chosen after it has run. Yields a function that takes each (start, stop, firm).
+def cut_later(kept: set[int]) -> Iterator[Callable[[Collection[tuple[int, int, Options]]], None]]:
+    """For code whose segments are chosen after it has run. Yields a function that takes each (start, stop, options).
 
     In eager mode it is too late by then to keep the tensors between them, so the first call recomputes those too. Their
     positions are left in `kept`, for the next call.
@@ -62,7 +63,7 @@ def cut_later(kept: set[int]) -> Iterator[Callable[[Collection[tuple[int, int, b
     if is_tracing():
         traced = _Traced.of_graph()
 
-        def add(ranges: Collection[tuple[int, int, bool]]) -> None:
+        def add(ranges: Collection[tuple[int, int, Options]]) -> None:
             for each in ranges:
                 traced.add(*each)
 
@@ -70,9 +71,9 @@ def cut_later(kept: set[int]) -> Iterator[Callable[[Collection[tuple[int, int, b
         return
     with eager.segment(frozenset(kept)) as log:
 
-        def nest(ranges: Collection[tuple[int, int, bool]]) -> None:
+        def nest(ranges: Collection[tuple[int, int, Options]]) -> None:
             kept.clear()
-            kept.update(log.nest([(start, stop) for start, stop, _ in ranges]))
+            kept.update(log.nest([(start, stop) for start, stop, options in ranges if not options.keeps_products]))
 
         yield nest
 
@@ -82,7 +83,7 @@ def require_replays() -> bool:
     """Differentiates one segment in each of the three ways: eagerly, in its own graph, and from outside that graph."""
 
     def forward(x: Tensor) -> Tensor:
-        with segment():
+        with segment(Options()):
             return tf.sin(tf.sin(x))
 
     def slope(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -118,8 +119,9 @@ class _Traced(list[Tensor]):
             graph.outputs = cls(graph)
         return graph.outputs
 
-    def add(self, start: int, stop: int = 0, firm: bool = False) -> Segment:
-        self.segments.append(Segment(start, stop, order.needs_firm(firm), _replica_device()))
+    def add(self, start: int, stop: int, options: Options) -> Segment:
+        options = dataclasses.replace(options, firm=order.needs_firm(options.firm))
+        self.segments.append(Segment(start, stop, options, _replica_device()))
         return self.segments[-1]
 
     def innermost(self) -> Segment:

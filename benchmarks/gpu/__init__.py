@@ -1,0 +1,1 @@
+"""The TensorFlow side of the GPU benchmarks: the steps, and their export for `benchmarks.with_jax`."""

@@ -1,0 +1,93 @@
+"""What XLA's GPU compiler plans for each tool's step."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import zoo
+from benchmarks.gpu import export, plans
+from benchmarks.gpu.subjects import POLICIES, REMAT, STOCK, SUBJECTS
+from benchmarks.page import VERSIONS, Part, Row, mib, page
+from benchmarks.with_jax.steps import TOOLS
+
+PEERS = (REMAT, "jax-checkpoint")
+
+
+def _compared(rows: list[Row]) -> list[Row]:
+    """The page's rows, from the compiler's figures for each network and tool."""
+    found = {(row["name"], row["tool"]): row["plans"] for row in rows}
+    result = []
+    for (name, tool), own in found.items():
+        row = {"Network": SUBJECTS[name].title, "Tool": TOOLS[tool].title}
+        row |= {f"{card}, MiB": mib(own[card]["bytes"]) for card in plans.CARDS}
+        for column, key in (("Arithmetic", "multiplications"), ("Written", "bytes_written")):
+            row[column] = f"{own['H100'][key] / found[name, STOCK]['H100'][key]:.2f}×"
+        leaner = [peer for peer in PEERS if found[name, peer]["H100"]["bytes"] < own["H100"]["bytes"]]
+        row["Leaner peers"] = (
+            ", ".join(TOOLS[peer].title for peer in leaner) or "none" if tool in ("true", "memory") else ""
+        )
+        result.append(row)
+    return [{**result[0], VERSIONS: f"the GPU compiler of JAX {rows[0]['jax']}"}, *result[1:]]
+
+
+@page("gpu-plans", finish=_compared)
+def gpu_plans() -> Iterator[Part]:
+    """On a GPU: the compiler's plan for each tool.
+
+    **These figures are a compiler's plan, not a run.** Each step is traced through the branches that a GPU takes, and
+    XLA compiles it for an H100 and for a T4, neither of which is present. The MiB are the buffers that it lays out for
+    one forward and backward pass in float32, with the weights, their gradients and the batch. cuDNN's workspace is not
+    among them, because choosing kernels means running them.
+
+    DenseNet-121 and ResNet-50 have batch 64 of 224×224, four blocks of BERT-base have batch 16 of 512 tokens with
+    dropout, and CycleGAN's generator has one image of 1024×1024. The U-Nets are of stock Keras layers, 32 filters wide
+    and four levels deep, at batch 2: on 1024×1024 with batch norm, and on 128×128×128 with instance norm.
+
+    `keras.remat` and `jax.checkpoint` are on each stem, dense layer, residual block, transformer block and U-Net stage.
+    JAX's networks keep no moving statistics. `keras.remat` [gets those, and dropout, wrong](peers.md).
+
+    A plan has no time, so two columns show the H100's work against stock Keras's. "Arithmetic" is the multiplications
+    in convolutions and matrix products. "Written" is the bytes that kernels write, which sets the time of the cheap
+    operations. "Leaner peers" names the checkpointed peers that take less memory on the H100.
+    """
+
+    def measure(name: str, tool: str) -> list[Row]:
+        subject = SUBJECTS[name]
+        if tool.startswith("jax"):
+            found = plans.of_jax(name, (subject.batch_size, *subject.shape), tool != "jax")
+        else:
+            found = plans.of_step(subject.step(tool))
+        return [{"name": name, "tool": tool, **found}]
+
+    tools = (STOCK, REMAT, "jax", "jax-checkpoint", *POLICIES)
+    return ((f"{name}-{tool}", functools.partial(measure, name, tool)) for name in SUBJECTS for tool in tools)
+
+
+@page("gpu-budgets")
+def gpu_budgets() -> Iterator[Part]:
+    """On a GPU: budgets against the compiler's plan.
+
+    **These figures are a compiler's plan, not a run.** The networks are those of [the GPU's plans](gpu-plans.md). Each
+    budget is planned for a GPU under XLA, and its step, with SGD's update, is compiled for an H100. The prediction
+    allows for cuDNN's workspace and the compiler's plan does not, so the prediction should be the higher one.
+    """
+
+    def measure(name: str, memory: str) -> list[Row]:
+        subject, built = SUBJECTS[name], []
+        step: dict[str, Any] = {"input_shape": subject.shape, "optimizer": "sgd"}
+
+        def build() -> Any:
+            budget = zoo.Budget(memory, subject.batch_size, xla=True, **step)
+            built.append(zoo.checkpoint(subject.ours(subject.shape), budget))
+            return built[0]
+
+        found = plans.of_step(export.exported(build, subject.batch_size, **step), ["H100"])
+        planned, budget = found["plans"]["H100"]["bytes"], built[0].policy.memory
+        sizes = {"Budget, MiB": budget, "Predicted, MiB": built[0].plan.peak_bytes, "H100, MiB": planned}
+        row = {"Network": subject.title, **{column: mib(size) for column, size in sizes.items()}}
+        return [
+            {**row, "Inside": "yes" if planned <= budget else "NO", VERSIONS: f"the GPU compiler of JAX {found['jax']}"}
+        ]
+
+    budgets = {"resnet50": "3GiB", "bert": "2GiB", "generator": "3GiB", "unet2d": "4GiB", "unet3d": "7GiB"}
+    return ((name, functools.partial(measure, name, memory)) for name, memory in budgets.items())

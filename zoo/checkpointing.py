@@ -1,0 +1,66 @@
+"""`zoo.checkpoint`: a model under a policy. A budget is planned from shapes, and measured before it is refused."""
+
+import dataclasses
+
+import keras
+
+from zoo.memory import machine, profiling
+from zoo.memory.trace import trace_step
+from zoo.recompute.api.model import with_policy
+from zoo.recompute.planning.policy import Policy
+from zoo.recompute.step_spec.budget import Budget, BudgetError, Measured
+from zoo.recompute.step_spec.workload import resolved
+
+_LEAN_POLICIES: tuple[bool | str, ...] = (True, "memory")  # the faster one first
+_WORST_ESTIMATE = 2  # no estimate has been this many times too high, so a budget further below it is refused at once
+_MARGIN = 1.03  # over the highest of several steps, which already has most of the variation between runs in it
+_STEPS = 3
+
+
+def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
+    """A model with the layers, weights and compile settings of `model` that trains in less memory.
+
+    `model` is left as it was. The policy changes memory and time, and nothing else:
+
+    - False keeps everything.
+    - "speed" keeps convolution and matmul outputs, and recomputes the cheap operations between them.
+    - True recomputes block by block, for at most one extra forward pass.
+    - "memory" nests recomputation, for the lowest peak.
+    - A list of layer names keeps those layers' outputs, and recomputes between them.
+    - A `Budget` takes the fastest plan that fits.
+
+    Print the result's `plan` to see what it does.
+
+    >>> from keras import layers
+    >>> plain = keras.Sequential([keras.Input((8,)), layers.Dense(64), layers.ReLU(), layers.Dense(1)])
+    >>> checkpoint(plain).layers == plain.layers
+    True
+    """
+    try:
+        return with_policy(model, policy)
+    except BudgetError as refusal:
+        assert isinstance(policy, Budget)
+        can_try = policy.memory < machine.free_memory() and model.distribute_strategy.num_replicas_in_sync == 1
+        if not can_try or policy.workload is not None or refusal.smallest > _WORST_ESTIMATE * policy.memory:
+            raise
+        return with_policy(model, _measured(model, policy, refusal))
+
+
+def _measured(model: keras.Model, budget: Budget, refusal: BudgetError) -> Budget:
+    """The budget, tied to a named policy whose step was seen to fit in it."""
+    smallest = float(refusal.smallest)
+    spec = dataclasses.replace(budget, optimizer=budget.optimizer or (None if model.compiled else "adam"))
+    for policy in _LEAN_POLICIES:
+        try:
+            step = trace_step(with_policy(model, policy, warn=False), budget.batch_size, spec)
+            peak = profiling.measured(step, _STEPS).peak_bytes
+        except (MemoryError, ValueError):  # it does not fit in this device, or the meter cannot take this step
+            continue
+        if peak * _MARGIN <= budget.memory:
+            found = resolved(budget, model)
+            assert found.workload is not None
+            return dataclasses.replace(
+                found, workload=dataclasses.replace(found.workload, measured=Measured(policy, peak))
+            )
+        smallest = min(smallest, peak * _MARGIN**2)  # it is measured again when the user takes this figure
+    raise BudgetError(budget, smallest, refusal.fixed) from None

@@ -1,0 +1,105 @@
+"""Where a measured peak goes, and what to try when it is too high."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+
+import keras
+
+from zoo.backend import bytes_of, inventory, keras_private
+from zoo.memory.step import TracedStep
+from zoo.units import format_bytes
+
+_NAMED = 3  # of the largest tensors
+_ADVICE = {
+    "weights": "Most of it grows with the weights, which no policy changes. Freeze some layers, or take an optimizer "
+    "with less state.",
+    "batch": "Most of it is the batch itself. Feed it in a smaller type, such as uint8, or take a smaller one.",
+    "activations": "Most of it is activations. A stronger policy, or a zoo.Budget, keeps fewer of them.",
+    "loss": "Most of it is the model's outputs and their loss, which no policy changes. Metrics add copies of them, "
+    "so compute those in `evaluate` instead.",
+    "working": 'Most of it is what a few layers need while they work. Try the policy "memory" or mixed precision, or '
+    "zoo.stream for large images.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class LargeTensor:
+    layer: str
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+
+    def __str__(self) -> str:
+        return f"{format_bytes(self.bytes)} in {self.layer} ({'×'.join(map(str, self.shape))}, {self.dtype})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Breakdown:
+    """The parts of a peak, in bytes. They add up to it.
+
+    The first three are exact. The next two are counted in the step's graph, so they are too high where XLA fuses
+    tensors away. The last is what remains.
+    """
+
+    weights: int
+    optimizer: int  # its state
+    batch: int
+    activations: int  # that are kept from the forward pass for the backward pass
+    loss: int  # the outputs, and what the loss and the metrics make of them
+    working: int  # gradients, replays and the kernels' scratch space
+    largest: tuple[LargeTensor, ...]  # of the forward pass, one for each layer
+    advice: str
+
+    def __repr__(self) -> str:
+        parts = {
+            "weights": self.weights,
+            "the optimizer's state": self.optimizer,
+            "the batch": self.batch,
+            "activations that are kept for the backward pass": self.activations,
+            "the outputs, the loss and the metrics": self.loss,
+            "gradients, replays and scratch space": self.working,
+        }
+        lines = [f"{format_bytes(size):>10}  {name}" for name, size in parts.items() if size]
+        return "\n".join([*lines, "The largest tensors:", *(f"  {each}" for each in self.largest), self.advice])
+
+
+def break_down(model: keras.Model, step: TracedStep, batch_size: int, peak_bytes: int) -> Breakdown:
+    found = inventory.activations(step.function, batch_size)
+    names = {layer.name for layer in keras_private.sublayers(model)}
+
+    def is_outside(scope: str) -> bool:
+        """A graph numbers a scope when its name is taken."""
+        return names.isdisjoint({scope, re.sub(r"_\d+$", "", scope)})
+
+    def of_loss(x: inventory.Activation) -> bool:
+        return all(map(is_outside, x.readers or x.scopes[:1])) and bool(x.readers or x.scopes)
+
+    weights = min(sum(map(bytes_of, model.variables)), step.held_bytes)
+    batch = step.example_bytes * batch_size
+    rest = max(peak_bytes - step.held_bytes - batch, 0)
+    # The loss makes many tensors of the outputs' size, of which about three are alive at once.
+    loss = min(sum(sorted((x.bytes for x in found if of_loss(x)), reverse=True)[:3]), rest)
+    kept = min(sum(x.bytes for x in found if x.is_kept and not of_loss(x)), rest - loss)
+    gradients = min(sum(map(bytes_of, model.trainable_weights)), rest - loss - kept)
+    causes = {
+        "weights": step.held_bytes + gradients,
+        "batch": batch,
+        "activations": kept,
+        "loss": loss,
+        "working": rest - loss - kept - gradients,
+    }
+    advice = _ADVICE[max(causes, key=causes.__getitem__)]
+    sizes = (weights, step.held_bytes - weights, batch, kept, loss, rest - loss - kept)
+    return Breakdown(
+        *sizes, _largest(found, [name for x in found for name in x.scopes if not is_outside(name)], names), advice
+    )
+
+
+def _largest(found: Sequence[inventory.Activation], layers: Sequence[str], names: set[str]) -> tuple[LargeTensor, ...]:
+    known, largest = set(layers), dict[str, LargeTensor]()
+    for x in sorted(found, key=lambda x: -x.bytes):
+        scope = next((name for name in reversed(x.scopes) if name in known), "the loss or a metric")
+        layer = scope if scope in names else re.sub(r"_\d+$", "", scope)
+        largest.setdefault(layer, LargeTensor(layer, x.shape, x.dtype, x.bytes))
+    return tuple(largest.values())[:_NAMED]
