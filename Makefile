@@ -4,18 +4,23 @@ VENV ?= .venv
 # constraints-oldest.txt has the oldest TensorFlow, Keras and tokenizers that are supported.
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
+# With NVIDIA's driver on the machine, CUDA's libraries are installed too.
+CUDA ?= $(if $(shell command -v nvidia-smi),cuda)
+comma := ,
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
 # Each worker holds a TensorFlow, and most tests keep just one core busy.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo install horovod test test-quick test-slow test-distributed lint
+.PHONY: demo install horovod jax test test-quick test-slow test-gpu-compiler test-distributed lint
 
 demo: $(VENV)/.runtime
-	$(BIN)/zoo compare densenet121 --image-size 32
+	$(BIN)/zoo compare bert_tiny --length 1536 --batch-size 2
 
 install: $(VENV)/.dev
 
 horovod: $(VENV)/.horovod
+
+jax: $(VENV)/.jax
 
 test: $(VENV)/.dev
 	$(PYTEST)
@@ -28,6 +33,9 @@ test-quick: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
+
+test-gpu-compiler: $(VENV)/.dev $(VENV)/.jax
+	$(PYTEST) -m gpu_compiler tests/benchmarks
 
 test-distributed: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest -m distributed tests/distributed
@@ -42,13 +50,19 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.runtime: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
-	$(PIP) --editable .
+	$(PIP) --editable '.$(if $(CUDA),[cuda])'
 	touch $@
 
 $(VENV)/.dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
-	$(PIP) --editable '.[dev]'
+	$(PIP) --editable '.[dev$(if $(CUDA),$(comma)cuda)]'
 	touch $@ $(VENV)/.runtime
 
 $(VENV)/.horovod: scripts/install-horovod $(VENV)/.runtime
 	scripts/install-horovod $(BIN)/python
+	touch $@
+
+# JAX and TensorFlow each bring their own XLA, so JAX gets an environment of its own.
+$(VENV)/.jax: benchmarks/with_jax/requirements.txt | $(BIN)/python
+	$(PYTHON) -m venv $(VENV)/jax
+	$(VENV)/jax/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --requirement $<
 	touch $@

@@ -4,6 +4,7 @@ import dataclasses
 
 import keras
 
+from zoo.backend import devices
 from zoo.memory import machine, profiling
 from zoo.memory.trace import trace_step
 from zoo.recompute.api.model import with_policy
@@ -12,7 +13,7 @@ from zoo.recompute.step_spec.budget import Budget, BudgetError, Measured
 from zoo.recompute.step_spec.workload import resolved
 
 _LEAN_POLICIES: tuple[bool | str, ...] = (True, "memory")  # the faster one first
-_WORST_ESTIMATE = 2  # no estimate has been this many times too high, so a budget further below it is refused at once
+_WORST_ESTIMATE = 5  # where the logits are the peak, an estimate can be four times too high
 _MARGIN = 1.03  # over the highest of several steps, which already has most of the variation between runs in it
 _STEPS = 3
 
@@ -40,10 +41,18 @@ def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
         return with_policy(model, policy)
     except BudgetError as refusal:
         assert isinstance(policy, Budget)
-        can_try = policy.memory < machine.free_memory() and model.distribute_strategy.num_replicas_in_sync == 1
-        if not can_try or policy.workload is not None or refusal.smallest > _WORST_ESTIMATE * policy.memory:
+        if not _may_fit(model, policy, refusal):
             raise
         return with_policy(model, _measured(model, policy, refusal))
+
+
+def _may_fit(model: keras.Model, budget: Budget, refusal: BudgetError) -> bool:
+    """Whether real steps could overturn the refusal, and can be taken here."""
+    if budget.workload is not None or model.distribute_strategy.num_replicas_in_sync > 1:
+        return False
+    at_risk = budget.memory if devices.has_gpu() else refusal.smallest  # a GPU raises an error, and a host kills us
+    is_near = max(refusal.fixed, refusal.smallest / _WORST_ESTIMATE) < budget.memory
+    return is_near and at_risk < machine.free_memory()
 
 
 def _measured(model: keras.Model, budget: Budget, refusal: BudgetError) -> Budget:

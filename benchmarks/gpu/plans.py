@@ -29,8 +29,9 @@ def of_step(step: Step, cards: Sequence[str] = CARDS) -> dict[str, Any]:
         return _asked(Path(folder, "step"), "--cards", *cards)
 
 
-def of_jax(name: str, shape: Sequence[int], recomputes: bool, cards: Sequence[str] = CARDS) -> dict[str, Any]:
-    return _asked(name, "--shape", *shape, "--cards", *cards, *["--checkpoint"] * recomputes)
+def of_jax(name: str, shape: Sequence[int], cards: Sequence[str] = CARDS) -> dict[str, Any]:
+    """For a network of JAX's, under `jax.checkpoint`."""
+    return _asked(name, "--shape", *shape, "--cards", *cards)
 
 
 def _asked(*words: object) -> dict[str, Any]:

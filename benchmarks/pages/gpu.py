@@ -53,13 +53,13 @@ def gpu_plans() -> Iterator[Part]:
 
     def measure(name: str, tool: str) -> list[Row]:
         subject = SUBJECTS[name]
-        if tool.startswith("jax"):
-            found = plans.of_jax(name, (subject.batch_size, *subject.shape), tool != "jax")
+        if tool == "jax-checkpoint":
+            found = plans.of_jax(name, (subject.batch_size, *subject.shape))
         else:
             found = plans.of_step(subject.step(tool))
         return [{"name": name, "tool": tool, **found}]
 
-    tools = (STOCK, REMAT, "jax", "jax-checkpoint", *POLICIES)
+    tools = (STOCK, *PEERS, *POLICIES)
     return ((f"{name}-{tool}", functools.partial(measure, name, tool)) for name in SUBJECTS for tool in tools)
 
 

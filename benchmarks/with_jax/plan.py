@@ -15,12 +15,11 @@ from benchmarks.with_jax.steps import Step
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", help="an exported step's file, or the name of a network of JAX's")
+    parser.add_argument("step", help="an exported step's file, or the name of a network under jax.checkpoint")
     parser.add_argument("--cards", nargs="+", choices=compiler.CARDS, default=list(compiler.CARDS))
     parser.add_argument("--shape", nargs="+", type=int, help="of the batch, for a network of JAX's")
-    parser.add_argument("--checkpoint", action="store_true", help="put jax.checkpoint on that network's blocks")
     given = parser.parse_args()
-    step = peers.step(given.step, given.shape, given.checkpoint, "cuda") if given.shape else Step.read(Path(given.step))
+    step = peers.step(given.step, given.shape, True, "cuda") if given.shape else Step.read(Path(given.step))
     plans = {}
     for card in given.cards:
         executable = compiler.compiled(step.module, compiler.described(card))

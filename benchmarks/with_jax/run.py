@@ -27,8 +27,8 @@ WRONG = 0.05  # the ceiling of `zoo.verify` in float32
 Result = dict[str, Any]
 
 _METHOD = f"""\
-One forward and backward pass in float32. Keras's and the zoo's steps were traced by TensorFlow, and JAX compiled and ran
-them. Their peak, like JAX's, is the buffers that the executable allocates, with the workspace of the kernels that XLA
+One forward and backward pass in float32. Keras's and the zoo's steps were traced by TensorFlow, and run by JAX.
+Their peak, like JAX's own, is the buffers that the executable allocates, with the workspace of the kernels that XLA
 chose. PyTorch runs eagerly, and its peak is its allocator's. A time is the median of {ROUNDS} steps, after a first one.
 
 Gradients are compared with those of the same library's plain step, without TensorFloat-32. The figure is the relative

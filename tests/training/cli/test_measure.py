@@ -9,6 +9,8 @@ from keras import layers
 from PIL import Image
 
 from training import cli
+from training.recipes.common import runtime
+from zoo.memory import devices
 
 MIB = 2**20
 
@@ -118,3 +120,13 @@ print({"tensorflow", "keras", "zoo"} & sys.modules.keys())
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--image-size" in printed
     assert printed.endswith("set()\n")
+
+
+def test_xla_follows_what_keras_can_compile(tmp_path, capsys):
+    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.RandomRotation(0.1), keras.layers.Dense(2)])
+    with devices.tracing_for_gpu():
+        assert not runtime.uses_xla("auto", model)
+        assert runtime.uses_xla("auto", keras.Sequential([keras.Input((3,)), model.layers[-1]]))
+    model.save(tmp_path / "model.keras")
+    assert cli.main(["compare", str(tmp_path / "model.keras"), "--xla", "on"]) == 1
+    assert "(RandomRotation) does not support XLA. Use --xla off." in capsys.readouterr().err

@@ -48,6 +48,7 @@ def test_cells_are_predicted_timed_confirmed_and_kept(small, tmp_path, capsys):
     [ran], progress = tables("--only", "densenet-bc100:true")
     assert "Predicting" not in progress
     assert (ran["basis"], ran["timed_at"]) == ("ran", "batch 2 of 32×32, depth 10")
+    assert recomputed["largest"] < ran["largest"] < ran["fails_at"] <= 1.05 * ran["largest"]
     assert 0.5 < ran["peak_bytes"] / (160 * 2**20) <= 1
     assert tables("--only", "densenet-bc100:true") == ([ran], "")
     assert f"| {plain['largest']} | **{ran['largest']}** (" in (tmp_path / "tables-160MiB-cpu.md").read_text()

@@ -17,6 +17,8 @@ def test_the_size_is_confirmed_and_nearly_fills_the_memory():
     report = zoo.max_batch_size(model, "128MiB", log=log.append)
     assert (report.confirmed, report.optimizer) == (True, "Adam")
     assert f"Trying batch {report.batch_size:,} in 128 MiB." in log
+    assert report.batch_size < report.fails_at <= 1.05 * report.batch_size
+    assert len(log) <= 5  # the probes, and four trials
     assert 96 * MIB < report.peak_bytes <= 128 * MIB
     assert zoo.profile(model, report.batch_size, optimizer="adam").peak_bytes == pytest.approx(report.peak_bytes, 0.06)
 
@@ -56,27 +58,28 @@ def test_probes_go_on_until_the_slope_is_the_true_one(curve):
 
 
 @pytest.mark.parametrize(
-    ("slope", "runs_up_to", "least"),
-    [(10, 1000, 930), (20, 1000, 460), (5, 2000, 1700), (10, 500, 400), (10, 1, 1), (10, 0, 0)],
+    ("slope", "runs_up_to", "trials"),
+    [(10, 1000, 2), (20, 1000, 3), (5, 3000, 3), (10, 900, 5), (10, 500, 10), (10, 1, 9), (10, 0, 9)],
 )
-def test_only_a_size_that_ran_is_returned(slope, runs_up_to, least):
+def test_the_size_ran_and_is_near_one_that_failed(slope, runs_up_to, trials):
     tried = []
 
     def trial(size):
         tried.append(size)
         return slope * size if size <= runs_up_to else None
 
-    best = largest(trial, 10_000, range(1, 10**6), 940, known={1: 10, 2: 20})
-    assert len(tried) == len(set(tried)) <= 9
-    if not least:
-        assert (best, tried[-1]) == (0, 1)
-    else:
-        assert best in tried
-        assert least <= best <= runs_up_to
-        assert slope * best <= 10_000 * (1 - MARGIN / 2)
+    best = largest(trial, 10_000, range(1, 10**6), 970, known={1: 10, 2: 20})
+    assert len(tried) == len(set(tried)) <= trials
+    assert (
+        best
+        <= min(runs_up_to, 10_000 // slope)
+        < min(size for size in tried if size > best)
+        <= max(1.05 * best, best + 1)
+    )
+    assert best in tried or (best, tried[-1]) == (0, 1)
 
 
 def test_peaks_that_do_not_fall_with_the_size_end_the_search_soon():
     tried = []
     assert largest(lambda size: tried.append(size) or (1200 if size > 300 else 900), 1000, range(1, 1001), 1000) > 250
-    assert len(tried) <= 9
+    assert len(tried) <= 10

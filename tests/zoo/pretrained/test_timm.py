@@ -59,6 +59,12 @@ def test_other_channels_answer_a_gray_image_alike(channels, tensors, tmp_path):
     assert_close(model(gray.repeat(channels, axis=-1)), tiny(**options)(gray.repeat(3, axis=-1)))
 
 
+def test_an_older_config_has_its_preprocessing_at_the_top(tmp_path):
+    flat = {"architecture": "resnet50", "mean": [0.5] * 3, "std": [0.25] * 3, "input_size": [3, 160, 160]}
+    (tmp_path / "config.json").write_text(json.dumps(flat))
+    assert zoo.preprocessing("resnet50", tmp_path) == zoo.Preprocessing((127.5,) * 3, (63.75,) * 3, 160)
+
+
 def test_a_new_head(tensors, tmp_path):
     model = tiny(weights=saved(tmp_path, tensors), classes=3)
     assert model.output_shape == (None, 3)

@@ -91,7 +91,8 @@ def budget_links(estimator: Estimator) -> list[dynamic_program.Link]:
     """The graph as a chain. Each link can be kept or have its cheap operations recomputed, besides being replayed."""
     links = []
     for span in cuts.spans(estimator, cuts.refined(estimator, _cuts_for_nesting(estimator), dynamic_program.MAX_LINKS)):
-        ways: list[Sequence[Segment]] = [[_plain(estimator, *span, False)], _cheap_operations(estimator, *span)]
+        ways: list[Sequence[Segment]] = [[_plain(estimator, *span, False)]]
+        ways.append(dynamic_program.joined(_cheap_operations(estimator, *span)))
         options = estimator.node_costs[span[0]].options or ()
         ways += [[CompositeSegment(span[0], own)] for own in (True, "memory") if own in options]
         links.append(dynamic_program.Link(ways, _is_replayable(estimator, *span)))
@@ -116,7 +117,7 @@ def _cheap_operations(estimator: Estimator, start: int, stop: int) -> list[Segme
         if end - first > 1:
             segments.append(_replay(estimator, first, end - 1, "speed"))
         segments.append(Keep(end - 1, end))
-    return dynamic_program.joined(segments)
+    return segments
 
 
 def _sums_too(estimator: Estimator, segments: list[Segment]) -> list[Segment]:
@@ -124,11 +125,13 @@ def _sums_too(estimator: Estimator, segments: list[Segment]) -> list[Segment]:
 
     peak(first) = min over end of max(working(first, end), held(first, end) + peak(end))
     """
-    # A product that stands alone, such as a shortcut's, has nothing to repeat, so a run can go on through it.
-    replays = [
-        Replay((each,)) if each == Keep(each.start, each.start + 1) and estimator.pruned(each.stop) else each
-        for each in segments
-    ]
+
+    def is_cheap(segment: Keep) -> bool:
+        is_heavy = estimator.node_costs[segment.stop - 1].heavy and not estimator.pruned(segment.stop)
+        return not is_heavy and _is_replayable(estimator, segment.start, segment.stop)
+
+    # A segment that would free nothing by itself, such as a shortcut's convolution, can still be part of a run.
+    replays = [Replay((each,)) if isinstance(each, Keep) and is_cheap(each) else each for each in segments]
     costs, count = [estimator.cost([segment]) for segment in segments], len(segments)
     peak, best_end = np.zeros(count + 1), np.zeros(count, int)
     for first in reversed(range(count)):
@@ -141,12 +144,12 @@ def _sums_too(estimator: Estimator, segments: list[Segment]) -> list[Segment]:
             held = estimator.exported[start, stop] + estimator.products(start, stop)
             if (lower := max(run.working, held + peak[last + 1])) < _CLEARLY * peak[first]:
                 peak[first], best_end[first] = lower, last + 1
-    joined, first = list[Segment](), 0
+    runs, first = list[Segment](), 0
     while first < count:
         inside = tuple(replays[first : best_end[first]])
-        joined.append(Replay(inside, keeps_products=True) if inside[1:] else segments[first])
+        runs.append(Replay(inside, keeps_products=True) if inside[1:] else segments[first])
         first += len(inside)
-    return joined
+    return dynamic_program.joined(runs)
 
 
 def _between_names(estimator: Estimator, named: set[int]) -> list[Segment]:

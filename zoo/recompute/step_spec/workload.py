@@ -14,6 +14,8 @@ from zoo.recompute.step_spec.budget import Budget, BudgetError, Workload
 
 # A budget must be this much above the predicted peak. Identical runs of a graph differ by about 6%.
 MARGIN = 1.1
+_LEAST_MARGIN = 4 * 2**20  # in a small step, the allocator's rounding and a tensor or two are more than a tenth
+_METRIC_COPIES = 3  # of the outputs: a metric keeps them alive beside the loss's gradient, and makes its own
 _UPDATE_COPIES = 3  # of a weight, while an optimizer with state updates it; one without makes a single copy
 
 
@@ -35,7 +37,13 @@ def resolved(budget: Budget, model: keras.Model) -> Budget:
     optimizer = keras.optimizers.get(budget.optimizer or getattr(model, "optimizer", None) or "adam")
     xla = bool(model.jit_compile if budget.xla is None else budget.xla)
     copies = _copies(optimizer) + (budget.accumulate > 1)
-    workload = Workload(inputs, copies, *_loss_memory(loss, outputs, budget.batch_size), xla)
+    target_bytes, loss_bytes = _loss_memory(loss, outputs, budget.batch_size)
+    if budget.metrics or keras_training.compiled_metrics(model) is not None:
+        loss_bytes = max(loss_bytes, _METRIC_COPIES * _bytes(keras.tree.flatten(outputs)))
+    if budget.sample_weight is not None:
+        weights = keras.tree.flatten(samples.as_arrays(budget.sample_weight, "sample_weight"))
+        target_bytes += budget.batch_size * sum(rows[0].nbytes for rows in weights)
+    workload = Workload(inputs, copies, target_bytes, loss_bytes, xla)
     return Budget(budget.memory, budget.batch_size, workload=workload)
 
 
@@ -62,10 +70,14 @@ class StepMemory:
         return math.ceil(self.fixed + max(working, self.update))
 
     def fits(self, working: float) -> bool:
-        return self.peak(working) * MARGIN <= self.budget.memory
+        return _with_margin(self.peak(working)) <= self.budget.memory
 
     def refusal(self, least_working: float) -> BudgetError:
-        return BudgetError(self.budget, self.peak(least_working) * MARGIN, self.fixed)
+        return BudgetError(self.budget, _with_margin(self.peak(least_working)), self.fixed)
+
+
+def _with_margin(peak: float) -> float:
+    return peak + max((MARGIN - 1) * peak, min(_LEAST_MARGIN, peak / 3))
 
 
 def _copies(optimizer: keras.Optimizer) -> float:

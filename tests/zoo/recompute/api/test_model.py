@@ -23,7 +23,8 @@ from tests.networks import (
     precision,
     residual,
 )
-from zoo.backend import allocator
+from zoo.backend import allocator, inventory
+from zoo.memory import Forecast, trace_step
 
 X, Y = normal(22, 8, 8, 3), normal(22, 4, seed=1)
 
@@ -63,6 +64,37 @@ def test_each_policy_saves_memory(xla):
     assert peaks["speed"] < 0.8 * peaks[False]
     assert peaks[True] < 0.55 * peaks[False]
     assert peaks["memory"] < 0.95 * peaks[True]
+
+
+@pytest.mark.parametrize("subclassed", [False, True])
+def test_speed_keeps_only_the_products_of_a_residual_network(subclassed):
+    x = rows = keras.Input((64,))
+    for _ in range(16):
+        x = layers.Activation("tanh")(x + keras.ops.sin(layers.Dense(64, use_bias=False)(x)))
+    plain = keras.Sequential([keras.Input((64,)), keras.Model(rows, x)])
+    plain = stock.Flat(plain.layers) if subclassed else plain
+    steps = [trace_step(each, 8, input_shape=(64,)) for each in (plain, zoo.checkpoint(plain, "speed"))]
+    products = [sum(op.type == "MatMul" for op in step.function.graph.get_operations()) for step in steps]
+    assert products[0] == products[1]
+    assert_close(*(step.run(step.batch()) for step in steps))
+    assert (
+        sum(x.is_kept and x.scopes[-1].startswith("activation") for x in inventory.activations(steps[1].function, 8))
+        < 9
+    )
+
+
+def test_a_policy_that_leaves_the_peak_where_it_is_says_so():
+    narrow = [layers.Dense(4), layers.Activation("tanh"), layers.Activation("sigmoid"), layers.Dense(4)]
+    plain = keras.Sequential([keras.Input((4,)), *narrow, layers.Dense(4096, "tanh"), layers.Dense(1)])
+    with pytest.warns(zoo.KeptLayerWarning, match="does not lower the peak"):
+        zoo.checkpoint(plain, "speed")
+
+
+@pytest.mark.parametrize("length", [16, 64, 80, 256])
+def test_a_stronger_policy_is_never_estimated_higher(length):
+    plain = keras.Sequential([keras.Input((length, 32)), *(zoo.blocks.TransformerBlock(2, 64) for _ in range(3))])
+    peaks = [Forecast(plain, policy).peak(64) for policy in ("memory", True, "speed", False)]
+    assert all(stronger <= 1.02 * weaker for stronger, weaker in itertools.pairwise(peaks))
 
 
 def test_it_saves_memory_eagerly():

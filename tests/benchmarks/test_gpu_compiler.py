@@ -1,0 +1,80 @@
+"""Savings must survive XLA's GPU compiler, which needs no GPU. `make jax` installs it."""
+
+import dataclasses
+import functools
+import json
+import os
+import subprocess
+
+import keras
+import pytest
+from keras import layers
+
+import zoo
+from benchmarks import stock
+from benchmarks.gpu import bundle, export, plans
+from benchmarks.gpu.subjects import SUBJECTS
+from benchmarks.keras_peers import Remat
+
+pytestmark = pytest.mark.gpu_compiler
+
+
+def residual():
+    x = images = keras.Input((64, 64, 16))
+    for index in range(6):
+        x = zoo.blocks.bottleneck(x, 16, f"block{index}")
+    return keras.Model(images, layers.GlobalAveragePooling2D()(x))
+
+
+def attention():
+    x = rows = keras.Input((1024, 64))
+    for _ in range(2):
+        x = zoo.blocks.TransformerBlock(4, 128, dropout=0.0)(x)
+    return keras.Model(rows, layers.GlobalAveragePooling1D()(x))
+
+
+def planned(build, policy, card="H100", **step):
+    exported = export.exported(lambda: zoo.checkpoint(build(), policy), 16, **step)
+    return plans.of_step(exported, [card])["plans"][card]
+
+
+def test_a_residual_network_drops_its_sums_and_repeats_no_convolution_under_speed():
+    plain, speed, true = (planned(residual, policy) for policy in (False, "speed", True))
+    assert speed["bytes"] < 0.8 * plain["bytes"]
+    assert true["bytes"] < 0.55 * plain["bytes"]
+    # Each block has 17 · 16² multiplications at each position, in three passes. The images need no gradient.
+    assert plain["multiplications"] == pytest.approx(3 * 6 * 17 * 16**2 * 16 * 64**2, rel=0.02)
+    assert speed["multiplications"] == plain["multiplications"]
+    assert 1.2 < true["multiplications"] / plain["multiplications"] < 1.34
+
+
+def test_tiles_hold_no_attention_matrix_on_an_older_card_and_their_loops_are_counted():
+    plain, tiles = (planned(attention, policy, "T4") for policy in (False, "memory"))
+    matrix = 16 * 4 * 1024**2 * 4
+    assert tiles["bytes"] < matrix / 2 < 2 * matrix < plain["bytes"]
+    assert 1.2 < tiles["multiplications"] / plain["multiplications"] < 1.7
+
+
+def test_a_u_net_of_stock_layers_keeps_a_budget_for_the_gpu():
+    build = functools.partial(stock.unet, (16, 32))
+    memory = 0.8 * planned(build, False, optimizer="sgd")["bytes"]
+    assert planned(build, zoo.Budget(memory, 16, optimizer="sgd", xla=True), optimizer="sgd")["bytes"] < memory
+
+
+def test_a_bundle_runs_without_tensorflow_and_catches_wrong_gradients(tmp_path):
+    def build(recomputes, shape):
+        block = keras.Sequential([keras.Input(shape), layers.Dense(8), layers.Dropout(0.5), layers.Dense(3)])
+        return keras.Sequential([keras.Input(shape), layers.BatchNormalization(), Remat(block, recomputes)])
+
+    small = dataclasses.replace(SUBJECTS["generator"], shape=(16, 16, 3), stock=build, ours=lambda s: build(False, s))
+    bundle.write(tmp_path / "bundle", {"generator": small}, ("stock", "remat", "false", "true"))
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"JAX_PLATFORMS": "cpu"}
+    run = functools.partial(subprocess.run, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert "finds no GPU" in run([plans.jax_python(), "bundle"]).stderr
+    done = run([plans.jax_python(), "bundle", "--cpu"])
+    assert done.returncode == 0, done.stderr
+    results = json.loads((tmp_path / "gpu-run" / "generator-cpu.json").read_text())
+    assert max(results[tool]["error"] for tool in ("true", "jax-checkpoint", "torch-checkpoint")) < 1e-3
+    assert results["remat"]["error"] > 0.1  # it draws another dropout mask
+    assert all(each["bytes"] > 0 and each["seconds"] > 0 for each in results.values())
+    assert "run on a CPU" in done.stdout == (tmp_path / "gpu-run" / "gpu-run.md").read_text() + "\n"

@@ -1,0 +1,101 @@
+"""What the GPU's branches do, as far as a CPU can show it."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from tensorflow.python.client import device_lib
+
+import zoo
+from tests.networks import assert_same, normal, precision, residual
+from zoo.backend import channels, devices
+from zoo.blocks.classifier import imagenet_stem
+from zoo.blocks.conv import Norm
+from zoo.memory import Comparison, Forecast, trace_step
+
+
+def test_the_capacity_is_read_without_setting_up_other_devices():
+    assert devices.capacity("CPU") == device_lib.list_local_devices()[0].memory_limit
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (tf.errors.ResourceExhaustedError, "failed to allocate"),
+        (tf.errors.NotFoundError, "No algorithm worked! Profiling failure on CUDNN engine: CUDNN_STATUS_ALLOC_FAILED"),
+        (tf.errors.UnknownError, "Failed to determine best cudnn convolution algorithm: RESOURCE_EXHAUSTED"),
+        (tf.errors.InternalError, "Failed copying input tensor: Dst tensor is not initialized."),
+        (tf.errors.InternalError, "Failed to load in-memory CUBIN: CUDA_ERROR_OUT_OF_MEMORY"),
+    ],
+)
+def test_every_way_to_run_out_of_memory_is_a_memory_error(kind, text):
+    with pytest.raises(MemoryError), devices.raising_memory_error():
+        raise kind(None, None, text)
+
+
+def test_other_errors_stay_what_they_are():
+    with pytest.raises(tf.errors.InvalidArgumentError), devices.raising_memory_error():
+        tf.ones(2) + tf.ones(3)
+
+
+def test_gradients_are_compared_without_tensor_float_32():
+    class Noting(keras.Layer):
+        def call(self, x):
+            tf.py_function(lambda: seen.append(tf.config.experimental.tensor_float_32_execution_enabled()), [], [])
+            return x
+
+    seen, model = [], keras.Sequential([keras.Input((4,)), layers.Dense(4), Noting()])
+    assert zoo.verify(model, normal(2, 4))
+    assert seen == [False, False]
+    Comparison(model, 2).measure(False, steps=1)
+    assert seen[2:] == [False, True, True]  # the timed steps keep it, as training does
+
+
+@pytest.mark.parametrize("batch", [3, None])
+def test_batch_norm_under_xla_reports_the_plain_variance(batch):
+    x = 2 * normal(3, 4, 4, 2) + 1
+    moments = tf.function(lambda x: channels.batch_norm(x, tf.ones(2), tf.zeros(2), 1e-5)[1:], jit_compile=True)
+    mean, variance = moments.get_concrete_function(tf.TensorSpec((batch, 4, 4, 2)))(x)
+    np.testing.assert_allclose([mean, variance], [x.mean((0, 1, 2)), x.var((0, 1, 2))], rtol=1e-4)
+
+
+@pytest.mark.parametrize("batch", [4096, None])
+def test_batch_norm_beyond_two_to_the_31_elements(batch):
+    """Only compiled, since the images take 16 GiB. The kernel's own variance is multiplied by an overflowed count."""
+
+    def variance(images):
+        return channels.batch_norm(images, tf.ones(64), tf.zeros(64), 1e-5)[2]
+
+    traced = tf.function(variance, jit_compile=True).get_concrete_function(tf.TensorSpec((batch, 128, 128, 64)))
+    [kernel] = (op for op in traced.graph.get_operations() if op.type == "FusedBatchNormV3")
+    assert not kernel.outputs[2].consumers()
+
+
+@pytest.mark.parametrize("dtype", ["mixed_float16", "mixed_bfloat16"])
+def test_tiles_in_half_precision_use_only_kernels_that_a_gpu_has(dtype):
+    with precision(dtype), devices.tracing_for_gpu():
+        plain = keras.Sequential([keras.Input((80, 8)), layers.Dense(8), zoo.blocks.TransformerBlock(2, 8)])
+        model = zoo.checkpoint(plain, "memory")
+        graph = trace_step(model, 2).function.graph.as_graph_def()
+        assert_same(model, normal(2, 80, 8), "graph")
+    nodes = [node for function in graph.library.function for node in function.node_def]
+    used = {node.attr["T"].type for node in nodes if node.op == "TensorScatterAdd"}
+    assert used == {tf.float32.as_datatype_enum}
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_the_gpus_branches_are_exact(mode):
+    x = images = keras.Input((12, 12, 3))
+    x = imagenet_stem(x, Norm(), "pool")
+    for index in range(3):
+        x = zoo.blocks.bottleneck(x, 4, f"block{index}")
+    with devices.tracing_for_gpu():
+        assert_same(zoo.checkpoint(keras.Model(images, x), "speed"), normal(2, 12, 12, 3), mode)
+
+
+def test_estimates_are_for_the_device():
+    plain, step = residual(4, width=32, size=32), {"optimizer": "sgd", "xla": True}
+    on_cpu = Forecast(plain, False).peak(256, **step)
+    with devices.tracing_for_gpu():  # whose compiler keeps fewer tensors of a batch norm
+        assert Forecast(plain, False).peak(256, **step) < 0.9 * on_cpu

@@ -1,0 +1,86 @@
+"""The meter's figures are those of `fit`, and it says where they come from."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import zoo
+from benchmarks.pages.meter import SPARSE, fit_peak
+from tests.networks import chain, mlp, normal
+
+TOKENS = np.ones((4, 256), "int32")
+
+
+def language_model(**compiled):
+    model = keras.Sequential([keras.Input((256,), dtype="int32"), layers.Embedding(4096, 8), layers.Dense(4096)])
+    model.compile("sgd", SPARSE(), **compiled)
+    return model
+
+
+def test_metrics_and_sample_weights_count():
+    bare = zoo.profile(language_model(), 4, steps=1)
+    model, weights = language_model(weighted_metrics=["accuracy"]), np.ones((4, 256), "float32")
+    report = zoo.profile(model, 4, sample_weight=weights)
+    assert report.peak_bytes > 1.5 * bare.peak_bytes
+    assert report.peak_bytes == pytest.approx(fit_peak(model, TOKENS, TOKENS, weights), rel=0.1)
+    assert zoo.checkpoint(model, zoo.Budget("1GiB", 4)).plan.peak_bytes > report.peak_bytes
+
+
+def test_made_up_targets_do_not_decide_what_accuracy_means():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(3)])
+    model.compile("sgd", lambda y, outputs: keras.ops.mean(outputs, -1), metrics=["accuracy"])
+    zoo.profile(model, 8, steps=1)  # with targets in the outputs' shape
+    x = normal(8, 4)
+    assert model.evaluate(x, np.argmax(model(x), -1), verbose=0, return_dict=True)["accuracy"] == 1
+
+
+def test_sample_weights_need_a_compiled_model():
+    with pytest.raises(ValueError, match=r"compile '.*' first"):
+        zoo.profile(chain(1), 2, sample_weight=np.ones(2))
+
+
+def test_a_budget_counts_what_a_3d_convolution_unfolds():
+    plain = keras.Sequential([keras.Input((32, 32, 32, 8)), *(layers.Conv3D(8, 3, padding="same") for _ in range(2))])
+    model = zoo.checkpoint(plain, zoo.Budget("1GiB", 1, optimizer="sgd"))
+    assert 32**3 * 27 * 8 * 4 < zoo.profile(model, 1, optimizer="sgd", steps=1).peak_bytes < 1.1 * model.plan.peak_bytes
+
+
+def test_a_budget_that_the_estimate_refuses_is_tried_and_saved(tmp_path):
+    plain = language_model()  # with no metric the loss works in place, which the estimate does not count on
+    memory = 1.1 * zoo.profile(plain, 4, steps=1).peak_bytes
+    with pytest.raises(zoo.BudgetError) as at_once:
+        zoo.checkpoint(plain, zoo.Budget(1, 4))
+    assert at_once.value.smallest > 2 * memory
+    model = zoo.checkpoint(plain, zoo.Budget(memory, 4))
+    assert model.plan.peak_bytes <= memory
+    assert "measured at batch 4" in str(model.plan)
+    model.save(tmp_path / "model.keras")
+    assert keras.models.load_model(tmp_path / "model.keras").plan.peak_bytes == model.plan.peak_bytes
+    with pytest.raises(zoo.BudgetError) as tried:
+        zoo.checkpoint(plain, zoo.Budget(0.85 * memory, 4))
+    assert tried.value.smallest < 1.1 * memory
+
+
+@pytest.mark.parametrize(
+    ("build", "batch_size", "part", "advice"),
+    [
+        (language_model, 4, "loss", "outputs and their loss"),
+        (lambda: chain(8), 4096, "activations", "stronger policy"),
+        (lambda: mlp(2, 1024), 1, "weights", "Freeze some layers"),
+    ],
+)
+def test_the_peak_is_explained(build, batch_size, part, advice):
+    report = zoo.profile(build(), batch_size, steps=1)
+    parts = {name: size for name, size in vars(report.breakdown).items() if isinstance(size, int)}
+    assert sum(parts.values()) == report.peak_bytes
+    assert parts[part] > 0.4 * report.peak_bytes
+    assert advice in str(report)
+
+
+def test_the_largest_tensors_are_named():
+    parts = [layers.Dense(512, name="wide"), layers.Activation("tanh", name="bend"), layers.Dense(8)]
+    plain = keras.Sequential([keras.Input((8,)), *parts])
+    before = zoo.profile(plain, 64, steps=1).breakdown
+    assert [(each.layer, each.shape) for each in before.largest[:2]] == [("wide", (64, 512)), ("bend", (64, 512))]
+    assert before.activations == 64 * 512 * 4
