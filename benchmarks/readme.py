@@ -43,8 +43,18 @@ def against_peers() -> str:
     return table(list(rows.values()))
 
 
+def on_a_gpu() -> str:
+    rows: dict[str, Row] = {}
+    for row in read_table(ROOT / "results" / "gpu-plans.md"):
+        if "False" not in row["Tool"]:
+            rows.setdefault(row["Network"], {"": row["Network"]})[row["Tool"].replace("checkpoint=", "")] = row[
+                "H100, MiB"
+            ]
+    return table(list(rows.values()))
+
+
 def updated(text: str) -> str:
-    for make in (largest_batches, against_stock, against_peers):
+    for make in (largest_batches, on_a_gpu, against_stock, against_peers):
         mark = f"<!-- {make.__name__} -->\n"
         text = re.sub(rf"{mark}\n(\|.*\n)*", f"{mark}\n{make()}\n", text)
     return text

@@ -121,7 +121,7 @@ def _recurrent() -> keras.Model:
     return keras.Sequential(_stack((64, 64), 3, lambda: [layers.GRU(64, return_sequences=True)], layers.Dense(1)))
 
 
-_ACCURACY = {"loss": SPARSE, "metrics": ("accuracy",)}
+_ACCURACY: dict[str, Any] = {"loss": SPARSE, "metrics": ("accuracy",)}
 _LOGITS: dict[str, Any] = {"classes": 10, "classifier_activation": None}
 CALIBRATION = {
     "DenseNet-BC-22": Case(lambda: zoo.densenet_cifar(22, **_LOGITS), 48, **_ACCURACY),

@@ -90,7 +90,11 @@ def built(name: str, batch_size: int, size: int) -> tuple[nn.Module, nn.Module, 
         return plain.train(), recomputed.train(), torch.ones(batch_size, size, dtype=torch.long)
     # Channels come last where that is faster on a CPU. Instance norm would convert them back each time.
     layout = torch.contiguous_format if name in ("generator", "unet3d") else torch.channels_last
-    own = {"generator": Generator, "unet2d": lambda: UNet(2), "unet3d": lambda: UNet(3)}
+    own: dict[str, Callable[[], nn.Module]] = {
+        "generator": Generator,
+        "unet2d": lambda: UNet(2),
+        "unet3d": lambda: UNet(3),
+    }
     plain = (own[name]() if name in own else importlib.import_module("timm").create_model(name)).to(
         memory_format=layout
     )

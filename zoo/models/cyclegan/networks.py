@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import keras
 from keras import layers
 
+from zoo import checkpointing
 from zoo.blocks.instance import CropLike, instance_relu, padded_conv, up_conv
 from zoo.blocks.layers import check_rate
 from zoo.blocks.residual import reflected
 from zoo.models.cyclegan.model import CycleGAN
 from zoo.models.registry import register
-from zoo.recompute.api import model as policies
 from zoo.recompute.planning.policy import Policy, check_policy
 from zoo.units import check_count
 
@@ -53,7 +53,7 @@ def cyclegan_generator(
     x = padded_conv(x, channels or images.shape[-1], 7, "head", reflect=True)
     x = CropLike(name="head_crop")(x, images)  # each side has been rounded up to a multiple of 4
     outputs = layers.Activation("tanh", dtype=_output_dtype(), name="head_tanh")(x)
-    return policies.checkpoint(keras.Model(images, outputs, name=name), checkpoint)
+    return checkpointing.checkpoint(keras.Model(images, outputs, name=name), checkpoint)
 
 
 @register
@@ -77,7 +77,7 @@ def cyclegan_discriminator(
         x = padded_conv(x, filters * 2 ** (stage - 1), 4, f"stage{stage}", stride)
         x = instance_relu(x, f"stage{stage}", slope=0.2)
     scores = layers.Activation(None, dtype=_output_dtype(), name="scores")(padded_conv(x, 1, 4, "head"))
-    return policies.checkpoint(keras.Model(images, scores, name=name), checkpoint)
+    return checkpointing.checkpoint(keras.Model(images, scores, name=name), checkpoint)
 
 
 @register
@@ -111,7 +111,7 @@ def cyclegan(
     ]
     model = CycleGAN(ab, ba, a, b, lambda_cycle, lambda_identity, pool_size, name=name)
     model.compile()
-    return policies.checkpoint(model, checkpoint)
+    return checkpointing.checkpoint(model, checkpoint)
 
 
 def _input(shape: Shape, smallest: int) -> keras.KerasTensor:

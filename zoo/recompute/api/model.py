@@ -87,7 +87,7 @@ class Checkpointed(keras_views.FrozenWithOriginal):
         plain.pop("compile_config", None)  # Keras stores it beside this config
         policy: Any = self._applied.policy
         if isinstance(policy, Budget):
-            workload = {**vars(policy.workload), "measured": [*(policy.workload.measured or ())]}
+            workload = {**vars(policy.workload), "measured": [*(vars(policy.workload)["measured"] or ())]}
             policy = {"memory": policy.memory, "batch_size": policy.batch_size, "workload": workload}
             policy = keras.saving.serialize_keras_object(policy)
         return {"model": plain, "policy": policy, "tiling": self._applied.tiling and vars(self._applied.tiling)}

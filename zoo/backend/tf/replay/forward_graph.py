@@ -155,7 +155,7 @@ class ForwardGraph:
 
     def _kept_products(self) -> dict[int, Segment]:
         """The tensors that a segment gives up because it `keeps_products`, each with that segment."""
-        kept, follows_product = {}, set()
+        kept, follows_product = {}, set[tf.Operation]()
         for op in self.ops:
             around = self.segments_of[op]
             if len(around) < 2 or not around[-2].options.keeps_products:
