@@ -48,7 +48,8 @@ def gpu_plans() -> Iterator[Part]:
 
     A plan has no time, so two columns show the H100's work against stock Keras's. "Arithmetic" is the multiplications
     in convolutions and matrix products. "Written" is the bytes that kernels write, which sets the time of the cheap
-    operations. "Leaner peers" names the checkpointed peers that take less memory on the H100.
+    operations. The loss is a random projection of the output, so no tool has to run the very last block twice. "Leaner
+    peers" names the checkpointed peers that take less memory on the H100.
     """
 
     def measure(name: str, tool: str) -> list[Row]:

@@ -52,7 +52,8 @@ def test_tiles_hold_no_attention_matrix_on_an_older_card_and_their_loops_are_cou
     plain, tiles = (planned(attention, policy, "T4") for policy in (False, "memory"))
     matrix = 16 * 4 * 1024**2 * 4
     assert tiles["bytes"] < matrix / 2 < 2 * matrix < plain["bytes"]
-    assert 1.2 < tiles["multiplications"] / plain["multiplications"] < 1.7
+    # Two blocks, of three passes each. The last one's output is not needed, so only the first block runs twice.
+    assert tiles["multiplications"] / plain["multiplications"] == pytest.approx(7 / 6, rel=0.02)
 
 
 def test_a_u_net_of_stock_layers_keeps_a_budget_for_the_gpu():

@@ -172,7 +172,7 @@ class DenseBlock(Composite):
         top = 4 * output + inner
         return first + second + cheap, {
             False: Cost(plain, plain + 4 * output, 0),
-            "speed": Cost(output + narrow, output + narrow + top, cheap),
+            "speed": Cost(output + narrow, output + narrow + top - channel * mixed, cheap),  # both have its product
             True: Cost(output, output + top, cheap + first * self.bottleneck),
         }
 

@@ -96,7 +96,7 @@ def test_a_models_own_train_step_is_what_runs():
     model.compile("adam", "mse")
     assert zoo.profile(model, 4).peak_bytes > 20 * MIB
     assert model.optimizer.iterations.numpy() == 0
-    assert zoo.profile(model, 4, loss="mse").peak_bytes < MIB
+    assert zoo.profile(model, 4, loss="mae").peak_bytes > 20 * MIB
 
 
 def test_nested_integer_inputs_and_a_loss_for_each_output():
