@@ -22,6 +22,7 @@ from zoo.memory.child import measure_in_child
 from zoo.memory.search import Growth
 from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
+from zoo.recompute.api.model import with_policy
 
 LENGTH = 512
 TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -130,7 +131,7 @@ def large() -> Iterator[Part]:
         while fails - fits > 1:
             size = (fits + fails) // 2
             try:
-                fits, peak = size, zoo.checkpoint(plain, zoo.Budget("12GiB", size, **options)).plan.peak_bytes
+                fits, peak = size, with_policy(plain, zoo.Budget("12GiB", size, **options)).plan.peak_bytes
             except zoo.BudgetError:
                 fails = size
         return [{"Batch": fits, "Is": "the predicted largest", "Peak, MiB": mib(peak)}]
