@@ -40,10 +40,12 @@ def test_sample_weights_need_a_compiled_model():
         zoo.profile(chain(1), 2, sample_weight=np.ones(2))
 
 
-def test_a_budget_counts_what_a_3d_convolution_unfolds():
+@pytest.mark.parametrize("batch_size", [1, 4])  # a larger cache unfolds more volumes at once
+def test_a_budget_counts_what_a_3d_convolution_unfolds(batch_size):
     plain = keras.Sequential([keras.Input((32, 32, 32, 8)), *(layers.Conv3D(8, 3, padding="same") for _ in range(2))])
-    model = zoo.checkpoint(plain, zoo.Budget("1GiB", 1, optimizer="sgd"))
-    assert 32**3 * 27 * 8 * 4 < zoo.profile(model, 1, optimizer="sgd", steps=1).peak_bytes < 1.1 * model.plan.peak_bytes
+    model = zoo.checkpoint(plain, zoo.Budget("1GiB", batch_size, optimizer="sgd"))
+    peak = zoo.profile(model, batch_size, optimizer="sgd", steps=1).peak_bytes
+    assert 32**3 * 27 * 8 * 4 < peak < 1.1 * model.plan.peak_bytes
 
 
 def test_a_budget_that_the_estimate_refuses_is_tried_and_saved(tmp_path):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import os
+import platform
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -25,6 +27,9 @@ _NEED_BOTH = {"MaxPool", "MaxPool3D", "Max", "Min", "Pow"}
 _NEED_CONDITION = {"Select", "SelectV2"}
 # A loop keeps several tensors for each step, inside its body; a gated recurrent cell keeps about this many.
 _LOOPS, _LOOP_COPIES = ("While", "StatelessWhile", "CudnnRNN"), 8
+_MOST_UNFOLDED = 26  # at this many times its tensors, a 3-D gradient takes a slower kernel with less scratch space
+_MOST_UNSPLIT = 128 * 2**20  # the allocator hands out a hole whole, if less than this and less than half is left over
+_SC_LEVEL3_CACHE_SIZE = 194  # glibc's number, for which Python has no name
 
 
 @dataclasses.dataclass
@@ -135,9 +140,20 @@ def _scratch(op: Op) -> float:
     kernel, narrow = op.inputs[1], op.inputs[2] if "Backprop" in op.type else op.outputs[0]
     positions, filters = math.prod(nominal(narrow.shape)[1:-1]), kernel.shape[-1]
     unfolded = 4 * positions * _count(kernel) / filters
-    images = math.ceil(SCRATCH_BYTES / (unfolded + 4 * positions * filters + 4 * _count(kernel)))
+    each = unfolded + 4 * positions * filters + 4 * _count(kernel)
+    if "3D" in op.type:
+        buffer = math.ceil(_cache_bytes() / each) * unfolded
+        buffer = min(buffer, _MOST_UNFOLDED * sum(map(bytes_of, [*op.inputs, *op.outputs])))
+        return 2 * buffer + min(buffer, _MOST_UNSPLIT)
+    images = math.ceil(SCRATCH_BYTES / each)
     if not op.in_own_kernel:
         return 2 * images * unfolded
     in_strips = unfolded > SCRATCH_BYTES
     for_kernel = SCRATCH_BYTES + 2 * bytes_of(op.inputs[0]) if in_strips else images * unfolded
     return for_kernel + (images * unfolded if op.is_strided else 0)
+
+
+def _cache_bytes() -> int:
+    """The processor's last cache, which the gradients of a 3-D convolution fill with volumes."""
+    is_glibc = platform.libc_ver()[0] == "glibc"
+    return max(os.sysconf(_SC_LEVEL3_CACHE_SIZE) if is_glibc else 0, SCRATCH_BYTES)
