@@ -15,7 +15,7 @@ from zoo.recompute.step_spec.workload import resolved
 _LEAN_POLICIES: tuple[bool | str, ...] = (True, "memory")  # the faster one first
 _WORST_ESTIMATE = 5  # where the logits are the peak, an estimate can be four times too high
 _MARGIN = 1.03  # over the highest of several steps, which already has most of the variation between runs in it
-_STEPS = 3
+_STEPS = 10  # without XLA the order of operations varies, and only some steps reach the highest peak
 
 
 def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:

@@ -18,6 +18,7 @@ from zoo.backend import allocator, bytes_of
 from zoo.memory import inputs_for, machine
 
 SPARSE = functools.partial(keras.losses.SparseCategoricalCrossentropy, from_logits=True)
+STEPS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +143,7 @@ HELD_OUT = {
 
 
 def fit_peak(model: keras.Model, x: Any, y: Any, weights: Any) -> int:
-    """The allocator's peak over three steps of `fit`, after a first one, with the model's variables and one batch."""
+    """The allocator's peak over some steps of `fit`, after a first one, with the model's variables and one batch."""
     batch = keras.tree.map_structure(tf.constant, (x, y) if weights is None else (x, y, weights))
     data = tf.data.Dataset.from_tensors(batch).repeat()
     model.fit(data, steps_per_epoch=1, verbose=0, shuffle=False)
@@ -150,7 +151,7 @@ def fit_peak(model: keras.Model, x: Any, y: Any, weights: Any) -> int:
     with allocator.one_free_block(machine.free_host_memory() // 2):
         allocator.reset_peak()
         before = allocator.in_use()
-        model.fit(data, steps_per_epoch=3, verbose=0, shuffle=False)
+        model.fit(data, steps_per_epoch=STEPS, verbose=0, shuffle=False)
         held = [*model.variables, *model.optimizer.variables, *keras.tree.flatten(batch)]
         return allocator.peak() - before + sum(map(bytes_of, held))
 
@@ -174,7 +175,7 @@ def measure(name: str, case: Case) -> list[Row]:
 
     policies: list[bool | str] = [False, "speed", True, "memory"]
     peaks = {policy: fit_peak(zoo.checkpoint(plain, policy), x, y, weights) for policy in policies}
-    said, least = zoo.profile(zoo.checkpoint(plain), size, **step).peak_bytes, min(peaks.values())
+    said, least = zoo.profile(zoo.checkpoint(plain), size, steps=STEPS, **step).peak_bytes, min(peaks.values())
     return [
         {
             "Model": name,
@@ -192,14 +193,15 @@ def against_fit() -> Iterator[Part]:
     """`zoo.profile` and budgets against `fit`.
 
     The four columns of policies are the peak of `model.fit` in MiB, with Adam, in float32 and graph mode. It is the
-    allocator's over three steps after a first one, with the variables and one batch. The models are in
-    `benchmarks/pages/meter.py`. Eight have compiled metrics or sample weights, and one has its own `train_step`. The
-    estimates were never adjusted to those that are marked as held out.
+    allocator's over ten steps after a first one, with the variables and one batch. The order of a graph's operations
+    varies, so single steps of one model can differ by a fifth. The models are in `benchmarks/pages/meter.py`. Eight
+    have compiled metrics or sample weights, and one has its own `train_step`. The estimates were never adjusted to
+    those that are marked as held out.
 
-    `profile` is of the model under `True`, with its distance from `fit`. A budget's cell has the budget, and then
-    `fit`'s peak under it. The tight budget is 10% above the leanest policy's peak, and the loose one 10% above the
-    geometric mean of that and the plain peak. A † marks one that had no plan by the estimate, and was accepted after
-    real steps. Bold marks one that was refused or exceeded.
+    `profile` is of the model under `True`, also over ten steps, with its distance from `fit`. A budget's cell has the
+    budget, and then `fit`'s peak under it. The tight budget is 10% above the leanest policy's peak, and the loose one
+    10% above the geometric mean of that and the plain peak. A † marks one that had no plan by the estimate, and was
+    accepted after real steps. Bold marks one that was refused or exceeded.
     """
     cases = (CALIBRATION | HELD_OUT).items()
     return ((str(index), functools.partial(measure, *case)) for index, case in enumerate(cases))
