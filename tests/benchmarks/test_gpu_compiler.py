@@ -62,6 +62,22 @@ def test_a_u_net_of_stock_layers_keeps_a_budget_for_the_gpu():
     assert planned(build, zoo.Budget(memory, 16, optimizer="sgd", xla=True), optimizer="sgd")["bytes"] < memory
 
 
+def test_the_terms_of_a_replayed_sum_are_not_kept_for_a_kept_layer_after_it():
+    def build():
+        x = images = keras.Input((64, 64, 16))
+        for _ in range(4):
+            inputs = keras.Input(x.shape[1:])
+            terms = [layers.Conv2D(16, 1)(inputs) for _ in range(2)]
+            x = zoo.Recompute(keras.Model(inputs, layers.ReLU()(terms[0] * terms[1] + inputs)))(x)
+            x = layers.Conv2D(16, 1)(x)
+        return keras.Model(images, layers.GlobalAveragePooling2D()(x))
+
+    tensor = 16 * 64 * 64 * 16 * 4
+    step = export.exported(build, 16)
+    # Each block keeps two tensors, and one replay takes about seven. The terms would add two for each earlier block.
+    assert plans.of_step(step, ["H100"])["plans"]["H100"]["bytes"] < 17 * tensor
+
+
 def test_a_bundle_runs_without_tensorflow_and_catches_wrong_gradients(tmp_path):
     def build(recomputes, shape):
         block = keras.Sequential([keras.Input(shape), layers.Dense(8), layers.Dropout(0.5), layers.Dense(3)])

@@ -95,8 +95,11 @@ def _stages(forward: ForwardGraph) -> tuple[dict[tf.Operation, Stage], list[Use]
             last_reader.update(dict.fromkeys(map(id, op.inputs), forward.segments_of[op]))
         sources = {number: forward.owner(op.inputs[number]) for number in numbers}
         for number in numbers if op in forward.gradient_ops else ():
-            if last_reader.get(id(x := op.inputs[number])) and _must_wait(forward, op, x):
-                sources[number] = last_reader[id(x)][-1]
+            x = op.inputs[number]
+            # If kept layers read a segment's result, the gradient of its last operation still belongs to that segment.
+            own = forward.segments_of[x.op] if op.type == f"{x.op.type}Grad" and sources[number] is None else ()
+            if (behind := last_reader.get(id(x)) or own) and _must_wait(forward, op, x):
+                sources[number] = behind[-1]
         needed = {number: segment for number, segment in sources.items() if segment is not None}
         if needed:
             if -stage.progress <= max(forward.position[op.inputs[number].op] for number in needed):
