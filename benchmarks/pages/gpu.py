@@ -70,7 +70,7 @@ def gpu_budgets() -> Iterator[Part]:
 
     **These figures are a compiler's plan, not a run.** The networks are those of [the GPU's plans](gpu-plans.md). Each
     budget is planned for a GPU under XLA, and its step, with SGD's update, is compiled for an H100. The prediction
-    allows for cuDNN's workspace and the compiler's plan does not, so the prediction should be the higher one.
+    allows for cuDNN's workspace and the compiler's plan does not, so the prediction is usually the higher one.
     """
 
     def measure(name: str, memory: str) -> list[Row]:
@@ -90,5 +90,11 @@ def gpu_budgets() -> Iterator[Part]:
             {**row, "Inside": "yes" if planned <= budget else "NO", VERSIONS: f"the GPU compiler of JAX {found['jax']}"}
         ]
 
-    budgets = {"resnet50": "3GiB", "bert": "2GiB", "generator": "3GiB", "unet2d": "4GiB", "unet3d": "7GiB"}
-    return ((name, functools.partial(measure, name, memory)) for name, memory in budgets.items())
+    budgets = {
+        "resnet50": ("2GiB", "3GiB"),
+        "bert": ("900MiB", "2GiB"),
+        "generator": ("3GiB",),
+        "unet2d": ("4GiB",),
+        "unet3d": ("7GiB",),
+    }
+    return ((f"{name}-{size}", functools.partial(measure, name, size)) for name in budgets for size in budgets[name])

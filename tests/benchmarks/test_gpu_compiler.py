@@ -26,9 +26,9 @@ def residual():
     return keras.Model(images, layers.GlobalAveragePooling2D()(x))
 
 
-def attention():
+def attention(depth=2):
     x = rows = keras.Input((1024, 64))
-    for _ in range(2):
+    for _ in range(depth):
         x = zoo.blocks.TransformerBlock(4, 128, dropout=0.0)(x)
     return keras.Model(rows, layers.GlobalAveragePooling1D()(x))
 
@@ -52,6 +52,8 @@ def test_tiles_hold_no_attention_matrix_on_an_older_card_and_their_loops_are_cou
     plain, tiles = (planned(attention, policy, "T4") for policy in (False, "memory"))
     matrix = 16 * 4 * 1024**2 * 4
     assert tiles["bytes"] < matrix / 2 < 2 * matrix < plain["bytes"]
+    deeper, rows = planned(functools.partial(attention, 4), "memory", "T4"), 16 * 1024 * 64 * 4
+    assert deeper["bytes"] - tiles["bytes"] < 2 * 2 * rows  # a block keeps its input, and none of its loops' zeros
     # Two blocks, of three passes each. The last one's output is not needed, so only the first block runs twice.
     assert tiles["multiplications"] / plain["multiplications"] == pytest.approx(7 / 6, rel=0.02)
 

@@ -51,8 +51,8 @@ def needs_firm(has_loops_or_masks: bool) -> bool:
 
 
 def firmly_after(tensors: list[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-    """The same values, computed after `others` under XLA on a CPU."""
-    return _conditioned_on(others, tensors) if needs_firm(True) else tensors
+    """The same values, computed after `others` under XLA. It would make all loops' zeros at once, on any device."""
+    return _conditioned_on(others, tensors) if in_xla() else tensors
 
 
 def _conditioned_on(others: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
