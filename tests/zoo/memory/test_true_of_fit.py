@@ -48,6 +48,15 @@ def test_a_budget_counts_what_a_3d_convolution_unfolds(batch_size):
     assert 32**3 * 27 * 8 * 4 < peak < 1.1 * model.plan.peak_bytes
 
 
+def test_a_loop_is_replayed_only_after_a_kept_loop_has_let_go():
+    def peak(policy):
+        first, last = (layers.GRU(64, return_sequences=True) for _ in range(2))
+        model = keras.Sequential([keras.Input((32, 64)), zoo.Recompute(first) if policy else first, last])
+        return zoo.profile(model, 256).peak_bytes
+
+    assert peak(True) < 0.75 * peak(False)
+
+
 def test_a_budget_that_the_estimate_refuses_is_tried_and_saved(tmp_path):
     plain = language_model()  # with no metric the loss works in place, which the estimate does not count on
     memory = 1.1 * zoo.profile(plain, 4, steps=1).peak_bytes

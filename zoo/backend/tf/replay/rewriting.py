@@ -191,7 +191,9 @@ class _Gradients:
         if self._last[device]:
             return self._last[device]
         early = {op for op in own if self._stages[op] == Stage()}
-        return _floats(x for op in own if self._stages[op] >= stage for x in op.inputs if x.op in early)
+        entering = [x for op in own if self._stages[op] >= stage for x in op.inputs if x.op in early]
+        # A loop takes its gradients as a list, which no barrier can wait for, so wait for what the list is made of.
+        return _floats(y for x in entering for y in (x.op.inputs if x.dtype == tf.variant else [x]))
 
     def _pass_on(self, made: list[Tensor], results: list[Tensor], stage: Stage, segment: Segment) -> list[Tensor]:
         """Put a barrier on the gradients that enter `stage`.
