@@ -12,7 +12,8 @@ from zoo.recompute.planning.policy import Policy
 from zoo.recompute.step_spec.budget import Budget, BudgetError, Measured
 from zoo.recompute.step_spec.workload import resolved
 
-_LEAN_POLICIES: tuple[bool | str, ...] = (True, "memory")  # the faster one first
+# The faster of the two lean ones comes first. "speed" can beat both where kernels' scratch space sets the peak.
+_LEAN_POLICIES: tuple[bool | str, ...] = (True, "memory", "speed")
 _WORST_ESTIMATE = 5  # where the logits are the peak, an estimate can be four times too high
 _MARGIN = 1.03  # over the highest of several steps, which already has most of the variation between runs in it
 _STEPS = 10  # without XLA the order of operations varies, and only some steps reach the highest peak
