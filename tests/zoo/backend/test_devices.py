@@ -8,7 +8,7 @@ from keras import layers
 from tensorflow.python.client import device_lib
 
 import zoo
-from tests.networks import assert_same, normal, precision, residual
+from tests.networks import assert_same, normal, precision
 from zoo.backend import channels, devices
 from zoo.blocks.classifier import imagenet_stem
 from zoo.blocks.conv import Norm
@@ -95,7 +95,8 @@ def test_the_gpus_branches_are_exact(mode):
 
 
 def test_estimates_are_for_the_device():
-    plain, step = residual(4, width=32, size=32), {"optimizer": "sgd", "xla": True}
+    units = [layer for _ in range(4) for layer in (layers.Dense(256), layers.Activation("gelu"))]
+    plain, step = keras.Sequential([keras.Input((64, 256)), *units]), {"optimizer": "sgd", "xla": True}
     on_cpu = Forecast(plain, False).peak(256, **step)
-    with devices.tracing_for_gpu():  # whose compiler keeps fewer tensors of a batch norm
+    with devices.tracing_for_gpu():  # whose compiler writes no tensor inside an activation
         assert Forecast(plain, False).peak(256, **step) < 0.9 * on_cpu
