@@ -23,9 +23,7 @@ def _compared(rows: list[Row]) -> list[Row]:
         for column, key in (("Arithmetic", "multiplications"), ("Written", "bytes_written")):
             row[column] = f"{own['H100'][key] / found[name, STOCK]['H100'][key]:.2f}×"
         leaner = [peer for peer in PEERS if found[name, peer]["H100"]["bytes"] < own["H100"]["bytes"]]
-        row["Leaner peers"] = (
-            ", ".join(TOOLS[peer].title for peer in leaner) or "none" if tool in ("true", "memory") else ""
-        )
+        row["Leaner peers"] = ", ".join(TOOLS[peer].title for peer in leaner) or "none" if POLICIES.get(tool) else ""
         result.append(row)
     return [{**result[0], VERSIONS: f"the GPU compiler of JAX {rows[0]['jax']}"}, *result[1:]]
 
