@@ -13,7 +13,7 @@ from zoo.recompute.step_spec.budget import Budget, BudgetError, Measured
 from zoo.recompute.step_spec.workload import resolved
 
 # The faster of the two lean ones comes first. "speed" can beat both where kernels' scratch space sets the peak.
-_LEAN_POLICIES: tuple[bool | str, ...] = (True, "memory", "speed")
+_TRIED_POLICIES: tuple[bool | str, ...] = (True, "memory", "speed")
 _WORST_ESTIMATE = 5  # where the logits are the peak, an estimate can be four times too high
 _MARGIN = 1.03  # over the highest of several steps, which already has most of the variation between runs in it
 _STEPS = 10  # without XLA the order of operations varies, and only some steps reach the highest peak
@@ -60,7 +60,7 @@ def _measured(model: keras.Model, budget: Budget, refusal: BudgetError) -> Budge
     """The budget, tied to a named policy whose step was seen to fit in it."""
     smallest = float(refusal.smallest)
     spec = dataclasses.replace(budget, optimizer=budget.optimizer or (None if model.compiled else "adam"))
-    for policy in _LEAN_POLICIES:
+    for policy in _TRIED_POLICIES:
         try:
             step = trace_step(with_policy(model, policy, warn=False), budget.batch_size, spec)
             peak = profiling.measured(step, _STEPS).peak_bytes

@@ -1,6 +1,7 @@
 """What traced TensorFlow operations allocate, and which tensors their gradients hold on to."""
 
 import dataclasses
+import functools
 import math
 import os
 import platform
@@ -76,7 +77,7 @@ def usage(ops: Sequence[Op], xla: bool = False) -> Usage:
         copies = sum(bytes_of(x) for x in op.inputs if found.buffer(x) in widened) if multiplications(op) else 0
         found.scratch = max(found.scratch, _scratch(op) + copies)
         if "Conv" in op.type and multiplications(op):  # its kernels may copy each tensor into the layout that they want
-            found.workspace = max(found.workspace, sum(map(bytes_of, [*op.inputs, *op.outputs])))
+            found.workspace = max(found.workspace, _touched_bytes(op))
         if op.type.startswith(_LOOPS):
             found.hidden += _LOOP_COPIES * max(found.made.values())
         if op.type == "Relu":
@@ -142,8 +143,7 @@ def _scratch(op: Op) -> float:
     unfolded = 4 * positions * _count(kernel) / filters
     each = unfolded + 4 * positions * filters + 4 * _count(kernel)
     if "3D" in op.type:
-        buffer = math.ceil(_cache_bytes() / each) * unfolded
-        buffer = min(buffer, _MOST_UNFOLDED * sum(map(bytes_of, [*op.inputs, *op.outputs])))
+        buffer = min(math.ceil(_cache_bytes() / each) * unfolded, _MOST_UNFOLDED * _touched_bytes(op))
         return 2 * buffer + min(buffer, _MOST_UNSPLIT)
     images = math.ceil(SCRATCH_BYTES / each)
     if not op.in_own_kernel:
@@ -153,6 +153,11 @@ def _scratch(op: Op) -> float:
     return for_kernel + (images * unfolded if op.is_strided else 0)
 
 
+def _touched_bytes(op: Op) -> int:
+    return sum(map(bytes_of, [*op.inputs, *op.outputs]))
+
+
+@functools.cache
 def _cache_bytes() -> int:
     """The processor's last cache, which the gradients of a 3-D convolution fill with volumes."""
     is_glibc = platform.libc_ver()[0] == "glibc"

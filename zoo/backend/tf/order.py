@@ -51,7 +51,7 @@ def needs_firm(has_loops_or_masks: bool) -> bool:
 
 
 def firmly_after(tensors: list[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-    """The same values, computed after `others` under XLA. It would make all loops' zeros at once, on any device."""
+    """The same values, computed after `others` under XLA, which would otherwise make all loops' zeros at once."""
     return _conditioned_on(others, tensors) if in_xla() else tensors
 
 
