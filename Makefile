@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Each worker holds a TensorFlow, and most tests keep just one core busy.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo install horovod jax test test-quick test-slow test-gpu-compiler test-distributed lint
+.PHONY: demo install horovod jax test test-quick test-slow test-gpu-compiler test-keras-hub test-distributed lint
 
 demo: $(VENV)/.runtime
 	$(BIN)/zoo compare bert_tiny --length 1536 --batch-size 2
@@ -36,6 +36,11 @@ test-slow: $(VENV)/.dev
 
 test-gpu-compiler: $(VENV)/.dev $(VENV)/.jax
 	$(PYTEST) -m gpu_compiler tests/benchmarks
+
+# KerasHub needs an older Keras than constraints.txt has: add CONSTRAINTS=constraints-oldest.txt and a VENV of its own.
+test-keras-hub: $(VENV)/.dev
+	$(PIP) --editable '.[hub]'
+	$(BIN)/python -m pytest -m keras_hub tests/hub
 
 test-distributed: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest -m distributed tests/distributed

@@ -103,3 +103,36 @@ def transformer(depth: int = 6, width: int = 128, length: int = 128) -> keras.Mo
         fed = layers.Dense(width)(layers.Dense(4 * width, "gelu")(x))
         x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(0.1)(fed)]))
     return keras.Model(tokens, layers.Dense(2)(layers.GlobalAveragePooling1D()(x)), name="transformer")
+
+
+def language_model(
+    length: int | None, vocabulary: int, depth: int = 4, width: int = 256, heads: int = 8
+) -> keras.Model:
+    """A decoder with causal attention, whose output is the logits of each position."""
+    tokens = keras.Input((length,), dtype="int32")
+    x = layers.Embedding(vocabulary, width)(tokens)
+    for _ in range(depth):
+        normed = layers.LayerNormalization()(x)
+        x += layers.MultiHeadAttention(heads, width // heads)(normed, normed, use_causal_mask=True)
+        wide = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(x))
+        x += layers.Dense(width)(wide)
+    return keras.Model(tokens, layers.Dense(vocabulary)(layers.LayerNormalization()(x)), name="decoder")
+
+
+def hub_decoder(family: str, vocabulary: int, depth: int = 4, width: int = 256, **options: Any) -> keras.Model:
+    """A small `CausalLM` of KerasHub with random weights. `family` is "GPT2", "Llama" or "Gemma"."""
+    import keras_hub  # an optional extra
+
+    heads = {
+        "GPT2": {"num_heads": 4, "intermediate_dim": 4 * width},
+        "Llama": {"num_query_heads": 4, "num_key_value_heads": 2, "intermediate_dim": 4 * width},
+        "Gemma": {
+            "num_query_heads": 4,
+            "num_key_value_heads": 1,
+            "intermediate_dim": 8 * width,
+            "head_dim": width // 4,
+        },
+    }
+    build = getattr(keras_hub.models, f"{family}Backbone")
+    backbone = build(vocabulary_size=vocabulary, num_layers=depth, hidden_dim=width, **heads[family], **options)
+    return getattr(keras_hub.models, f"{family}CausalLM")(backbone)

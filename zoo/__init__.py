@@ -14,6 +14,7 @@ from zoo.models.registry import create, list_models
 from zoo.models.resnet import resnet50, resnet101, resnet152
 from zoo.pretrained.preprocess import Preprocessing, preprocessing
 from zoo.pretrained.wordpiece import Tokenizer, tokenizer
+from zoo.recompute.api.loss import tiled_loss
 from zoo.recompute.api.model import stream
 from zoo.recompute.engine.errors import KeptLayerWarning, NotReplayableError
 from zoo.recompute.layer import Recompute
@@ -52,6 +53,7 @@ __all__ = [
     "resnet101",
     "resnet152",
     "stream",
+    "tiled_loss",
     "tokenizer",
     "translate",
     "verify",

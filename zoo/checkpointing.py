@@ -27,7 +27,8 @@ def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
     - False keeps everything.
     - "speed" keeps convolution and matmul outputs, and recomputes the cheap operations between them.
     - True recomputes block by block, for at most one extra forward pass.
-    - "memory" nests recomputation, for the lowest peak.
+    - "memory" nests recomputation, for the lowest peak. Attention, and the logits of a large vocabulary, run a few
+      rows at a time.
     - A list of layer names keeps those layers' outputs, and recomputes between them.
     - A `Budget` takes the fastest plan that fits.
 

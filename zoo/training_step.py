@@ -7,6 +7,7 @@ from keras import ops
 
 from zoo import distribute
 from zoo.backend import Gradients, Tensor, autodiff, keras_private, programs, replicas, tensors
+from zoo.recompute.api.model import using_logits
 from zoo.recompute.engine.multi_pass import MultiPassModel
 from zoo.recompute.step_spec.spec import StepSpec
 
@@ -70,9 +71,12 @@ class TrainingStep:
             if spec.loss is None:
                 total = loss = tensors.arbitrary_loss(outputs, model.losses)
             else:
-                loss = ops.mean(spec.loss(y, outputs))
+                with using_logits(model, outputs):
+                    loss = ops.mean(spec.loss(y, outputs))
                 total = sum((ops.sum(ops.cast(added, loss.dtype)) for added in model.losses), loss)
-            return self._scale(total * replicas.share_of_loss()), {"loss": loss, **self._metrics(y, outputs)}
+            with using_logits(model, outputs):
+                metrics = self._metrics(y, outputs)
+            return self._scale(total * replicas.share_of_loss()), {"loss": loss, **metrics}
 
         return autodiff.gradients_of(forward, [weight.value for weight in self._weights])
 

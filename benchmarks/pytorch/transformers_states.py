@@ -1,4 +1,4 @@
-"""transformers' own tokens and hidden states: WEIGHTS OUT.npz PAIRS_AS_JSON. Prints the versions."""
+"""transformers' own tokens, hidden states and logits: WEIGHTS OUT.npz PAIRS_AS_JSON. Prints the versions."""
 
 import json
 import sys
@@ -12,6 +12,7 @@ tokenizer = transformers.BertTokenizer.from_pretrained(weights)
 inputs = tokenizer(*map(list, zip(*json.loads(pairs), strict=True)), padding=True, return_tensors="pt")
 with torch.no_grad():
     outputs = transformers.BertModel.from_pretrained(weights).eval()(**inputs)
+    logits = transformers.BertForMaskedLM.from_pretrained(weights).eval()(**inputs).logits
 np.savez(
     out,
     token_ids=inputs["input_ids"],
@@ -19,5 +20,6 @@ np.savez(
     padding_mask=inputs["attention_mask"],
     sequence_output=outputs.last_hidden_state,
     pooled_output=outputs.pooler_output,
+    logits=logits,
 )
 print(f"transformers {transformers.__version__}, torch {torch.__version__}")

@@ -27,4 +27,5 @@ from zoo.backend.tf.autodiff import Gradients, Tensor
 from zoo.backend.tf.costs import bytes_of
 from zoo.backend.tf.kernels import channels, convolution, normalising, pooling, sequences
 from zoo.backend.tf.replay import segments
+from zoo.backend.tf.rows import tiler
 from zoo.backend.tf.windows import Size

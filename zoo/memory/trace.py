@@ -8,6 +8,7 @@ import keras
 
 from zoo.backend import Tensor, bytes_of, keras_private, keras_training, programs, tensors
 from zoo.memory.step import TracedStep
+from zoo.recompute.api.model import plain_class
 from zoo.recompute.engine.multi_pass import MultiPassModel
 from zoo.recompute.step_spec import samples
 from zoo.recompute.step_spec.spec import StepSpec
@@ -122,7 +123,7 @@ def _optimizer_for(model: keras.Model, given: Any) -> keras.Optimizer | None:
 
 def _has_own_step(model: keras.Model) -> bool:
     names = ("train_step", "compute_loss")
-    return any(getattr(type(model), name) is not getattr(keras.Model, name) for name in names)
+    return any(getattr(plain_class(model), name) is not getattr(keras.Model, name) for name in names)
 
 
 def _check(model: Any, batch_size: int | None) -> None:

@@ -9,6 +9,7 @@ from keras import layers
 
 from zoo.blocks.classifier import HEAD, dropout
 from zoo.blocks.layers import Dense, LayerNormalization, check_rate
+from zoo.blocks.prediction import Bias, Transform
 from zoo.blocks.transformer import PositionEmbedding, TransformerBlock
 from zoo.checkpointing import checkpoint
 from zoo.models.registry import register
@@ -23,6 +24,7 @@ class BertOptions(TypedDict, total=False):
     checkpoint: Policy
     weights: str | os.PathLike[str] | None
     classes: int | None
+    masked_lm: bool
     depth: int
     width: int
     heads: int
@@ -43,6 +45,7 @@ class Config:
     checkpoint: Policy = False
     weights: str | os.PathLike[str] | None = None
     classes: int | None = None  # None leaves the classifier off
+    masked_lm: bool = False  # predict each position's token instead
     depth: int = 12
     width: int = 768
     heads: int  # by default, one for each 64 of the width
@@ -67,6 +70,8 @@ class Config:
             if known[name] is int or (name == "classes" and value is not None):
                 given[name] = check_count(name, value)
         check_policy(given.get("checkpoint", False))
+        if given.get("masked_lm") and given.get("classes") is not None:
+            raise ValueError("BERT has one head. Give either masked_lm=True or classes.")
         if "dropout" in given:
             given = given | dict.fromkeys(("attention_dropout", "head_dropout"), check_rate(given["dropout"]))
         if given.get("weights") is not None:
@@ -80,18 +85,24 @@ def bert(**options: Unpack[BertOptions]) -> keras.Model:
     """BERT of any size, or of the size of its `weights`: a Hugging Face name, a folder, or a weights file of ours.
 
     It takes a dict of `token_ids`, `segment_ids` and `padding_mask`, as `zoo.tokenizer` makes. With `classes` it
-    returns logits, and without them a dict of `sequence_output` and `pooled_output`.
+    returns logits, and without them a dict of `sequence_output` and `pooled_output`. With `masked_lm=True` it returns
+    logits over the vocabulary for each position, projected by the token embedding itself.
 
     >>> bert(depth=1, width=64, classes=3).output_shape
     (None, 3)
+    >>> bert(depth=1, width=64, masked_lm=True).output_shape
+    (None, None, 30522)
     """
     config = Config.of(dict(options))
     inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in bert_weights.INPUTS}
 
-    def embedding(count: int, name: str) -> keras.Layer:
-        return layers.Embedding(count, config.width, Dense.initializer(), name=name)
+    def embedding(count: int, name: str, kind: type = layers.Embedding) -> keras.Layer:
+        return kind(count, config.width, embeddings_initializer=Dense.initializer(), name=name)
 
-    tokens = embedding(config.vocabulary_size, "token_embedding")(inputs["token_ids"])  # (batch, length, width)
+    words = embedding(
+        config.vocabulary_size, "token_embedding", layers.ReversibleEmbedding if config.masked_lm else layers.Embedding
+    )
+    tokens = words(inputs["token_ids"])  # (batch, length, width)
     segments = embedding(config.segments, "segment_embedding")(inputs["segment_ids"])
     x = PositionEmbedding(config.max_length, name="position_embedding")(layers.Add(name="sum")([tokens, segments]))
     x = LayerNormalization(epsilon=config.epsilon, name="embedding_norm")(x)
@@ -113,11 +124,17 @@ def bert(**options: Unpack[BertOptions]) -> keras.Model:
     def dense(units: int, name: str, activation: str | None = None) -> keras.Layer:
         return layers.Dense(units, activation, kernel_initializer=Dense.initializer(), dtype=wide, name=name)
 
-    pooled = dense(config.width, "pooler", "tanh")(x[:, 0])
-    if config.classes is None:
-        outputs = {"sequence_output": layers.Identity(dtype=wide, name="sequence")(x), "pooled_output": pooled}
+    def pooled() -> Any:
+        return dense(config.width, "pooler", "tanh")(x[:, 0])
+
+    if config.masked_lm:
+        x = Transform(config.activation, name="prediction")(x)
+        x = LayerNormalization(epsilon=config.epsilon, name="prediction_norm")(x)
+        outputs = Bias(dtype=wide, name="prediction_bias")(words(x, reverse=True))  # (batch, length, vocabulary)
+    elif config.classes is None:
+        outputs = {"sequence_output": layers.Identity(dtype=wide, name="sequence")(x), "pooled_output": pooled()}
     else:
-        outputs = dense(config.classes, HEAD)(dropout(pooled, config.head_dropout, "top_dropout"))
+        outputs = dense(config.classes, HEAD)(dropout(pooled(), config.head_dropout, "top_dropout"))
     model = keras.Model(inputs, outputs, name=config.name)
     bert_weights.load(model, config.weights)
     return checkpoint(model, config.checkpoint)

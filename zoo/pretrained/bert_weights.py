@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,7 +41,11 @@ _MODULES = {
     "embedding_norm": "embeddings.LayerNorm",
     "pooler": "pooler.dense",
     HEAD: "classifier",
+    "prediction_dense": "cls.predictions.transform.dense",
+    "prediction_norm": "cls.predictions.transform.LayerNorm",
+    "prediction_bias": "cls.predictions",
 }
+_OPTIONAL = ("pooler", "prediction_")  # a model is saved with one kind of head, and without the others
 _IN_BLOCK = {
     "attention_query": "attention.self.query",
     "attention_key": "attention.self.key",
@@ -61,6 +66,8 @@ def options(weights: Weights, given: Mapping[str, Any]) -> dict[str, Any]:
     for name, supported in _SUPPORTED.items():
         if config.get(name, supported) != supported:
             raise ValueError(f"{source} is not a plain BERT encoder: its {name} is {config[name]!r}.")
+    if given.get("masked_lm") and not config.get("tie_word_embeddings", True):
+        raise ValueError(f"{source} has tie_word_embeddings false, and masked_lm=True ties its head to the embedding.")
     for name in _SIZES:
         if not isinstance(config.get(name), int) or config[name] < 1:
             raise ValueError(f"{source} is not a BERT in the layout of transformers: its config.json has no {name}.")
@@ -80,13 +87,21 @@ def options(weights: Weights, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load(model: keras.Model, weights: Weights | None) -> None:
-    """Load a builder's `weights=`. The classifier keeps its random start unless they have one of its size."""
+    """Load a builder's `weights=`.
+
+    The classifier keeps its random start unless they have one of its size. So do the pooler and the layers that
+    predict tokens if they are missing, with a warning.
+    """
     if weights is None or keras_files.is_one(weights):
         return keras_files.load(model, weights)
     tensors, source = {_plain(name): value for name, value in hub.tensors(weights).items()}, repr(str(weights))
+    untrained = []
     for layer in leaves(model):
-        values = []
-        for weight, part in zip(layer.weights, ("weight", "bias"), strict=False):
+        values, parts = [], ("bias",) if layer.name == "prediction_bias" else ("weight", "bias")
+        if layer.name.startswith(_OPTIONAL) and not any(f"{_module(layer.name)}.{part}" in tensors for part in parts):
+            untrained.append(layer.name)
+            continue
+        for weight, part in zip(layer.weights, parts, strict=False):
             name, is_kernel = f"{_module(layer.name)}.{part}", weight.name == "kernel"
             wanted = tuple(weight.shape)[:: -1 if is_kernel else 1]  # PyTorch's kernels are (out, in)
             if name in tensors and tensors[name].shape == wanted:
@@ -98,11 +113,14 @@ def load(model: keras.Model, weights: Weights | None) -> None:
             layer.set_weights(values)
     if spare := [name for name in tensors if name.startswith("encoder.")]:
         raise ValueError(f"{source} has the tensor {min(spare)}, for which its config.json leaves no place.")
+    if untrained:
+        warnings.warn(f"{source} has no weights for {', '.join(untrained)}. Train them before use.", stacklevel=3)
     return None
 
 
 def _plain(name: str) -> str:
     """Models with a head have a prefix, and those from TensorFlow 1 have its names for a norm's weights."""
+    name = name.replace("predictions.decoder.bias", "predictions.bias")  # two names for one tensor
     return name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
 import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.eager.imperative_grad import imperative_grad
 from tensorflow.python.ops import custom_gradient
 
 from zoo.backend import compatibility
@@ -109,6 +111,54 @@ def _record(output: Tensor, inputs: Sequence[Tensor], backward: Callable[[Tensor
             return backward(upstream)
 
     record.record_operation("Kernel", [output], inputs, gradient)
+    if is_tracing():
+        output.op.is_recorded_apart = True
+
+
+def has_own_gradient(op: tf.Operation) -> bool:
+    """Whether its gradient is another than the one that is registered for its type."""
+    is_overridden = op._gradient_function is not None or "_gradient_op_type" in op.node_def.attr
+    return is_overridden or hasattr(op, "is_recorded_apart")
+
+
+def repeat(op: tf.Operation, inputs: Sequence[Tensor], changes: Mapping[str, Any]) -> list[Tensor]:
+    """The results of an operation like `op` on other inputs, with these attributes changed. Open tapes record it."""
+    attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")} | dict(changes)
+    new = tf.compat.v1.get_default_graph()._create_op_internal(op.type, list(inputs), attrs=attrs)
+    flat = tuple(part for name in attrs for part in (name, new.get_attr(name)))
+    tf.__internal__.record_gradient(op.type, list(new.inputs), flat, list(new.outputs))
+    return list(new.outputs)
+
+
+def either(usual: Tensor, other: Tensor, takes_other: Callable[[set[int]], bool]) -> Tensor:
+    """A copy of `usual`. The two have the same value, and a tape sends the gradient through just one of them.
+
+    `takes_other` decides when the gradient is taken. It gets the ids of the tensors with respect to which that is.
+    """
+    _require_sources()
+    with record.stop_recording():
+        output = tf.identity(usual)
+    record.record_operation(
+        "Either", [output], [usual, other], lambda dy: [None, dy] if takes_other(_sources()) else [dy, None]
+    )
+    return output
+
+
+def _sources() -> set[int]:
+    """A tape does not tell a gradient function its sources, so we read them from its call."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is imperative_grad.__code__)
+    return next((set(map(id, frame.f_locals["sources"])) for frame in frames), set())
+
+
+@compatibility.probe("a gradient with respect to attention's weights or the logits would be lost")
+def _require_sources() -> bool:
+    x, seen = tf.zeros(()), []
+
+    def forward() -> list[Tensor]:
+        return [with_gradient(tf.sin, [x], lambda dy: seen.append(_sources()) or [dy])]  # type: ignore[func-returns-value]
+
+    vjp(forward, [x], [x])
+    return seen == [{id(x)}]
 
 
 def pass_gradient(copy: Tensor, original: Tensor) -> None:

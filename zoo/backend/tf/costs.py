@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import platform
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -28,6 +28,7 @@ _NEED_BOTH = {"MaxPool", "MaxPool3D", "Max", "Min", "Pow"}
 _NEED_CONDITION = {"Select", "SelectV2"}
 # A loop keeps several tensors for each step, inside its body; a gated recurrent cell keeps about this many.
 _LOOPS, _LOOP_COPIES = ("While", "StatelessWhile", "CudnnRNN"), 8
+_TILE_COPIES = 5  # the scores, their softmax, a mask, and two gradients
 _MOST_UNFOLDED = 26  # at this many times its tensors, a 3-D gradient takes a slower kernel with less scratch space
 _MOST_UNSPLIT = 128 * 2**20  # the allocator hands out a hole whole, if less than this and less than half is left over
 _SC_LEVEL3_CACHE_SIZE = 194  # glibc's number, for which Python has no name
@@ -43,7 +44,11 @@ class Usage:
     early: float = 0  # bytes of what a graph's gradients compute ahead of time, since it needs no incoming gradient
     scratch: float = 0  # the most that the gradient kernels of one operation take for themselves, on a CPU
     workspace: float = 0  # the same for cuDNN, on a GPU
+    in_loop: float = 0  # the most that a loop over tiles takes for itself
+    in_tiles: float = 0  # bytes that would be saved, were they not made in such loops
     multiplications: float = 0  # in convolutions and matrix products
+    repeated: float = 0  # those of them that the loops repeat in the backward pass
+    rewritten: float = 0  # the bytes that they write again there
     overwritten: set[int] = dataclasses.field(default_factory=set)  # by a ReLU, and by the bias before it
     views: dict[int, int] = dataclasses.field(default_factory=dict)
 
@@ -55,8 +60,9 @@ class Usage:
         return self.hidden + sum(self.made.get(buffer, 0) for buffer in self.saved if buffer not in besides)
 
 
-def usage(ops: Sequence[Op], xla: bool = False) -> Usage:
-    found = Usage()
+def usage(ops: Sequence[Op], xla: bool = False, tiles: Mapping[int, float] | None = None) -> Usage:
+    """`tiles` has the tensors that exist only a few rows at a time, by number, each with the bytes of a tile."""
+    found, tiles = Usage(), tiles or {}
     constants: set[int] = set()  # tensors that no gradient reaches: numbers, masks, noise, and what is made of those
     widened: dict[int, int] = {}  # float32 copies that our own gradients make again, and their originals
     biased: dict[int, Sequence[Symbol]] = {}  # sums, and what each was before its bias
@@ -90,6 +96,14 @@ def usage(ops: Sequence[Op], xla: bool = False) -> Usage:
         if op.type == "Cast" and not xla and op.in_own_kernel and op.inputs[0].dtype.size < 4:
             widened[op.outputs[0].number] = found.buffer(op.inputs[0])
         found.saved.update(widened.get(buffer, buffer) for buffer in map(found.buffer, _needed(op, varies)))
+        if in_tiles := [tiles[x.number] for x in (*op.inputs, *op.outputs) if x.number in tiles]:
+            # A loop holds the sums of its inputs' gradients, and a tile's share of them.
+            sums = sum(bytes_of(x) for x in op.inputs if x.number not in tiles and x.is_differentiable)
+            found.in_loop = max(found.in_loop, _TILE_COPIES * max(in_tiles) + 2 * sums)
+            found.repeated += multiplications(op)
+            found.rewritten += sum(map(bytes_of, op.outputs))
+    found.in_tiles = sum(found.made.get(buffer, 0) for buffer in found.saved & tiles.keys())
+    found.saved -= tiles.keys()
     return found
 
 

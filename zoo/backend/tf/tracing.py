@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.framework import op_callbacks
 
+from zoo.backend import compatibility
 from zoo.backend.tf import autodiff
 from zoo.backend.tf.autodiff import Tensor
 from zoo.backend.tf.replay import effects
@@ -73,6 +74,38 @@ def watch(observe: Callable[[Op], None]) -> Iterator[None]:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
+
+
+@contextlib.contextmanager
+def replacing(replacement: Callable[[tf.Operation], list[Tensor] | None]) -> Iterator[None]:
+    """A context in which the caller of each traced operation gets `replacement(op)` for its results, if not None.
+
+    Enter it before `watch`, which then sees those.
+    """
+    _require_replacement()
+    with _replacing(replacement):
+        yield
+
+
+@contextlib.contextmanager
+def _replacing(replacement: Callable[[tf.Operation], list[Tensor] | None]) -> Iterator[None]:
+    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+        if not outputs or not autodiff.is_tracing():
+            return None
+        is_original = outputs[0].op.type == tf.compat.as_str(op_type)
+        return (replacement(outputs[0].op) if is_original else None) or list(outputs)
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+@compatibility.probe("attention and logits would not run in tiles")
+def _require_replacement() -> bool:
+    with scratch_graph(), _replacing(lambda op: [tf.cos(op.inputs[0])] if op.type == "Sin" else None):
+        return tf.sin(placeholder((), "float32")).op.type == "Cos"
 
 
 def _strides(attrs: Sequence[Any], output: Tensor) -> Sequence[int]:

@@ -29,13 +29,17 @@ class Forecast:
         if keras_private.functional_of(model):
             graph = graph_of(model)
             self._graph = graph if tile is None else streaming.streamed(graph, streaming.Tiling(tile), policy)[0]
-            self._segments = planner.by_name(Estimator(self._graph, analyse(self._graph)), policy)
+            self._segments = planner.by_name(
+                Estimator(self._graph, analyse(self._graph, None, policy == "memory")), policy
+            )
 
     def peak(self, batch_size: int, **step: Any) -> int:
         """In bytes. The keywords are those of `Budget`."""
         memory = StepMemory.of(resolved(Budget(1, batch_size, **step), self._model), self._model)
+        in_tiles = self._policy == "memory"
         if not keras_private.functional_of(self._model):
-            found = traces.of_model(self._model, memory.workload.inputs).values()
+            found = traces.of_model(self._model, memory.workload.inputs, in_tiles, memory.workload).values()
             passes = [estimator for trace in found for _, estimator in trace.passes(memory.workload)]
             return memory.peak(max(each.cost(planner.by_name(each, self._policy)).working for each in passes))
-        return memory.peak(Estimator(self._graph, analyse(self._graph, memory.workload)).cost(self._segments).working)
+        costs = analyse(self._graph, memory.workload, in_tiles)
+        return memory.peak(Estimator(self._graph, costs).cost(self._segments).working)

@@ -1,5 +1,6 @@
 """The results of `zoo.checkpoint` and `zoo.stream`: a model that runs a plan, on another model's layers."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 import keras
 
 from zoo.backend import keras_private, keras_views
+from zoo.recompute.engine import row_tiles
 from zoo.recompute.engine.errors import KeptLayerWarning
 from zoo.recompute.engine.multi_pass import MultiPassModel
 from zoo.recompute.planning import report
@@ -26,7 +28,7 @@ def with_policy(model: keras.Model, policy: Policy, warn: bool = True) -> keras.
     if policy is False or not warn or isinstance(policy, Budget) or isinstance(model, MultiPassModel):
         return result
     plan = _applied_to(result).plan
-    if all(row.action.startswith(report.ACTIONS[False]) for row in plan.rows):
+    if all(row.action.startswith(report.ACTIONS[False]) and "in tiles" not in row.action for row in plan.rows):
         message = f"The policy {policy!r} finds nothing in {model.name!r} whose recomputation would save memory."
         warnings.warn(message, KeptLayerWarning, stacklevel=3)
     elif (plan.share_of_plain or 0) > 0.99:
@@ -59,6 +61,7 @@ class _Applied:
     policy: Policy = False
     tiling: streaming.Tiling | None = None
     summary: Callable[[], report.Plan] = lambda: report.Plan(())
+    in_tiles: bool = False  # whether attention and logits are
 
     @property
     def plan(self) -> report.Plan:
@@ -81,6 +84,14 @@ class Checkpointed(keras_views.FrozenWithOriginal):
     def __getattr__(self, name: str) -> Any:
         """`policy`, `tiling` and `plan`, unless the model has its own: an actor-critic may well have a `policy`."""
         return getattr(self._applied, name) if name in ("policy", "tiling", "plan") else super().__getattribute__(name)
+
+    def compute_loss(self, x: Any = None, y: Any = None, y_pred: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with using_logits(self, y_pred):
+            return super().compute_loss(x, y, y_pred, *args, **kwargs)  # type: ignore[misc]
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, *args: Any, **kwargs: Any) -> Any:
+        with using_logits(self, y_pred):
+            return super().compute_metrics(x, y, y_pred, *args, **kwargs)  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
         plain = keras.saving.serialize_keras_object(_plain(self))
@@ -123,6 +134,21 @@ class _FixedSequence(Checkpointed):
     pop = add
 
 
+class _WithPresets(Checkpointed):
+    def save_to_preset(self, *args: Any, **kwargs: Any) -> None:
+        """A KerasHub preset is for sharing, so it holds the plain model, which loads without zoo."""
+        _plain(self).save_to_preset(*args, **kwargs)
+
+
+def using_logits(model: keras.Model, outputs: Any) -> contextlib.AbstractContextManager[None]:
+    """The context for a loss or a metric on the model's outputs, which it uses in tiles if the model's plan says so."""
+    return row_tiles.logits(outputs, _applied_to(model).in_tiles)
+
+
+def plain_class(model: keras.Model) -> type:
+    return type(_original(model))
+
+
 def _applied_to(model: keras.Model) -> _Applied:
     return model._applied if isinstance(model, Checkpointed) else _Applied()
 
@@ -142,13 +168,14 @@ def _planned(model: keras.Model, policy: Policy, tiling: streaming.Tiling | None
     measured = memory.workload.measured if memory else None
     chosen_policy, memory = (measured.policy, None) if measured else (policy, memory)
     mixin: type = _FixedSequence if isinstance(plain, keras.Sequential) else Checkpointed
+    mixin = _WithPresets if hasattr(plain, "save_to_preset") else mixin
     cls = keras_views.saved_as(Checkpointed, keras_views.with_mixin(mixin, plain.__class__))
     if has_graph:
-        result, chosen = functional.planned(plain, cls, chosen_policy, memory, tiling)
-        applied = _Applied(policy, tiling, lambda: chosen)
+        result, chosen, in_tiles = functional.planned(plain, cls, chosen_policy, memory, tiling)
+        applied = _Applied(policy, tiling, lambda: chosen, in_tiles)
     else:
         plans = subclassed.Plans(plain, chosen_policy, memory)
-        result, applied = subclassed.planned(plain, cls, plans), _Applied(policy, tiling, plans.summary)
+        result, applied = subclassed.planned(plain, cls, plans), _Applied(policy, tiling, plans.summary, plans.in_tiles)
     vars(result).update(_applied=applied, _origin=keras_views.Origin(_original(model)))
     return result
 

@@ -20,6 +20,7 @@ import keras
 from keras import ops
 
 from zoo.backend import Size, windows
+from zoo.recompute.engine import row_tiles
 from zoo.recompute.engine.composite import Composite, Cost, LayerPolicy
 from zoo.recompute.engine.sweep import Tensors, sweep
 from zoo.recompute.engine.tiled import KEY, ORIGIN, Axis, tiled
@@ -95,10 +96,9 @@ class RowWise(Composite):
         inputs = {KEY: x} if mask is None else {KEY: x, "mask": ops.cast(mask, "bool")}
         if policy == "memory" and (x.shape[1] or ROWS + 1) <= ROWS:  # one tile would only add copies
             policy = True
-        if not policy:
-            return whole(inputs)[KEY]
         parts = [prepare, *self.stages()] if policy == "speed" else [in_tiles if policy == "memory" else whole]
-        return sweep(parts, inputs, firm=True)[KEY]
+        with row_tiles.paused():
+            return (sweep(parts, inputs, firm=True) if policy else whole(inputs))[KEY]
 
     def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[LayerPolicy, Cost]]:
         batch, length, width = shape

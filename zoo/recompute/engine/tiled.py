@@ -34,14 +34,14 @@ class Axis:
 
     inputs: Size
     outputs: Size
-    size: int  # of a tile, in inputs
+    size: Size  # of a tile, in inputs
     stride: int = 1
     before: int = 0
     after: int = 0
 
     @functools.cached_property
     def count(self) -> Size:
-        return -(-self.outputs // max(self.size // self.stride, 1))
+        return -(-self.outputs // windows.most(self.size // self.stride, 1))
 
     @functools.cached_property
     def tile(self) -> Size:
@@ -70,9 +70,11 @@ def tiled(
     rest: Sequence[int],
     dtype: str,
     shared: Tensors | None = None,
+    batch: Size | None = None,
 ) -> Tensor:
     """`step` on `x`, tile by tile along the axes after the batch's. Its output ends in the sizes `rest`.
 
+    The output starts with the size `batch`, if that is not the first size of `x`.
     Every tile also gets the whole of the `shared` tensors, whose gradients are summed as the weights' are.
     The step may read the `weights`. It may not change state or add losses, which it would do once for each tile.
     """
@@ -94,7 +96,7 @@ def tiled(
             result = step({**inputs, KEY: windows.take(image, origin, lengths), ORIGIN: origin})[KEY]
             return [windows.add(state[0], windows.only(result, firsts, [axis.tile for axis in axes]), starts)]
 
-        shape = [windows.sizes(image)[0], *(axis.outputs for axis in axes), *rest]
+        shape = [windows.sizes(image)[0] if batch is None else batch, *(axis.outputs for axis in axes), *rest]
         zeros = ops.zeros(shape, windows.type_for_adding(dtype))
         return ops.cast(windows.loop(count, add_tile, order.firmly_after([zeros], [image]))[0], dtype)
 

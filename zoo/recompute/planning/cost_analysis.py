@@ -4,18 +4,22 @@ The figures come from the operations that a layer really emits, so custom layers
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
-from zoo.backend import costs, devices, keras_private, structure, tracing
+from zoo.backend import costs, devices, keras_private, structure, tiler, tracing
+from zoo.recompute.engine import row_tiles
 from zoo.recompute.engine.composite import Composite, Cost, LayerPolicy, work
 from zoo.recompute.engine.graph import Graph, Node, Values, is_foreign
+from zoo.recompute.engine.row_tiles import Tiles
 from zoo.recompute.planning import dry_run
 from zoo.recompute.step_spec.budget import Workload
 
 NOMINAL_BATCH = 32
+TILED_ATTENTION, TILED_LOGITS, WHOLE_ATTENTION = "attention in tiles", "logits in tiles", "attention whole"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,10 @@ class NodeCost:
     needs: tuple[int, ...] = ()  # what its backward pass needs, as positions in the list (*inputs, *outputs)
     why_kept: str | None = None  # why it cannot be recomputed, as a phrase about it
     options: dict[LayerPolicy, Cost] | None = None  # for a Composite
+    notes: tuple[str, ...] = ()  # on its attention and logits, where tiles are asked for
+    in_loop: float = 0  # what its loops over tiles take for themselves
+    in_tiles: float = 0  # what its backward pass would need besides, without tiles
+    repeated: float = 0  # the work that its tiles repeat
 
 
 @dataclasses.dataclass
@@ -43,6 +51,8 @@ class GraphCosts:
     def of(
         cls, graph: Graph, node_costs: list[NodeCost], sizes: dict[int, float], workload: Workload | None
     ) -> "GraphCosts":
+        if workload and any(TILED_LOGITS in own.notes for own in node_costs):  # their loops count as scratch space
+            workload = dataclasses.replace(workload, loss_bytes=0)
         fuses = devices.targets_gpu() and uses_xla(workload)
         if fuses:
             node_costs = [_fused(node, own, sizes) for node, own in zip(graph.nodes, node_costs, strict=True)]
@@ -57,30 +67,51 @@ class GraphCosts:
         )
 
 
-def analyse(graph: Graph, workload: Workload | None = None) -> GraphCosts:
-    """Cost a training call. Without a workload it is of a nominal size, and only activations are counted."""
+class _Traced(NamedTuple):
+    """The arguments of `of_operations` for one node."""
+
+    ops: Sequence[tracing.Op]
+    ends: Sequence[tracing.Symbol | None]
+
+
+def analyse(graph: Graph, workload: Workload | None = None, in_tiles: bool = False) -> GraphCosts:
+    """Cost a training call. Without a workload it is of a nominal size, and only activations are counted.
+
+    With `in_tiles`, attention and logits run a few rows at a time where they can.
+    """
     declared = keras.tree.flatten(workload.inputs) if workload else [graph.symbols[t] for t in graph.inputs]
     shapes = [costs.nominal(x.shape, NOMINAL_BATCH) for x in declared]
     batch_size = shapes[0][0] if shapes[0] else 1
     xla = uses_xla(workload)
-    node_costs: list[NodeCost] = []
-    seen: dict[Any, tuple[NodeCost, list[Any]]] = {}
-    with dry_run.of(node.operation for node in graph.nodes):
+    examined: list[NodeCost | _Traced] = []
+    seen: dict[Any, tuple[NodeCost | _Traced, list[Any]]] = {}
+    with dry_run.of(node.operation for node in graph.nodes), row_tiles.attention(in_tiles) as found:
         values = {t: tracing.placeholder(s, graph.symbols[t].dtype) for t, s in zip(graph.inputs, shapes, strict=True)}
         for node in graph.nodes:
             kind = _kind(node, values)
             if kind in seen:  # a deep network repeats a few layers many times, and tracing is slow
                 values.update(zip(node.outputs, map(_like, seen[kind][1]), strict=True))
-                node_costs.append(seen[kind][0])
+                examined.append(seen[kind][0])
                 continue
-            node_costs.append(_examine(node, values, xla))
+            examined.append(_examine(node, values))
             for t in set(node.outputs) - values.keys():  # the node could not be traced
                 symbol = graph.symbols[t]
                 values[t] = tracing.placeholder(costs.nominal(symbol.shape, batch_size), symbol.dtype)
-            if kind is not None and not any(keras_private.get_keras_mask(values[t]) is not None for t in node.outputs):
-                seen[kind] = node_costs[-1], [values[t] for t in node.outputs]
+            made = [values[t] for t in node.outputs]
+            if kind is not None and not any(keras_private.get_keras_mask(y) is not None or _is_square(y) for y in made):
+                seen[kind] = examined[-1], made
+        tiles = Tiles.of(found, [values[t] for t in graph.outputs] if tiles_logits(workload) else ())
+    node_costs = [own if isinstance(own, NodeCost) else of_operations(*own, xla, tiles) for own in examined]
     sizes = {t: float(sum(map(costs.bytes_of, structure.split(value)[1]))) for t, value in values.items()}
+    for t, value in values.items() if tiles else ():
+        if tiles and tracing.is_dense(value):
+            sizes[t] = tiles.sizes.get(tracing.Symbol.of(value).number, sizes[t])
     return GraphCosts.of(graph, node_costs, sizes, workload)
+
+
+def tiles_logits(workload: Workload | None) -> bool:
+    """Without a workload the loss is unknown, and we assume one of the usual ones."""
+    return workload is None or workload.loss_is_rowwise
 
 
 def uses_xla(workload: Workload | None) -> bool:
@@ -93,23 +124,42 @@ def of_composite(layer: Composite, shape: tuple[int, ...]) -> NodeCost:
     return NodeCost(forward, heavy=True, options=options)
 
 
-def of_operations(ops: Sequence[tracing.Op], ends: Sequence[tracing.Symbol | None], xla: bool) -> NodeCost:
+def of_operations(
+    ops: Sequence[tracing.Op], ends: Sequence[tracing.Symbol | None], xla: bool, tiles: Tiles | None
+) -> NodeCost:
     """`ends` are the node's inputs, then its outputs. One that is not a dense tensor is None."""
-    usage = costs.usage(ops, xla)
+    usage = costs.usage(ops, xla, tiles and tiles.sizes)
     boundary = {usage.buffer(end): index for index, end in reversed(list(enumerate(ends))) if end}
-    no_temporaries = boundary.keys() | usage.overwritten
+    no_temporaries = {*boundary, *usage.overwritten, *(tiles.sizes if tiles else ())}
     return NodeCost(
         work=work(usage.multiplications, sum(usage.made.values())),
         heavy=usage.multiplications > 0,
         inner=usage.kept(besides=boundary) + (0 if xla else usage.early),
         largest=max((size for buffer, size in usage.made.items() if buffer not in no_temporaries), default=0),
         scratch=usage.workspace if devices.targets_gpu() else 0 if xla else usage.scratch,
+        in_loop=usage.in_loop,
+        notes=_notes(ops, tiles) if tiles else (),
+        in_tiles=usage.in_tiles,
+        repeated=work(usage.repeated, usage.rewritten),
         needs=tuple(boundary[buffer] for buffer in usage.saved if buffer in boundary),
         why_kept="runs a loop that changes state" if any(op.is_kept_loop for op in ops) else None,
     )
 
 
-def _examine(node: Node, values: Values, xla: bool) -> NodeCost:
+def _notes(ops: Sequence[tracing.Op], tiles: Tiles) -> tuple[str, ...]:
+    notes = [TILED_LOGITS for op in ops if op.outputs[0].number in tiles.logits]
+    for y in (op.outputs[0] for op in ops if op.type == "Softmax" and op.outputs[0].number not in tiles.logits):
+        notes += [TILED_ATTENTION] if y.number in tiles.sizes else [WHOLE_ATTENTION] * _is_square(y)
+    return tuple(dict.fromkeys(notes))
+
+
+def _is_square(x: Any) -> bool:
+    """Whether it has the shape of self-attention's scores, with more rows than a tile."""
+    shape = getattr(x, "shape", None)
+    return bool(shape and len(shape) > 2 and shape[-2] == shape[-1] and (shape[-1] or math.inf) > tiler.ATTENTION_ROWS)
+
+
+def _examine(node: Node, values: Values) -> NodeCost | _Traced:
     """Trace one node, and add its outputs to `values`."""
     if isinstance(node.operation, Composite):
         shape = costs.nominal(values[node.inputs[0]].shape)
@@ -123,7 +173,7 @@ def _examine(node: Node, values: Values, xla: bool) -> NodeCost:
     except Exception:  # it runs only eagerly, or not at the nominal size. Its cost is unknown, but it still works
         return NodeCost(needs=tuple(range(len(node.inputs))))
     ends = [values.get(t) for t in (*node.inputs, *node.outputs)]
-    return of_operations(ops, [tracing.Symbol.of(x) if tracing.is_dense(x) else None for x in ends], xla)
+    return _Traced(ops, [tracing.Symbol.of(x) if tracing.is_dense(x) else None for x in ends])
 
 
 def _fused(node: Node, cost: NodeCost, sizes: dict[int, float]) -> NodeCost:

@@ -78,7 +78,8 @@ class Table:
 
     def affordable(self, outermost: bool) -> np.ndarray:
         """The numbers of slots in which something fits without too much repeated work, from the least."""
-        return np.flatnonzero(self.extra(outermost) <= MAX_EXTRA_PASSES * self._estimator.work(0, self._links[-1].stop))
+        most = MAX_EXTRA_PASSES * self._estimator.work(0, self._links[-1].stop) - self._estimator.repeated
+        return np.flatnonzero(self.extra(outermost) <= most)
 
     def segments(self, slots: int, outermost: bool) -> list[Segment]:
         return self._solution(0, self._end, slots, outermost)

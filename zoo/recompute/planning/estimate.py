@@ -18,6 +18,7 @@ class Estimator:
 
     def __init__(self, graph: Graph, costs: GraphCosts) -> None:
         self.graph, self.node_costs = graph, costs.node_costs
+        self.repeated = sum(cost.repeated for cost in costs.node_costs)  # by tiles, under any plan
         self.count = count = len(graph.nodes)
         kept, self._transient = np.zeros(count), np.zeros(count)
         # exported[start, stop] is the bytes that nodes[start:stop] pass on to later nodes. unsaved[start, stop] is the
@@ -39,7 +40,7 @@ class Estimator:
                 else:
                     self.unsaved[index, alive] += size
             # A node's backward pass makes its inputs' gradients, by way of about two temporaries.
-            self._transient[index] = sum(costs.sizes[t] for t in set(node.inputs)) + 2 * cost.largest
+            self._transient[index] = sum(costs.sizes[t] for t in set(node.inputs)) + 2 * cost.largest + cost.in_loop
         self._crossing = self.exported[0, 1:] + costs.overhead  # each tensor that crosses a cut has a gradient there
         self._transient += self._crossing
         self._kept = np.concatenate([[0], np.cumsum(kept)])

@@ -2,7 +2,8 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from zoo.recompute.planning.policy import Policy
 from zoo.recompute.step_spec.budget import BudgetError
 from zoo.recompute.step_spec.workload import StepMemory
 
+_T = TypeVar("_T")
 _BY_STRENGTH: tuple[Policy, ...] = (False, "speed", True, "memory")
 _CLEARLY = 0.98  # one plan counts as leaner than another below this share of its peak
 
@@ -43,6 +45,19 @@ def plan(passes: Sequence[Estimator], policy: Policy, memory: StepMemory | None 
     if refusals:
         raise max(refusals, key=lambda refusal: refusal.smallest)
     return plans
+
+
+def with_tiles_if_needed(attempt: Callable[[bool], _T], policy: Policy) -> tuple[_T, bool]:
+    """`attempt(in_tiles)`, and that argument. "memory" tiles attention and logits, and so does a budget that must."""
+    if policy == "memory":
+        return attempt(True), True
+    try:
+        return attempt(False), False
+    except BudgetError as refusal:
+        try:
+            return attempt(True), True
+        except BudgetError as other:
+            raise min(refusal, other, key=lambda each: each.smallest) from None
 
 
 def by_name(estimator: Estimator, policy: Policy) -> list[Segment]:

@@ -54,11 +54,12 @@ def of(
     costs = [estimator.cost(segments) for estimator, segments in pairs]
     forward = sum(estimator.work(0, estimator.count) for estimator in passes)
     plain = max((each.cost(planner.by_name(each, False)).working for each in passes), default=0)
+    repeated = sum(estimator.repeated for estimator in passes)
     return Plan(
         tuple(row for estimator, segments in pairs for row in rows(estimator, segments)),
         batch_size=memory.budget.batch_size if memory else batch_size,
-        extra_passes=sum(cost.extra for cost in costs) / (forward or 1),
-        share_of_plain=max(cost.working for cost in costs) / plain if plain else None,
+        extra_passes=(sum(cost.extra for cost in costs) + repeated) / (forward or 1),
+        share_of_plain=max(cost.working for cost in costs) / plain if plain and not repeated else None,
         peak_bytes=memory.peak(max((cost.working for cost in costs), default=0)) if memory else None,
     )
 
@@ -68,8 +69,11 @@ def rows(estimator: Estimator, segments: Sequence[Segment], depth: int = 0) -> I
         nodes = estimator.graph.nodes[segment.start : segment.stop]
         layers = " to ".join(dict.fromkeys([nodes[0].name, nodes[-1].name]))
         sizes = [estimator.cost([way]).held for way in (Keep(segment.start, segment.stop), segment)]
+        own = estimator.node_costs[segment.start : segment.stop]
         nested = isinstance(segment, Replay) and not all(isinstance(inner, Keep) for inner in segment.inside)
-        yield Row(layers, _action(estimator, segment, nested), sizes[0], sizes[1], depth)
+        notes = () if nested else dict.fromkeys(note for cost in own for note in cost.notes)
+        action = "; ".join([_action(estimator, segment, nested), *notes])
+        yield Row(layers, action, sizes[0] + sum(cost.in_tiles for cost in own), sizes[1], depth)
         if isinstance(segment, Replay) and nested:
             yield from rows(estimator, segment.inside, depth + 1)
 

@@ -25,6 +25,7 @@ class Workload:
     loss_bytes: float  # what the loss and its gradient need for a moment
     xla: bool
     measured: Measured | None = None
+    loss_is_rowwise: bool = False  # whether the loss and the metrics can take the logits in tiles
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,8 @@ from typing import Any
 
 import keras
 
-from zoo.backend import costs, keras_private, keras_training, tracing
+from zoo.backend import costs, keras_private, keras_training, tiler, tracing
+from zoo.recompute.engine import row_tiles
 from zoo.recompute.engine.multi_pass import MultiPassModel
 from zoo.recompute.step_spec import samples
 from zoo.recompute.step_spec.budget import Budget, BudgetError, Workload
@@ -43,7 +44,8 @@ def resolved(budget: Budget, model: keras.Model) -> Budget:
     if budget.sample_weight is not None:
         weights = keras.tree.flatten(samples.as_arrays(budget.sample_weight, "sample_weight"))
         target_bytes += budget.batch_size * sum(rows[0].nbytes for rows in weights)
-    workload = Workload(inputs, copies, target_bytes, loss_bytes, xla)
+    rowwise = not budget.metrics and _is_rowwise(loss, keras_training.compiled_metrics(model), outputs)
+    workload = Workload(inputs, copies, target_bytes, loss_bytes, xla, loss_is_rowwise=rowwise)
     return Budget(budget.memory, budget.batch_size, workload=workload)
 
 
@@ -111,6 +113,32 @@ def _loss_memory(loss: Any, outputs: Any, batch_size: int) -> tuple[float, float
         return size, 2 * size
     usage = costs.usage(ops)
     return _bytes(keras.tree.flatten(targets)), usage.kept() + max(usage.made.values(), default=0)
+
+
+def _is_rowwise(loss: Any, metrics: Any, outputs: Any) -> bool:
+    """Traces the loss and the metrics on logits that a projection makes, to see whether they need those whole."""
+    if loss is None or not isinstance(outputs, keras.KerasTensor) or (outputs.shape[-1] or 0) < tiler.LEAST_VOCABULARY:
+        return False
+    try:
+        example = samples.targets_for(outputs, loss, 1)
+    except ValueError:
+        return False
+    *rows, columns = costs.nominal(outputs.shape)
+    targets = keras.KerasTensor((rows[0], *example.shape[1:]), example.dtype.name)
+    if metrics is not None:
+        metrics.build(targets, outputs)
+    with tracing.scratch_graph(), row_tiles.attention() as found:
+        y, hidden, kernel = map(
+            tracing.placeholder, (targets.shape, (*rows, 1), (1, columns)), (targets.dtype, *[outputs.dtype] * 2)
+        )
+        logits = keras.ops.matmul(hidden, kernel)
+        if found is None or not found.add_logits(logits):
+            return False
+        for part in keras_training.parts_of_loss(loss, outputs).values():
+            part(y, logits)
+        if metrics is not None:
+            metrics.update_state(y, logits)
+        return tracing.Symbol.of(logits).number in found.tile_bytes()
 
 
 def _bytes(tensors: Iterable[Any]) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from zoo.backend import keras_private, keras_views
-from zoo.recompute.engine import plan, sweep
+from zoo.recompute.engine import plan, row_tiles, sweep
 from zoo.recompute.engine.graph import graph_of
 from zoo.recompute.planning import cuts, planner, report
 from zoo.recompute.planning.cost_analysis import NOMINAL_BATCH, analyse
@@ -19,17 +19,27 @@ from zoo.recompute.views import traces
 
 def planned(
     plain: keras.Model, cls: type, policy: Policy, memory: StepMemory | None, tiling: streaming.Tiling | None
-) -> tuple[keras.Model, report.Plan]:
-    """A view of `plain`, of the class `cls`, that runs the policy's plan; and that plan, for people to read."""
+) -> tuple[keras.Model, report.Plan, bool]:
+    """A view of `plain`, of the class `cls`, that runs the policy's plan.
+
+    With it come that plan, for people to read, and whether attention and logits run in tiles.
+    """
     graph = graph_of(plain)
     if tiling is not None:
         graph, policy = streaming.streamed(graph, tiling, policy)
     if isinstance(policy, tuple):
         cuts.require_names(policy, cuts.ends_by_name(graph))
-    passes = [Estimator(graph, analyse(graph, memory.workload if memory else None))]
-    [segments] = planner.plan(passes, policy, memory)
+
+    def attempt(in_tiles: bool) -> tuple[list[Estimator], list[list[plan.Segment]]]:
+        passes = [Estimator(graph, analyse(graph, memory.workload if memory else None, in_tiles))]
+        return passes, planner.plan(passes, policy, memory)
+
+    (passes, [segments]), in_tiles = planner.with_tiles_if_needed(attempt, policy)
     chosen = report.of(passes, [segments], graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH, memory)
-    outputs, has_tiles = keras_private.functional_of(plain).output, tiling is not None or plan.has_tiles(segments)
+    outputs, has_tiles = (
+        keras_private.functional_of(plain).output,
+        tiling is not None or in_tiles or plan.has_tiles(segments),
+    )
 
     def run(inputs: list[Any], wrap: Callable[[Any], Any] | None) -> Any:
         # Without a gradient there is nothing to recompute, but tiles still save memory.
@@ -37,9 +47,9 @@ def planned(
             return None
         if traces.is_recording() and tiling is None:  # the policy of a subclassed model around it takes over
             return None
-        values = plan.run(
-            graph.wrapped(wrap) if wrap else graph, segments, dict(zip(graph.inputs, inputs, strict=True))
-        )
+        with row_tiles.attention(in_tiles):
+            values = dict(zip(graph.inputs, inputs, strict=True))
+            values = plan.run(graph.wrapped(wrap) if wrap else graph, segments, values)
         return keras.tree.pack_sequence_as(outputs, [values[tensor] for tensor in graph.outputs])
 
-    return keras_views.with_graph_runner(plain, run, cls), chosen
+    return keras_views.with_graph_runner(plain, run, cls), chosen, in_tiles

@@ -14,7 +14,7 @@ from typing import Any
 import keras
 
 from zoo.backend import autodiff, keras_private, keras_views, segments
-from zoo.recompute.engine import sweep
+from zoo.recompute.engine import row_tiles, sweep
 from zoo.recompute.engine.composite import LayerPolicy
 from zoo.recompute.engine.graph import is_foreign
 from zoo.recompute.engine.multi_pass import MultiPassModel, Pass
@@ -61,8 +61,12 @@ class Plans:
         self._report: report.Plan | None = None
         if isinstance(policy, tuple):
             cuts.require_names(policy, _names(plain))
+        self.in_tiles = policy == "memory"  # whether attention and logits are
         if memory is not None:
-            self._report = self._plan(traces.of_model(plain, memory.workload.inputs), memory)
+            work = memory.workload
+            self._report, self.in_tiles = planner.with_tiles_if_needed(
+                lambda in_tiles: self._plan(traces.of_model(plain, work.inputs, in_tiles, work), memory), policy
+            )
             self._policy = bool(self._report.extra_passes)  # for an entry point that the step did not show
 
     def summary(self) -> report.Plan:
@@ -72,7 +76,7 @@ class Plans:
                 isinstance(self._plain, MultiPassModel) or keras_private.has_call(self._plain)
             ):
                 inputs = samples.declared_inputs(self._plain) or keras_private.built_for(self._plain)
-                self._report = self._plan(traces.of_model(self._plain, inputs))
+                self._report = self._plan(traces.of_model(self._plain, inputs, self.in_tiles))
         return self._report or report.Plan((report.Row(self._plain.name, "planned when it is first called"),))
 
     def wrap(self, name: str, code: Callable[..., Any], own_layers: int = 0) -> Callable[..., Any]:
@@ -82,16 +86,18 @@ class Plans:
         def planned(*args: Any, **kwargs: Any) -> Any:
             # An eager step takes its gradients before it ends, which is too late to cut it. Its layers are cut instead.
             is_step = name == TRAIN_STEP
-            if traces.is_recording() or not (
-                sweep.is_enabled() and autodiff.is_tracing() if is_step else sweep.is_wanted()
-            ):
+            if traces.is_recording():
                 return code(*args, **kwargs)
+            if not (sweep.is_enabled() and autodiff.is_tracing() if is_step else sweep.is_wanted()):
+                with row_tiles.attention(self.in_tiles):  # without a gradient, tiles still save memory
+                    return code(*args, **kwargs)
             entry = self._entry_points[name]
-            with segments.cut_later(entry.kept) as cut:
+            with segments.cut_later(entry.kept) as cut, row_tiles.attention(self.in_tiles) as found:
                 with Trace(functools.partial(self._policy_of, entry), own_layers, is_step).recording() as trace:
                     result = code(*args, **kwargs)
                 spans = trace.spans
                 if not entry.is_budgeted and list(spans) != entry.nodes:
+                    trace.tiles = row_tiles.Tiles.of(found, result if name == CALL else ())
                     plan = self._plan({name: trace})
                     self._report = plan if name in (CALL, TRAIN_STEP) else self._report
                 known = [replay for replay in entry.replays if {*replay[:2]} <= spans.keys()]

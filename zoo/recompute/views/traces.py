@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from zoo.backend import autodiff, costs, keras_private, keras_training, segments, tracing
-from zoo.recompute.engine import composite
+from zoo.recompute.engine import composite, row_tiles
 from zoo.recompute.engine.composite import Composite, LayerPolicy
 from zoo.recompute.engine.graph import Graph, Node, is_foreign
 from zoo.recompute.engine.multi_pass import MultiPassModel
@@ -59,6 +59,7 @@ class Trace:
         self._passes: list[list[_LayerCall]] = [] if is_step else [[]]
         self._is_forward, self._position = not is_step, segments.position()
         self._pending: list[tracing.Op] = []
+        self.tiles: row_tiles.Tiles | None = None  # set afterwards, if attention and logits were to run in tiles
         self._counts = collections.Counter[tuple[str, ...]]()
 
     @contextlib.contextmanager
@@ -78,7 +79,7 @@ class Trace:
 
     def passes(self, workload: Workload | None = None) -> list[tuple[list[Key], Estimator]]:
         """For each forward pass, the keys of its nodes and their costs."""
-        return [([each.key for each in own], _estimator(own, workload)) for own in self._passes if own]
+        return [([each.key for each in own], _estimator(own, workload, self.tiles)) for own in self._passes if own]
 
     def _observe(self, op: tracing.Op) -> None:
         is_own = tracing.current_graph() is self.graph  # the body of a loop or function is part of its operation
@@ -135,10 +136,13 @@ def pass_name(index: int) -> str:
     return f"pass {index + 1}"
 
 
-def of_model(model: keras.Model, inputs: Any) -> dict[str, Trace]:
+def of_model(
+    model: keras.Model, inputs: Any, in_tiles: bool = False, workload: Workload | None = None
+) -> dict[str, Trace]:
     """A dry run of each part of a plain model's training step, by name. `inputs` are KerasTensors."""
     traces: dict[str, Trace] = {}
-    with dry_run.of([model]):
+    outputs: Any = ()
+    with dry_run.of([model]), row_tiles.attention(in_tiles) as found:
         data = keras.tree.map_structure(
             lambda x: tracing.placeholder(costs.nominal(x.shape, cost_analysis.NOMINAL_BATCH), x.dtype), inputs
         )
@@ -149,14 +153,17 @@ def of_model(model: keras.Model, inputs: Any) -> dict[str, Trace]:
                     values.update(each.fn(values))
         elif keras_private.has_call(model):
             with Trace(own_layers=-1).recording() as traces[CALL]:
-                model(data)
+                outputs = model(data)
         else:
             with keras_training.intercepting_updates(model), Trace(is_step=True).recording() as traces[TRAIN_STEP]:
                 model.train_step(data)
+        tiles = row_tiles.Tiles.of(found, outputs if cost_analysis.tiles_logits(workload) else ())
+    for trace in traces.values():
+        trace.tiles = tiles
     return traces
 
 
-def _estimator(calls: list[_LayerCall], workload: Workload | None) -> Estimator:
+def _estimator(calls: list[_LayerCall], workload: Workload | None, tiles: row_tiles.Tiles | None) -> Estimator:
     """The calls as a graph with its costs.
 
     Tensors are numbered as they are made, so a tensor's number tells which call made it. That also works for the
@@ -183,11 +190,14 @@ def _estimator(calls: list[_LayerCall], workload: Workload | None) -> Estimator:
         if call.shape is None:
             ops = [_at_nominal_batch(op) for op in call.ops]
             node_costs.append(
-                cost_analysis.of_operations(ops, [*used.values(), *made.values()], cost_analysis.uses_xla(workload))
+                cost_analysis.of_operations(
+                    ops, [*used.values(), *made.values()], cost_analysis.uses_xla(workload), tiles
+                )
             )
         else:
             node_costs.append(cost_analysis.of_composite(layer, call.shape))
     sizes = {number: float(costs.bytes_of(_sized(x))) for own in (*inputs, *outputs) for number, x in own.items()}
+    sizes |= tiles.sizes if tiles else {}
     graph = Graph(tuple(nodes), (), tuple(results))
     return Estimator(graph, cost_analysis.GraphCosts.of(graph, node_costs, sizes, workload))
 

@@ -28,11 +28,11 @@ tf.config.set_logical_device_configuration(
 )
 from tests.networks import assert_close, mlp, normal
 
-def trained(strategy, policy, build, x, y):
+def trained(strategy, policy, build, x, y, loss="mse"):
     keras.utils.set_random_seed(0)
     with strategy.scope():
         plain = build()
-        plain.compile(keras.optimizers.SGD(0.1), "mse")
+        plain.compile(keras.optimizers.SGD(0.1), loss)
     model = zoo.checkpoint(plain, policy)  # outside the scope
     assert model.distribute_strategy is strategy
     model.fit(x, y, batch_size=8, epochs=2, shuffle=False, verbose=0)
@@ -43,4 +43,11 @@ work = lambda: mlp(3, 8), normal(16, 8), normal(16, 8, seed=1)
 assert_close(trained(two, True, *work), trained(one, False, *work))
 work = lambda: zoo.densenet_cifar(10, 4, input_shape=(8, 8, 3), dropout=0.2), normal(16, 8, 8, 3), normal(16, 10)
 assert_close(trained(two, True, *work), trained(two, False, *work))
+
+from benchmarks.stock import language_model
+warnings.simplefilter("error", zoo.KeptLayerWarning)
+tokens = np.random.default_rng(0).integers(0, 5000, (9, 300))  # the last batch leaves one replica nothing
+entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+work = lambda: language_model(300, 5000, 1, 8, 2), tokens, tokens, entropy
+assert_close(trained(two, "memory", *work), trained(two, False, *work))
 """)

@@ -40,6 +40,12 @@ def note_slice(part: Tensor, whole: Tensor, start: int) -> None:
         log.note_slice(part, whole, start)
 
 
+def note_loop() -> None:
+    """Say that a loop is traced here, so that the segments around it get a firm barrier where they need one."""
+    if order.needs_firm(True):
+        _Traced.of_graph().loops.append(position())
+
+
 def saved(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
     """For a gradient function of our own: a way to get these tensors back that does not keep them alive."""
     log = None if is_tracing() else eager.current_log()
@@ -111,6 +117,7 @@ class _Traced(list[Tensor]):
         self.graph = graph
         self.segments: list[Segment] = []
         self.open: list[Segment] = []
+        self.loops: list[int] = []  # their positions
 
     @classmethod
     def of_graph(cls) -> "_Traced":
@@ -133,6 +140,9 @@ class _Traced(list[Tensor]):
         self.graph._add_scope_exit_callback(self._finish)  # by then, reads and writes of variables are in order
 
     def _finish(self) -> None:
+        for each in self.segments:
+            if any(each.start <= loop < each.stop for loop in self.loops):
+                each.options = dataclasses.replace(each.options, firm=True)
         forward = ForwardGraph(self.graph, self.segments)
         rewriting.delay_random_draws(forward)
         if forward.gradient_ops:

@@ -1,0 +1,148 @@
+"""The projection, the loss and the metrics in tiles, against the plain model's steps."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, losses, metrics, ops
+
+import zoo
+from tests.tiles import LENGTH, VOCABULARY, assert_close, from_same_state, logits, small_tiles, traced  # noqa: F401
+from zoo.blocks.layers import Dense
+
+pytestmark = pytest.mark.usefixtures("small_tiles")
+
+
+class Tied(layers.Embedding):
+    def call(self, x):
+        if x.dtype.is_integer:
+            return super().call(x)
+        return 3 * ops.tanh(ops.matmul(x, ops.transpose(self.embeddings)) / 3)
+
+    def compute_output_spec(self, x):
+        return super().compute_output_spec(x) if "int" in x.dtype else keras.KerasTensor((*x.shape[:2], VOCABULARY))
+
+
+HEADS = {
+    "dense": lambda x, _, dtype: layers.Dense(VOCABULARY, dtype=dtype)(x),
+    "tied, with a soft cap": lambda x, embedding, _: embedding(x),
+    "flattening": lambda x, *_: Dense(VOCABULARY)(x),
+    "softmax": lambda x, *_: layers.Softmax()(layers.EinsumDense("abc,cd->abd", (None, VOCABULARY), bias_axes="d")(x)),
+}
+
+
+def model_with(head="dense", length=LENGTH, dtype=None):
+    keras.utils.set_random_seed(0)
+    tokens = keras.Input((length,), dtype="int32")
+    embedding = Tied(VOCABULARY, 8, mask_zero=head == "dense", embeddings_initializer="normal")
+    x = layers.Dense(8, "gelu", dtype=dtype)(layers.LayerNormalization()(embedding(tokens)))
+    return keras.Model(tokens, HEADS[head](x, embedding, dtype))
+
+
+def batch(size=4):
+    random = np.random.default_rng(0)
+    x = random.integers(1, VOCABULARY, (size, LENGTH), dtype="int32")
+    x[1:, -4:] = 0
+    return tuple(map(tf.constant, (x, np.roll(x, 1, 1) % 3, random.random(x.shape, "float32"))))
+
+
+def entropy(**options):
+    return losses.SparseCategoricalCrossentropy(from_logits=True, **options)
+
+
+def compare(plain, settings, data=None, step="train_step", tolerance=2e-5, **options):
+    """Takes one step of each model from the same weights. Returns the checkpointed one's."""
+    data, steps = data or batch(), []
+    for model in (zoo.checkpoint(plain, "memory"), zoo.checkpoint(plain, False)):
+        model.compile(**{"optimizer": keras.optimizers.SGD(0.5), **settings()})
+        model._symbolic_build(data_batch=data)
+        steps.append(traced(getattr(model, step), data, **options))
+    assert logits(steps[1])
+    assert_close(*from_same_state(plain, *(lambda each=each: each(data) for each in steps)), tolerance)
+    return steps[0]
+
+
+@pytest.mark.filterwarnings("error::zoo.KeptLayerWarning")
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("open_axes", [0, 2])
+def test_the_logits_never_exist(head, open_axes):
+    def settings():
+        loss = losses.SparseCategoricalCrossentropy(from_logits=head != "softmax")
+        return {"loss": loss, "metrics": [metrics.SparseTopKCategoricalAccuracy(9)], "weighted_metrics": ["accuracy"]}
+
+    plain = model_with(head, None if open_axes else LENGTH)
+    assert not logits(compare(plain, settings, open_axes=open_axes))
+
+
+def shifted(y, scores):
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(y[:, 1:], "int32"), scores[:, :-1]))
+
+
+def by_hand(y, scores):
+    picked = ops.take_along_axis(ops.log_softmax(scores), ops.cast(y, "int32")[..., None], axis=-1)[..., 0]
+    return 0.1 * ops.logsumexp(scores, axis=-1) ** 2 + ops.mean(scores[:, 1:] ** 2) - picked
+
+
+LOSSES = {
+    "ignore_class": lambda: entropy(ignore_class=1),
+    "sum": lambda: entropy(reduction="sum"),
+    "weighted mean": lambda: entropy(reduction="mean_with_sample_weight"),
+    "one-hot": lambda: lambda y, z: losses.categorical_crossentropy(ops.one_hot(y, VOCABULARY), z, True, 0.1),
+    "shifted": lambda: shifted,
+    "by hand": lambda: by_hand,
+}
+
+
+@pytest.mark.filterwarnings("error::zoo.KeptLayerWarning")
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_loss(name):
+    plain, data = model_with("tied, with a soft cap"), batch()[: 2 if name == "shifted" else 3]
+    assert not logits(compare(plain, lambda: {"loss": LOSSES[name]()}, data, open_axes=1))
+
+
+@pytest.mark.parametrize(("dtype", "xla"), [("float32", True), ("mixed_float16", False), ("mixed_bfloat16", True)])
+def test_xla_and_mixed_precision(dtype, xla):
+    def settings():
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.5), initial_scale=128.0)
+        return {"optimizer": optimizer, "loss": entropy(ignore_class=1), "weighted_metrics": ["accuracy"]}
+
+    tolerance = 2e-5 if dtype == "float32" else 1e-2
+    assert not logits(compare(model_with(dtype=dtype), settings, xla=xla, open_axes=1, tolerance=tolerance))
+
+
+def test_evaluate_is_tiled_and_a_call_still_returns_logits():
+    plain = model_with()
+    assert not logits(compare(plain, lambda: {"loss": entropy(), "metrics": ["accuracy"]}, step="test_step"))
+    model, x = zoo.checkpoint(plain, "memory"), batch()[0]
+    assert "logits in tiles" in str(model.plan)
+    np.testing.assert_allclose(model.predict_on_batch(x), plain(x), atol=1e-6)
+
+
+def spread(_, scores):
+    return ops.mean(ops.std(scores, axis=1), axis=-1, keepdims=True)
+
+
+@pytest.mark.parametrize("kind", ["loss", "metric"])
+def test_what_mixes_rows_gets_the_whole_logits_and_is_named(kind):
+    settings = {"loss": spread} if kind == "loss" else {"loss": entropy(), "metrics": [spread]}
+    with pytest.warns(zoo.KeptLayerWarning, match=f"The {kind} 'spread' is not a sum over rows"):
+        assert logits(compare(model_with("flattening"), lambda: settings, batch()[:2]))
+
+
+def test_a_custom_loop_on_a_plain_model():
+    model, data = model_with(), batch()
+
+    def step_with(apply):
+        def step(x, y, weight):
+            with tf.GradientTape(persistent=True) as tape:
+                scores = model(x, training=True)
+                loss = apply(entropy(), y, scores, weight)
+            return loss, tape.gradient(loss, model.trainable_weights)
+
+        return traced(step, *data)
+
+    own, plain = step_with(zoo.tiled_loss), step_with(lambda loss, *arguments: loss(*arguments))
+    assert not logits(own)
+    assert_close(*from_same_state(model, lambda: own(*data), lambda: plain(*data)))
+    with pytest.warns(zoo.KeptLayerWarning, match="saves nothing in eager mode"):
+        assert np.isclose(zoo.tiled_loss(entropy(), data[1], model(data[0]), data[2]), plain(*data)[0])

@@ -1,0 +1,291 @@
+"""The operations that make a large matrix, as a function that makes only some of its rows."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from zoo.backend.tf import autodiff, windows
+from zoo.backend.tf.autodiff import Tensor
+from zoo.backend.tf.rows import axes, philox
+from zoo.backend.tf.rows.shapes import Shapes
+from zoo.backend.tf.windows import Size
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """The axes along which a tensor holds the rows and the columns of the matrix. It may lack either."""
+
+    rows: int | None
+    columns: int | None
+    period: Size | None = None  # if the batch was flattened into the rows' axis, the number of rows of each example
+    offset: Size = 0  # where the first row is, if the matrix was sliced later
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.rows is not None and self.columns is not None
+
+
+class Tile(NamedTuple):
+    first: Size
+    count: Size
+    leaves: Mapping[int, Tensor]  # what stands for each of the subgraph's leaves, by position
+    cut: int | None = None  # the position of a leaf that comes with only the tile's rows
+
+
+class _Node(NamedTuple):
+    make: Callable[[Tile, list[Tensor]], Tensor]
+    inputs: Sequence[int] = ()  # positions of earlier nodes
+
+
+class Subgraph:
+    """Walks back from `result` through the tensors that have both the rows and the columns.
+
+    It stops at *leaves*: tensors that lack one of the two, such as the queries and the keys, or whose rows we cannot
+    compute apart. A tile slices the leaves that have rows, and repeats the operations in between on those slices.
+    """
+
+    def __init__(self, result: Tensor, layout: Layout, shapes: Shapes) -> None:
+        self.leaves: list[Tensor] = []
+        self.matrices: list[tuple[Tensor, Layout]] = []  # that a tile makes its rows of
+        self.product: tf.Operation | None = None  # that makes the matrix, from one operand with rows and one without
+        self.operand: tuple[int, Layout] | None = None  # the former's position among the leaves
+        self.whole: list[Tensor] = []  # the leaves that are matrices themselves, such as a mask that the user gives
+        self.ops: set[tf.Operation] = set()  # that a tile repeats
+        self._result, self._shapes, self._nodes = result, shapes, list[_Node]()
+        self._seen: dict[tuple[Any, ...], int] = {}
+        self._uses: list[int] = []  # the position of a leaf, for each way in which it is used
+        self._add(result, layout)
+
+    def rows(self, tile: Tile) -> Tensor:
+        values: list[Tensor] = []
+        for node in self._nodes:
+            values.append(node.make(tile, [values[position] for position in node.inputs]))
+        return values[-1]
+
+    @property
+    def holds_noise(self) -> bool:
+        return any("Random" in x.op.type for x in self.whole)
+
+    def can_cut_operand(self) -> bool:
+        """Whether a tile needs nothing of the product's operand but its own rows."""
+        if self.operand is None:
+            return False
+        position, layout = self.operand
+        return self._uses.count(position) == 1 and layout.period is None and same(layout.offset, 0)
+
+    def _add(self, x: Tensor, layout: Layout) -> int:
+        key = (id(x), layout.rows, layout.columns, *map(_key, (layout.period, layout.offset)))
+        if key not in self._seen:
+            node = (
+                self._computed(x, layout)
+                if layout.is_matrix or x is self._result or self._is_of_row(x, layout)
+                else None
+            )
+            if node is not None:
+                self.ops.add(x.op)
+                self.matrices += [(x, layout)] * layout.is_matrix
+            self._nodes.append(node or self._leaf(x, layout))
+            self._seen[key] = len(self._nodes) - 1
+        return self._seen[key]
+
+    def _is_of_row(self, x: Tensor, layout: Layout) -> bool:
+        """Whether it is a statistic of each row, such as the maximum that code subtracts before a softmax."""
+        op = x.op.inputs[0].op if x.op.type == "StopGradient" else x.op
+        if layout.rows is None or op.type not in axes.REDUCTIONS or (signature := self._shapes.signature(op)) is None:
+            return False
+        summed = [[label] for label in signature.inputs[0] if label not in signature.output]
+        return any(each is op.inputs[0] and summed == [[own.columns]] for each, own in self.matrices)
+
+    def _leaf(self, x: Tensor, layout: Layout) -> _Node:
+        if x.op.type == "Const" and layout.rows is None and x.shape.rank < 2:  # an axis or a size must stay a constant
+            return _Node(lambda *_: _copy(x.op, [])[0])
+        self.whole += [x] * layout.is_matrix
+        if not any(x is leaf for leaf in self.leaves):
+            self.leaves.append(x)
+        position = self._position(x)
+        self._uses.append(position)
+        if layout.rows is None:
+            return _Node(lambda tile, _: tile.leaves[position])
+        size = windows.sizes(x)[layout.rows]
+
+        def sliced(tile: Tile, _: list[Tensor]) -> Tensor:
+            if tile.cut == position:
+                return tile.leaves[position]
+            indices = _positions(tile, layout)
+            if layout.period is not None:
+                starts = tf.range(windows.most(size // layout.period, 1)) * layout.period
+                indices = tf.reshape(starts[:, None] + indices, [-1])
+            # An axis of open size may turn out to have one row, which is broadcast.
+            return tf.gather(tile.leaves[position], tf.minimum(indices, size - 1), axis=layout.rows)
+
+        return _Node(sliced)
+
+    def _position(self, x: Tensor) -> int:
+        return next(position for position, leaf in enumerate(self.leaves) if leaf is x)
+
+    def _computed(self, x: Tensor, layout: Layout) -> _Node | None:
+        op, signature = x.op, self._shapes.signature(x.op)
+        if signature is None or (x.value_index and op.type != "TopKV2"):
+            return None
+        if x is not self._result and not _is_on_tape_as_usual(op):  # the tapes may not have seen the result yet
+            return None
+        assert layout.rows is not None
+        if signature.output[layout.rows] in signature.mixed:
+            return self._running_total(x, layout)
+        if op.type == axes.RANDOM:
+            return self._noise(x, layout)
+        if (layouts := self._layouts_of_inputs(x, signature, layout)) is None:
+            return None
+        if op.type in axes.SHAPE_INPUT:
+            number, sizes = 1 - axes.SHAPE_INPUT[op.type], self._shapes.of(x)
+            shaped = {"Fill": tf.broadcast_to, "BroadcastTo": tf.broadcast_to, "Reshape": tf.reshape}[op.type]
+            source = self._add(op.inputs[number], layouts[number])
+            return _Node(lambda tile, values: shaped(values[0], _of_tile(sizes, layout, tile)), [source])
+        if signature.index is not None:
+            index, kept = list(signature.index), [at for at, e in enumerate(signature.index) if not isinstance(e, int)]
+            index[kept[layout.rows]] = index[kept[layout.rows]] and slice(None)
+            return _Node(lambda _, values: values[0][tuple(index)], [self._add(op.inputs[0], layouts[0])])
+        return self._repeated(x, layout, layouts)
+
+    def _repeated(self, x: Tensor, layout: Layout, layouts: list[Layout]) -> _Node | None:
+        op, sources, attrs = x.op, list(x.op.inputs), {}
+        for number, flag in enumerate(axes.MATMULS.get(op.type, "").split()):
+            if layouts[number].rows is None and _is_transposed(sources[number]):  # a tied embedding needs no copy
+                sources[number] = sources[number].op.inputs[0]
+                attrs[flag] = tf.compat.v1.AttrValue(b=not op.get_attr(flag))
+        is_band = op.type == "MatrixBandPart" and (layout.rows or 0) >= x.shape.rank - 2
+        if is_band and (layout.rows != x.shape.rank - 2 or layout.period is not None):
+            return None
+        inputs = [self._add(*pair) for pair in zip(sources, layouts, strict=True)]
+        is_outer = len(layouts) == 2 and layout.is_matrix and not any(each.is_matrix for each in layouts)
+        if op.type in axes.PRODUCTS and is_outer and self.product is None:
+            number = int(layouts[0].rows is None)
+            self.product, self.operand = op, (self._position(sources[number]), layouts[number])
+        shape = [None if axis == layout.rows else size for axis, size in enumerate(x.shape)]
+
+        def make(tile: Tile, values: list[Tensor]) -> Tensor:
+            if is_band:
+                return _band(*values, _positions(tile, layout))
+            result = values[0] if op.type == "EnsureShape" else _copy(op, values, attrs)[x.value_index]
+            result.set_shape(shape)
+            return result
+
+        return _Node(make, inputs)
+
+    def _layouts_of_inputs(self, x: Tensor, signature: axes.Signature, layout: Layout) -> list[Layout] | None:
+        op, source = x.op, x.op.inputs[-1 if x.op.type == "Fill" else 0]
+        assert layout.rows is not None
+        rows = signature.output[layout.rows]
+        if axes.flattened(op) and layout.rows == x.shape.rank - 2:
+            if x.shape.rank > 2:
+                return (
+                    [Layout(0, 1, self._shapes.size(x, layout.rows), layout.offset)] if layout.period is None else None
+                )
+            if same(layout.period, self._shapes.size(source, source.shape.rank - 2)):
+                return [Layout(source.shape.rank - 2, source.shape.rank - 1, None, layout.offset)]
+        if op.type == "Reshape" and rows not in signature.inputs[0]:
+            return None
+        offset, cut = layout.offset, signature.cut(rows)
+        if cut != slice(None):
+            if layout.period is not None:
+                return None
+            start = cut.start or 0
+            size = self._shapes.size(source, signature.inputs[0].index(rows))
+            offset = offset + (start if start >= 0 else windows.most(size + start, 0))
+        # If the result has no columns, they are the axis that it sums over.
+        columns = signature.output[layout.columns] if layout.columns is not None else self._summed(op, signature, rows)
+        return [
+            Layout(_index(labels, rows), _index(labels, columns), layout.period, offset)
+            if rows in labels
+            else Layout(None, _index(labels, columns))
+            for labels in signature.inputs
+        ]
+
+    @staticmethod
+    def _summed(op: tf.Operation, signature: axes.Signature, rows: Any) -> Any:
+        labels = next(labels for labels in signature.inputs if rows in labels)
+        return [None, *(label for label in labels if label is not None and label not in signature.output)][-1]
+
+    def _running_total(self, x: Tensor, layout: Layout) -> _Node | None:
+        """Keras numbers the rows of a causal mask by adding up ones."""
+        op, source = x.op, x.op.inputs[0].op
+        if op.type != "Cumsum" or source.type != "Fill" or not x.dtype.is_integer or layout.period is not None:
+            return None
+        if op.get_attr("exclusive") or op.get_attr("reverse"):
+            return None
+
+        def make(tile: Tile, values: list[Tensor]) -> Tensor:
+            along = [-1 if axis == layout.rows else 1 for axis in range(x.shape.rank)]
+            return values[0] * tf.reshape(tf.cast(_positions(tile, layout) + 1, x.dtype), along)
+
+        return _Node(make, [self._add(op.inputs[0], layout)])
+
+    def _noise(self, x: Tensor, layout: Layout) -> _Node | None:
+        _, key, counter, algorithm = x.op.inputs
+        algorithm, sizes, axis = tf.get_static_value(algorithm), self._shapes.of(x), layout.rows or 0
+        if counter.op.type != "StatelessRandomGetKeyCounter" or algorithm is None or layout.period is not None:
+            return None
+        if not philox.can_start_anywhere(int(algorithm), x.dtype):
+            return None
+
+        def make(tile: Tile, values: list[Tensor]) -> Tensor:
+            whole, first = around(sizes, axis, sizes[axis]), tile.first + layout.offset
+            rows = philox.uniform_rows(values[0], values[1], int(algorithm), x.dtype, whole, first, tile.count)
+            return tf.reshape(rows, _of_tile(sizes, layout, tile))
+
+        return _Node(make, [self._add(each, Layout(None, None)) for each in (key, counter)])
+
+
+def around(sizes: Sequence[Size], axis: int, length: Size) -> list[Size]:
+    """The shape with three axes whose middle one is the rows'. `length` of them lie side by side along `axis`."""
+    examples = 1 if sizes[axis] is length else sizes[axis] // length
+    return [math.prod(sizes[:axis]) * examples, length, math.prod(sizes[axis + 1 :])]
+
+
+def same(a: Size | None, b: Size | None) -> bool:
+    """Whether two sizes are known to be equal."""
+    return _key(a) == _key(b)
+
+
+def _key(size: Size | None) -> Any:
+    return size.name if isinstance(size, tf.Tensor) else size
+
+
+def _index(labels: axes.Labels, label: Any) -> int | None:
+    return labels.index(label) if label is not None and label in labels else None
+
+
+def _positions(tile: Tile, layout: Layout) -> Tensor:
+    return tile.first + layout.offset + tf.range(tile.count)
+
+
+def _of_tile(sizes: Sequence[Size], layout: Layout, tile: Tile) -> list[Size]:
+    assert layout.rows is not None
+    examples = 1 if layout.period is None else sizes[layout.rows] // layout.period
+    return [examples * tile.count if axis == layout.rows else size for axis, size in enumerate(sizes)]
+
+
+def _band(x: Tensor, below: Tensor, above: Tensor, rows: Tensor) -> Tensor:
+    distance = tf.cast(rows[:, None] - tf.range(windows.sizes(x)[-1]), below.dtype)
+    return tf.where(
+        ((below < 0) | (distance <= below)) & ((above < 0) | (-distance <= above)), x, tf.zeros((), x.dtype)
+    )
+
+
+def _is_transposed(x: Tensor) -> bool:
+    signature = axes.signature(x.op) if x.op.type == "Transpose" and _is_on_tape_as_usual(x.op) else None
+    return signature is not None and list(signature.output) == [1, 0]
+
+
+def _is_on_tape_as_usual(op: tf.Operation) -> bool:
+    """Not if the user's code ran it with the tape paused, or began to watch its result."""
+    y = op.outputs[0]
+    is_cut = op.type in ("StopGradient", "ZerosLike", "OnesLike") or not autodiff.is_differentiable(y)
+    return is_cut or autodiff.is_watched(y) == autodiff.is_watched(*filter(autodiff.is_differentiable, op.inputs))
+
+
+def _copy(op: tf.Operation, inputs: Sequence[Tensor], changes: Mapping[str, Any] | None = None) -> list[Tensor]:
+    return autodiff.repeat(op, inputs, changes or {})

@@ -1,0 +1,258 @@
+"""Finds the large matrices in code as it is traced, and has each small result of them computed in tiles.
+
+There are two such matrices. The scores of attention are recognised by their softmax, which follows a product of two
+activations. The logits are pointed out to us. Either one is made from small tensors, goes through operations that treat
+its rows apart, and ends in an operation that sums its columns away: the product with the values, the cross-entropy, or
+the argmax of an accuracy. We give that last operation's callers another result, which a loop computes from the small
+tensors. Nothing then uses the matrix, so the graph never computes it.
+
+The user's Python runs once, as always. If it also uses the matrix in a way that we do not know, the matrix is computed
+after all, and that costs only memory.
+"""
+
+import contextlib
+import dataclasses
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from zoo.backend.tf import autodiff, costs, tracing, windows
+from zoo.backend.tf.autodiff import Tensor
+from zoo.backend.tf.rows import axes
+from zoo.backend.tf.rows.shapes import Shapes
+from zoo.backend.tf.rows.subgraph import Layout, Subgraph, Tile, around
+from zoo.backend.tf.windows import Size
+
+ATTENTION_ROWS = 64  # of each head, in a tile
+LEAST_VOCABULARY = 1024
+# A tile of logits has this many values, or an eighth as many as the projection if that is more. Each tile adds to the
+# projection's gradient, so with fewer rows that sum would take longer than the products.
+LOGITS_IN_TILE = 2**22
+_SHARE_OF_PROJECTION = 8
+_IN_TWO_STEPS = {"Sum", "Mean", "All", "Any"}  # over the columns and then over other axes, with the same gradient
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """A result of shape (outer, length, inner) whose rows `step(rows of x, shared, first row)` computes."""
+
+    step: Callable[[Tensor, dict[int, Tensor], Tensor], Tensor]
+    x: Tensor  # with the rows along its second axis
+    shared: dict[int, Tensor]
+    shape: Sequence[Size]
+    dtype: str
+    rows: Size  # in a tile
+
+
+class Tiler:
+    """Works on the graph and the thread in which it is made. `run` turns a `Loop` into its result."""
+
+    def __init__(self, run: Callable[[Loop], Tensor]) -> None:
+        self.graph, self._thread, self._run = tracing.current_graph(), threading.get_ident(), run
+        self.on_whole: Callable[[], None] = lambda: None  # called by code that needs the whole of a matrix
+        self.is_paused = False
+        self._layouts: dict[int, Layout] = {}  # of the matrices, by id
+        self._matrices: list[Tensor] = []
+        self._logits: set[int] = set()
+        self._whole: set[int] = set()  # those that are computed after all
+        self._shapes = Shapes(lambda x: id(x) in self._layouts)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with tracing.replacing(self._replacement):
+            yield
+        # Only now, since TensorFlow infers static shapes from its own operation, and not from ours.
+        for shape in (op for x in self._matrices for op in x.consumers() if hasattr(op, "without_input")):
+            for user in shape.outputs[0].consumers():
+                for number in [number for number, x in enumerate(user.inputs) if x.op is shape]:
+                    user._update_input(number, shape.without_input)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self.is_paused = self.is_paused, True
+        try:
+            yield
+        finally:
+            self.is_paused = before
+
+    def add_logits(self, x: Any) -> bool:
+        """If `x` is the result of a projection onto a large vocabulary, what follows uses it in tiles."""
+        if not tracing.is_dense(x) or getattr(x, "graph", None) is not self.graph or (x.shape.rank or 0) < 2:
+            return False
+        if (x.shape[-1] or 0) < LEAST_VOCABULARY:
+            return False
+        with self.paused():
+            found = Subgraph(x, Layout(x.shape.rank - 2, x.shape.rank - 1), self._shapes)
+        if found.product is None or found.holds_noise or x.shape[-1] <= 2 * _depth(found.product):
+            return False
+        if x.shape.is_fully_defined() and math.prod(x.shape) <= LOGITS_IN_TILE:
+            return False
+        self._add(found.matrices)
+        self._logits.update(id(each) for each, _ in found.matrices)
+        return True
+
+    def tile_bytes(self) -> dict[int, float]:
+        """The matrices that are never computed, by their `Symbol`'s number, each with the size of a tile of it."""
+        sizes = {}
+        for x in (x for x in self._matrices if id(x) not in self._whole):
+            shape = costs.nominal(x.shape)
+            values = LOGITS_IN_TILE if id(x) in self._logits else math.prod(shape) / shape[-2] * ATTENTION_ROWS
+            sizes[tracing.Symbol.of(x).number] = min(values, math.prod(shape)) * x.dtype.size
+        return sizes
+
+    def _replacement(self, op: tf.Operation) -> list[Tensor] | None:
+        if self.is_paused or op.graph is not self.graph or threading.get_ident() != self._thread:
+            return None
+        if "gradient_tape" in op.name:
+            return None
+        if op.type == "Shape" and op.inputs[0].shape.rank:
+            # We cannot tell yet whether this is a matrix, but an operation must be older than those that use it.
+            op.without_input = tf.cast(tf.stack(self._shapes.of(op.inputs[0])), op.outputs[0].dtype)
+            return None
+        numbers = [number for number, x in enumerate(op.inputs) if id(x) in self._layouts]
+        if not numbers and op.type != "Softmax":
+            return None
+        with self.paused():
+            return self._follow(op, numbers) if numbers else self._add_attention(op.outputs[0])
+
+    def _add_attention(self, weights: Tensor) -> None:
+        rank = weights.shape.rank or 0
+        if rank < 3 or (weights.shape[-2] or math.inf) <= ATTENTION_ROWS:
+            return
+        found = Subgraph(weights, Layout(rank - 2, rank - 1), self._shapes)
+        if not _is_attention(found.product) or (weights.shape[-1] or math.inf) <= _depth(found.product):
+            return
+        scores: set[tf.Operation | None] = {found.product}
+        for x, _ in found.matrices:
+            scores.update(x.op for source in x.op.inputs if source.op in scores)
+        users = {user for x, _ in found.matrices if x.op in scores for user in x.consumers()}
+        if all(user in found.ops or user.type in ("Shape", "OnesLike", "ZerosLike") for user in users):
+            self._add(found.matrices)
+
+    def _add(self, matrices: Sequence[tuple[Tensor, Layout]]) -> None:
+        for x, layout in matrices:
+            if id(x) not in self._layouts:
+                self._layouts[id(x)] = dataclasses.replace(layout, offset=0)
+                self._matrices.append(x)
+
+    def _follow(self, op: tf.Operation, numbers: Sequence[int]) -> list[Tensor] | None:
+        """For an operation whose inputs of these numbers are matrices."""
+        x, y = op.inputs[numbers[0]], op.outputs[0] if op.outputs else None
+        signature, layout = self._shapes.signature(op), self._layouts[id(x)]
+        if signature is None or autodiff.in_own_kernel.get() or autodiff.has_tangents(*op.inputs):
+            return self._needs_whole(op)
+        if axes.flattened(op) and (layout.rows, layout.columns) == (x.shape.rank - 2, x.shape.rank - 1):
+            if x.shape.rank > 2 and layout.period is None:
+                return self._add([(y, Layout(0, 1, self._shapes.size(x, layout.rows)))])
+            if x.shape.rank == 2 and layout.period is not None:
+                return self._add([(y, Layout(y.shape.rank - 2, y.shape.rank - 1))])
+        rows, columns = (signature.inputs[numbers[0]][axis or 0] for axis in (layout.rows, layout.columns))
+        summed = [label for label in signature.inputs[numbers[0]] if label not in signature.output]
+        if (
+            op.type in _IN_TWO_STEPS
+            and columns in summed
+            and summed[1:]
+            and not (op.type == "Mean" and y.dtype.is_integer)
+        ):
+            return self._in_two_steps(op, layout)
+        if rows is None or rows not in signature.output or rows in signature.mixed:
+            return self._needs_whole(op)
+        if columns in signature.output:
+            after = dataclasses.replace(
+                layout, rows=signature.output.index(rows), columns=signature.output.index(columns)
+            )
+            return self._add([(y, after)])
+        if not summed or summed[-1] != columns:
+            return self._needs_whole(op)
+        return self._in_tiles(op, Layout(signature.output.index(rows), None, layout.period))
+
+    def _in_two_steps(self, op: tf.Operation, layout: Layout) -> list[Tensor] | None:
+        axis = tf.constant([layout.columns], op.inputs[1].dtype)
+        [narrow] = autodiff.repeat(op, [op.inputs[0], axis], {"keep_dims": tf.compat.v1.AttrValue(b=True)})
+        tiles = self._in_tiles(narrow.op, dataclasses.replace(layout, columns=None), is_recorded=True)
+        if tiles is None:
+            return None
+        results = autodiff.repeat(op, [tiles[0], op.inputs[1]], {})
+        _take_off_tape(op)
+        return results
+
+    def _in_tiles(self, op: tf.Operation, layout: Layout, is_recorded: bool = False) -> list[Tensor] | None:
+        originals = op.outputs if is_recorded else autodiff.repeat(op, op.inputs, {})
+        count = len(op.outputs) if op.type == "TopKV2" else 1  # a cross-entropy's second result is for its gradient
+        subgraphs = [Subgraph(y, layout, self._shapes) for y in originals[:count]]
+        found = subgraphs[0]
+        is_needed = any(id(x) in self._layouts and autodiff.is_differentiable(x) for x in found.whole)
+        if is_needed or found.holds_noise or not found.matrices:
+            return self._needs_whole(op)
+        results = [self._result(found, y, layout) for found, y in zip(subgraphs, originals, strict=False)]
+        if not is_recorded:
+            _take_off_tape(op)
+        return [*results, *op.outputs[count:]]
+
+    def _result(self, found: Subgraph, original: Tensor, layout: Layout) -> Tensor:
+        self._add(found.matrices)
+        assert layout.rows is not None
+        sizes = self._shapes.of(original)
+        length = sizes[layout.rows] if layout.period is None else layout.period
+        outer, _, inner = shape = around(sizes, layout.rows, length)
+        shared, cut, x = dict(enumerate(found.leaves)), None, tf.zeros([1, length, 1], tf.int32)
+        if found.operand is not None and found.can_cut_operand():
+            cut, axis = found.operand[0], found.operand[1].rows or 0
+            own = windows.sizes(shared[cut])
+            x = tf.reshape(shared.pop(cut), around(own, axis, own[axis]))
+        dtype = tf.int32 if original.dtype == tf.bool else original.dtype
+
+        def step(window: Tensor, leaves: dict[int, Tensor], first: Tensor) -> Tensor:
+            count = windows.sizes(window)[1]
+            if cut is not None:
+                leaves = {**leaves, cut: tf.reshape(window, [*own[:axis], count, *own[axis + 1 :]])}
+            return tf.reshape(tf.cast(found.rows(Tile(first, count, leaves, cut)), dtype), [outer, count, inner])
+
+        rows = self._rows_in_tile(found, length)
+        result = tf.reshape(tf.cast(self._run(Loop(step, x, shared, shape, dtype.name, rows)), original.dtype), sizes)
+        result.set_shape(original.shape)
+        matrices = [x for x, _ in found.matrices if autodiff.is_differentiable(x)]
+        # If a gradient is asked with respect to the matrix, or it exists anyway, the backward pass goes through it.
+        return autodiff.either(
+            result, original, lambda asked: any(id(x) in self._whole or id(x) in asked for x in matrices)
+        )
+
+    def _rows_in_tile(self, found: Subgraph, length: Size) -> Size:
+        if found.product is None or _is_attention(found.product):
+            return ATTENTION_ROWS
+        *rows, columns = self._shapes.of(found.matrices[-1][0])
+        if not isinstance(columns, int):
+            return ATTENTION_ROWS
+        wanted = max(LOGITS_IN_TILE // columns, _depth(found.product) // _SHARE_OF_PROJECTION)
+        return windows.most(wanted * length // windows.most(math.prod(rows), 1), 1)
+
+    def _needs_whole(self, op: tf.Operation) -> None:
+        stack = [x for x in op.inputs if id(x) in self._layouts]
+        if any(map(autodiff.is_differentiable, stack)):
+            self.on_whole()
+        while stack:
+            if id(x := stack.pop()) in self._layouts and id(x) not in self._whole:
+                self._whole.add(id(x))
+                stack.extend(x.op.inputs)
+
+
+def _is_attention(product: tf.Operation | None) -> bool:
+    """Whether both operands are activations. A kernel has no axis for the batch."""
+    return product is not None and all(x.shape.rank > 2 for x in product.inputs)
+
+
+def _depth(product: Any) -> int:
+    """The number of terms in each of its sums, as far as it is known."""
+    signature = axes.signature(product)
+    assert signature is not None
+    pairs = zip(signature.inputs[0], product.inputs[0].shape, strict=True)
+    return math.prod(size or 1 for label, size in pairs if label not in signature.output)
+
+
+def _take_off_tape(op: tf.Operation) -> None:
+    """TensorFlow is about to tell the tapes that `op` made the result that we return in its place."""
+    for number, x in enumerate(op.inputs):
+        op._update_input(number, autodiff.detach(x))

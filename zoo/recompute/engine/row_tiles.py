@@ -1,0 +1,100 @@
+"""Attention and logits in tiles, in code that was not written for it. The backend finds them, and `tiled` runs them."""
+
+import contextlib
+import contextvars
+import dataclasses
+import traceback
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from zoo.backend import Tensor, autodiff, segments, tiler, tracing
+from zoo.recompute.engine import sweep
+from zoo.recompute.engine.errors import KeptLayerWarning
+from zoo.recompute.engine.tiled import KEY, ORIGIN, Axis, tiled
+from zoo.recompute.engine.weights import Weights
+
+_current = contextvars.ContextVar["tiler.Tiler | None"]("tiler", default=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """What a planner needs to know of a trace under `attention`. Tensors go by the numbers of their symbols."""
+
+    sizes: dict[int, float]  # the bytes of one tile, for each tensor that exists only in tiles
+    logits: frozenset[int]  # those of them that are logits
+
+    @classmethod
+    def of(cls, found: tiler.Tiler | None, outputs: Any = ()) -> "Tiles | None":
+        """It assumes that the logits among `outputs` will be used in tiles."""
+        if found is None:
+            return None
+        before = found.tile_bytes()
+        for output in keras.tree.flatten(outputs):
+            found.add_logits(output)
+        sizes = found.tile_bytes()
+        return cls(sizes, frozenset(sizes.keys() - before.keys()))
+
+
+@contextlib.contextmanager
+def attention(enabled: bool = True) -> Iterator[tiler.Tiler | None]:
+    """A context in which traced attention runs in tiles. It yields None where nothing is traced."""
+    if not (enabled and autodiff.is_tracing() and sweep.is_enabled()):
+        yield None
+    elif (active := _active()) is not None:
+        yield active
+    else:
+        token = _current.set(new := tiler.Tiler(_run))
+        try:
+            with new.watching():
+                yield new
+        finally:
+            _current.reset(token)
+
+
+@contextlib.contextmanager
+def logits(outputs: Any, enabled: bool = True) -> Iterator[None]:
+    """A context in which traced code uses the logits among `outputs` in tiles. It warns of code that cannot."""
+    needing_whole: dict[str, None] = {}
+    with attention(enabled) as found:
+        if found is None or not sum(map(found.add_logits, keras.tree.flatten(outputs))):
+            yield
+            return
+        before, found.on_whole = found.on_whole, lambda: needing_whole.update({_running(): None})
+        try:
+            yield
+        finally:
+            found.on_whole = before
+    for name in needing_whole:
+        message = f"{name} is not a sum over rows that zoo can compute apart, so the whole logits are computed for it."
+        warnings.warn(message, KeptLayerWarning, stacklevel=3)
+
+
+def paused() -> contextlib.AbstractContextManager[None]:
+    """For a layer that makes its own tiles."""
+    return contextlib.nullcontext() if (active := _active()) is None else active.paused()
+
+
+def _active() -> tiler.Tiler | None:
+    found = _current.get()
+    return found if found is not None and found.graph is tracing.current_graph() else None
+
+
+def _run(loop: tiler.Loop) -> Tensor:
+    def step(inputs: sweep.Tensors) -> sweep.Tensors:
+        return {KEY: loop.step(inputs[KEY], inputs, inputs[ORIGIN][0])}
+
+    segments.note_loop()
+    outer, length, inner = loop.shape
+    axes, weights = [Axis(length, length, loop.rows)], Weights([], "attention or logits")
+    return tiled(step, weights, loop.x, axes, [inner], loop.dtype, loop.shared, outer)
+
+
+def _running() -> str:
+    """The loss or metric whose code runs now."""
+    for frame, _ in traceback.walk_stack(None):
+        if isinstance(owner := frame.f_locals.get("self"), keras.Loss | keras.Metric):
+            return f"The {'loss' if isinstance(owner, keras.Loss) else 'metric'} {owner.name!r}"
+    return "The code of the loss or the metrics"
