@@ -17,6 +17,7 @@ from benchmarks.pages import (  # noqa: F401 (they add pages)
     cyclegan,
     densenet,
     gpu,
+    language_models,
     large_images,
     meter,
     peers,

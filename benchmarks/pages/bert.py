@@ -153,14 +153,14 @@ def pretrained() -> Iterator[Part]:
     """Pretrained BERT against transformers.
 
     Three padded pairs of sentences, with accents, digits and Chinese characters, through each library's own tokenizer
-    and model. The differences are the largest at any position, padding included. transformers runs in the Python that
+    and model. `logits` are those of `masked_lm=True` and of `BertForMaskedLM`. The differences are the largest at any position, padding included. transformers runs in the Python that
     `TORCH_PYTHON` names, or else in this one.
     """
 
     def measure(weights: str) -> list[Row]:
         theirs, versions = from_transformers(weights)
         inputs = zoo.tokenizer(weights)(PAIRS)
-        outputs = zoo.bert(weights=weights)(inputs)
+        outputs = {**zoo.bert(weights=weights)(inputs), "logits": zoo.bert(weights=weights, masked_lm=True)(inputs)}
         same = all(np.array_equal(value, theirs[name]) for name, value in inputs.items())
         differences = {f"`{name}`": f"{abs(y.numpy() - theirs[name]).max():.1e}" for name, y in outputs.items()}
         return [{"Weights": weights, "Tokens": "equal" if same else "DIFFERENT", **differences, "Against": versions}]

@@ -26,4 +26,4 @@ def talking_to(script: str, *arguments: object) -> contextlib.AbstractContextMan
 
 def _command(script: str, *arguments: object) -> list[str]:
     python = os.environ.get("TORCH_PYTHON") or sys.executable
-    return list(map(str, [python, "-P", Path(__file__).with_name(script), *arguments]))
+    return list(map(str, [python, "-m", f"{__package__}.{Path(script).stem}", *arguments]))

@@ -89,7 +89,8 @@ def _run(loop: tiler.Loop) -> Tensor:
     segments.note_loop()
     outer, length, inner = loop.shape
     axes, weights = [Axis(length, length, loop.rows)], Weights([], "attention or logits")
-    return tiled(step, weights, loop.x, axes, [inner], loop.dtype, loop.shared, outer)
+    # The result grows with the length and the loop's work with its square, so no replay runs the loop again.
+    return segments.keep(tiled(step, weights, loop.x, axes, [inner], loop.dtype, loop.shared, outer))
 
 
 def _running() -> str:

@@ -36,8 +36,9 @@ class NodeCost:
     options: dict[LayerPolicy, Cost] | None = None  # for a Composite
     notes: tuple[str, ...] = ()  # on its attention and logits, where tiles are asked for
     in_loop: float = 0  # what its loops over tiles take for themselves
+    pinned: float = 0  # their results, which no replay drops
     in_tiles: float = 0  # what its backward pass would need besides, without tiles
-    repeated: float = 0  # the work that its tiles repeat
+    repeated: float = 0  # the work of its tiles, which is not in `work`: it is repeated once under any plan
 
 
 @dataclasses.dataclass
@@ -132,13 +133,14 @@ def of_operations(
     boundary = {usage.buffer(end): index for index, end in reversed(list(enumerate(ends))) if end}
     no_temporaries = {*boundary, *usage.overwritten, *(tiles.sizes if tiles else ())}
     return NodeCost(
-        work=work(usage.multiplications, sum(usage.made.values())),
+        work=work(usage.multiplications - usage.repeated, sum(usage.made.values()) - usage.rewritten),
         heavy=usage.multiplications > 0,
         inner=usage.kept(besides=boundary) + (0 if xla else usage.early),
         largest=max((size for buffer, size in usage.made.items() if buffer not in no_temporaries), default=0),
         scratch=usage.workspace if devices.targets_gpu() else 0 if xla else usage.scratch,
         in_loop=usage.in_loop,
         notes=_notes(ops, tiles) if tiles else (),
+        pinned=usage.pinned,
         in_tiles=usage.in_tiles,
         repeated=work(usage.repeated, usage.rewritten),
         needs=tuple(boundary[buffer] for buffer in usage.saved if buffer in boundary),

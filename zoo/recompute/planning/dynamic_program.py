@@ -78,7 +78,8 @@ class Table:
 
     def affordable(self, outermost: bool) -> np.ndarray:
         """The numbers of slots in which something fits without too much repeated work, from the least."""
-        most = MAX_EXTRA_PASSES * self._estimator.work(0, self._links[-1].stop) - self._estimator.repeated
+        tiles = self._estimator.repeated
+        most = MAX_EXTRA_PASSES * (self._estimator.work(0, self._links[-1].stop) + tiles) - tiles
         return np.flatnonzero(self.extra(outermost) <= most)
 
     def segments(self, slots: int, outermost: bool) -> list[Segment]:
@@ -96,7 +97,7 @@ class Table:
             if not self._links[split].replayable:
                 break
             span = link.start, self._links[split].stop
-            rest = self._rest(split, last, outermost, self._estimator.exported[span])
+            rest = self._rest(split, last, outermost, self._estimator.held(*span))
             again = self._estimator.work(*span) - self._estimator.pruned(span[1])
             yield again + self._best[first, split, False] + rest, (split, None)
 

@@ -43,6 +43,7 @@ class Estimator:
             self._transient[index] = sum(costs.sizes[t] for t in set(node.inputs)) + 2 * cost.largest + cost.in_loop
         self._crossing = self.exported[0, 1:] + costs.overhead  # each tensor that crosses a cut has a gradient there
         self._transient += self._crossing
+        self._pinned = np.concatenate([[0], np.cumsum([cost.pinned for cost in costs.node_costs])])
         self._kept = np.concatenate([[0], np.cumsum(kept)])
         self._work = np.concatenate([[0], np.cumsum([cost.work for cost in costs.node_costs])])
 
@@ -52,6 +53,10 @@ class Estimator:
     def kept(self, start: int, stop: int) -> float:
         """The bytes that a plain backward pass through these nodes needs."""
         return float(self._kept[stop] - self._kept[start])
+
+    def held(self, start: int, stop: int) -> float:
+        """The bytes that a replay of these nodes holds between the two passes."""
+        return float(self.exported[start, stop] + self._pinned[stop] - self._pinned[start])
 
     def pruned(self, stop: int) -> float:
         """The work that a replay ending here skips. A last convolution is skipped if no gradient needs its output."""
@@ -81,8 +86,6 @@ class Estimator:
         inside = self.cost(segment.inside)
         if segment.keeps_products:
             cheap = sum(cost.work for cost in self.node_costs[start:stop] if not cost.heavy)
-            return Cost(
-                float(self.exported[start, stop]) + self.products(start, stop), inside.working, inside.extra + cheap
-            )
+            return Cost(self.held(start, stop) + self.products(start, stop), inside.working, inside.extra + cheap)
         extra = inside.extra + self.work(start, stop) - self.pruned(stop)
-        return Cost(float(self.exported[start, stop]), inside.working, extra)
+        return Cost(self.held(start, stop), inside.working, extra)

@@ -52,7 +52,7 @@ def of(
     """For the plans of the passes of one step."""
     pairs = list(zip(passes, plans, strict=True))
     costs = [estimator.cost(segments) for estimator, segments in pairs]
-    forward = sum(estimator.work(0, estimator.count) for estimator in passes)
+    forward = sum(estimator.work(0, estimator.count) + estimator.repeated for estimator in passes)
     plain = max((each.cost(planner.by_name(each, False)).working for each in passes), default=0)
     repeated = sum(estimator.repeated for estimator in passes)
     return Plan(

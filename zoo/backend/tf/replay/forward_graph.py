@@ -183,7 +183,7 @@ class ForwardGraph:
         # Reading a variable copies nothing. XLA must know a shape as it compiles, and a shape takes no memory.
         is_given = op.type in ("Const", "Placeholder", "ReadVariableOp")
         is_free = is_given or (op in self.static and tensor.shape.rank in (0, 1))
-        if is_free or tensor.dtype == tf.resource:
+        if is_free or tensor.dtype == tf.resource or hasattr(op, "is_kept"):
             return False
         if op not in self._repeatable:
             self._repeatable[op] = effects.is_pure(op.type) or (

@@ -46,6 +46,13 @@ def note_loop() -> None:
         _Traced.of_graph().loops.append(position())
 
 
+def keep(tensor: Tensor) -> Tensor:
+    """A copy of a traced tensor that no segment drops, for one that is small beside the work of making it."""
+    kept = tf.identity(tensor)
+    kept.op.is_kept = True
+    return kept
+
+
 def saved(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
     """For a gradient function of our own: a way to get these tensors back that does not keep them alive."""
     log = None if is_tracing() else eager.current_log()

@@ -176,7 +176,7 @@ def _squeeze(op: tf.Operation) -> Signature | None:
 
 
 def _reshape(op: tf.Operation) -> Signature | None:
-    """Only the last axes are known to stay. `flattened` covers a reshape to or from a matrix."""
+    """Only the last axes are known to stay. `subgraph.reshaped` also follows rows that are merged or split."""
     x, y, kept = op.inputs[0], op.outputs[0], 0
     if (asked := _known(op.inputs[1])) is not None:  # TensorFlow does not see that [-1, shape[-1]] has a known end
         y.set_shape([None if size == -1 else size for size in asked])
@@ -184,14 +184,6 @@ def _reshape(op: tf.Operation) -> Signature | None:
         kept += 1
     last = range(-kept, 0)
     return Signature([[*[None] * (x.shape.rank - kept), *last]], [*range(y.shape.rank - kept), *last]) if kept else None
-
-
-def flattened(op: tf.Operation) -> bool:
-    """Whether it reshapes (..., length, columns) to (rows, columns), or back."""
-    if op.type != "Reshape" or signature(op) is None:
-        return False
-    ranks = sorted((op.inputs[0].shape.rank, op.outputs[0].shape.rank))
-    return ranks[0] == 2 < ranks[1]
 
 
 def _sliced(x: Tensor, index: Sequence[Any]) -> Signature:

@@ -20,7 +20,7 @@ class Layout:
 
     rows: int | None
     columns: int | None
-    period: Size | None = None  # if the batch was flattened into the rows' axis, the number of rows of each example
+    period: Size | None = None  # if examples or heads were flattened into the rows' axis, the number of rows of each
     offset: Size = 0  # where the first row is, if the matrix was sliced later
 
     @property
@@ -74,7 +74,7 @@ class Subgraph:
         if self.operand is None:
             return False
         position, layout = self.operand
-        return self._uses.count(position) == 1 and layout.period is None and same(layout.offset, 0)
+        return self._uses.count(position) == 1 and same(layout.offset, 0)
 
     def _add(self, x: Tensor, layout: Layout) -> int:
         key = (id(x), layout.rows, layout.columns, *map(_key, (layout.period, layout.offset)))
@@ -143,7 +143,7 @@ class Subgraph:
             number, sizes = 1 - axes.SHAPE_INPUT[op.type], self._shapes.of(x)
             shaped = {"Fill": tf.broadcast_to, "BroadcastTo": tf.broadcast_to, "Reshape": tf.reshape}[op.type]
             source = self._add(op.inputs[number], layouts[number])
-            return _Node(lambda tile, values: shaped(values[0], _of_tile(sizes, layout, tile)), [source])
+            return _Node(lambda tile, values: shaped(values[0], of_tile(sizes, layout, tile.count)), [source])
         if signature.index is not None:
             index, kept = list(signature.index), [at for at, e in enumerate(signature.index) if not isinstance(e, int)]
             index[kept[layout.rows]] = index[kept[layout.rows]] and slice(None)
@@ -179,13 +179,8 @@ class Subgraph:
         op, source = x.op, x.op.inputs[-1 if x.op.type == "Fill" else 0]
         assert layout.rows is not None
         rows = signature.output[layout.rows]
-        if axes.flattened(op) and layout.rows == x.shape.rank - 2:
-            if x.shape.rank > 2:
-                return (
-                    [Layout(0, 1, self._shapes.size(x, layout.rows), layout.offset)] if layout.period is None else None
-                )
-            if same(layout.period, self._shapes.size(source, source.shape.rank - 2)):
-                return [Layout(source.shape.rank - 2, source.shape.rank - 1, None, layout.offset)]
+        if op.type == "Reshape" and (before := reshaped(x, layout, source, self._shapes)):
+            return [before]
         if op.type == "Reshape" and rows not in signature.inputs[0]:
             return None
         offset, cut = layout.offset, signature.cut(rows)
@@ -234,9 +229,20 @@ class Subgraph:
         def make(tile: Tile, values: list[Tensor]) -> Tensor:
             whole, first = around(sizes, axis, sizes[axis]), tile.first + layout.offset
             rows = philox.uniform_rows(values[0], values[1], int(algorithm), x.dtype, whole, first, tile.count)
-            return tf.reshape(rows, _of_tile(sizes, layout, tile))
+            return tf.reshape(rows, of_tile(sizes, layout, tile.count))
 
         return _Node(make, [self._add(each, Layout(None, None)) for each in (key, counter)])
+
+
+def reshaped(x: Tensor, layout: Layout, other: Tensor, shapes: Shapes) -> Layout | None:
+    """The layout of `other`, which has the values of `x` and its last axis, if the rows are the axis before that."""
+    if (layout.rows, layout.columns) != (x.shape.rank - 2, x.shape.rank - 1) or other.shape.rank < 2:
+        return None
+    rows, length = other.shape.rank - 2, shapes.size(x, x.shape.rank - 2) if layout.period is None else layout.period
+    if same(size := shapes.size(other, rows), length):
+        return Layout(rows, rows + 1, None, layout.offset)
+    is_multiple = rows == 0 or (isinstance(size, int) and isinstance(length, int) and size % length == 0)
+    return Layout(rows, rows + 1, length, layout.offset) if is_multiple else None
 
 
 def around(sizes: Sequence[Size], axis: int, length: Size) -> list[Size]:
@@ -262,10 +268,11 @@ def _positions(tile: Tile, layout: Layout) -> Tensor:
     return tile.first + layout.offset + tf.range(tile.count)
 
 
-def _of_tile(sizes: Sequence[Size], layout: Layout, tile: Tile) -> list[Size]:
+def of_tile(sizes: Sequence[Size], layout: Layout, count: Size) -> list[Size]:
+    """The shape of `count` rows of a tensor."""
     assert layout.rows is not None
     examples = 1 if layout.period is None else sizes[layout.rows] // layout.period
-    return [examples * tile.count if axis == layout.rows else size for axis, size in enumerate(sizes)]
+    return [examples * count if axis == layout.rows else size for axis, size in enumerate(sizes)]
 
 
 def _band(x: Tensor, below: Tensor, above: Tensor, rows: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from zoo.backend.tf import autodiff, costs, tracing, windows
 from zoo.backend.tf.autodiff import Tensor
 from zoo.backend.tf.rows import axes
 from zoo.backend.tf.rows.shapes import Shapes
-from zoo.backend.tf.rows.subgraph import Layout, Subgraph, Tile, around
+from zoo.backend.tf.rows.subgraph import Layout, Subgraph, Tile, around, of_tile, reshaped
 from zoo.backend.tf.windows import Size
 
 ATTENTION_ROWS = 64  # of each head, in a tile
@@ -144,11 +144,10 @@ class Tiler:
         signature, layout = self._shapes.signature(op), self._layouts[id(x)]
         if signature is None or autodiff.in_own_kernel.get() or autodiff.has_tangents(*op.inputs):
             return self._needs_whole(op)
-        if axes.flattened(op) and (layout.rows, layout.columns) == (x.shape.rank - 2, x.shape.rank - 1):
-            if x.shape.rank > 2 and layout.period is None:
-                return self._add([(y, Layout(0, 1, self._shapes.size(x, layout.rows)))])
-            if x.shape.rank == 2 and layout.period is not None:
-                return self._add([(y, Layout(y.shape.rank - 2, y.shape.rank - 1))])
+        if op.type == "Reshape" and layout.rows == x.shape.rank - 2 and (y.shape.rank or 0) >= 2:
+            # Rows that are split up count afresh. The subgraph will tell whether it can follow them.
+            after = reshaped(x, layout, y, self._shapes) or Layout(y.shape.rank - 2, y.shape.rank - 1)
+            return self._add([(y, after)]) if layout.columns == x.shape.rank - 1 else self._needs_whole(op)
         rows, columns = (signature.inputs[numbers[0]][axis or 0] for axis in (layout.rows, layout.columns))
         summed = [label for label in signature.inputs[numbers[0]] if label not in signature.output]
         if (
@@ -200,15 +199,15 @@ class Tiler:
         outer, _, inner = shape = around(sizes, layout.rows, length)
         shared, cut, x = dict(enumerate(found.leaves)), None, tf.zeros([1, length, 1], tf.int32)
         if found.operand is not None and found.can_cut_operand():
-            cut, axis = found.operand[0], found.operand[1].rows or 0
-            own = windows.sizes(shared[cut])
-            x = tf.reshape(shared.pop(cut), around(own, axis, own[axis]))
+            cut, own = found.operand
+            whole, axis = windows.sizes(shared[cut]), own.rows or 0
+            x = tf.reshape(shared.pop(cut), around(whole, axis, whole[axis] if own.period is None else own.period))
         dtype = tf.int32 if original.dtype == tf.bool else original.dtype
 
         def step(window: Tensor, leaves: dict[int, Tensor], first: Tensor) -> Tensor:
             count = windows.sizes(window)[1]
             if cut is not None:
-                leaves = {**leaves, cut: tf.reshape(window, [*own[:axis], count, *own[axis + 1 :]])}
+                leaves = {**leaves, cut: tf.reshape(window, of_tile(whole, own, count))}
             return tf.reshape(tf.cast(found.rows(Tile(first, count, leaves, cut)), dtype), [outer, count, inner])
 
         rows = self._rows_in_tile(found, length)

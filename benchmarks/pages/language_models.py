@@ -1,0 +1,214 @@
+"""Language models that were not written for the zoo, under `fit`. These pages need the `hub` extra."""
+
+import csv
+import dataclasses
+import functools
+import gc
+import importlib.metadata
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import zoo
+from benchmarks import stock
+from benchmarks.gpu import export, plans
+from benchmarks.page import VERSIONS, Part, Row, mib, page
+from benchmarks.pytorch import with_torch
+from zoo.backend import allocator, bytes_of
+from zoo.memory import machine
+
+GPT2 = "distilbert/distilgpt2"
+RATE = 0.002
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """The steps of one call of `fit`. The first also traces, so its peak and time are left out."""
+
+    peak: int  # with the weights and the optimizer's state
+    held: int  # those two
+    seconds: float
+    losses: list[float]
+    accuracy: float
+    changes: np.ndarray  # of all trainable weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    build: Callable[[], keras.Model]
+    tokens: np.ndarray  # (steps, batch, length + 1)
+    optimizer: Callable[[], keras.Optimizer] = lambda: keras.optimizers.SGD(RATE)
+    is_weighted: bool = True
+
+    def compiled(self, policy: bool | str) -> keras.Model:
+        keras.utils.set_random_seed(0)
+        model, loss = zoo.checkpoint(self.build(), policy), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(self.optimizer(), loss, weighted_metrics=["accuracy"], jit_compile=False)
+        return model
+
+    def batches(self, model: keras.Model) -> tuple[Any, np.ndarray, np.ndarray]:
+        x, y = self.tokens[..., :-1], self.tokens[..., 1:]
+        weights = (
+            np.random.default_rng(0).random(y.shape, "float32") if self.is_weighted else np.ones_like(y, "float32")
+        )
+        return {"token_ids": x, "padding_mask": np.ones_like(x)} if len(model.inputs) > 1 else x, y, weights
+
+    def fit(self, policy: bool | str) -> Fit:
+        model, steps = self.compiled(policy), list[tuple[int, float, float]]()
+        start, marks = _flat(model), [0, 0.0]
+
+        def begin(*_: Any) -> None:
+            allocator.reset_peak()
+            marks[:] = allocator.in_use(), time.perf_counter()
+
+        def end(_: int, logs: dict[str, float]) -> None:
+            steps.append((allocator.peak() - int(marks[0]), time.perf_counter() - marks[1], logs["loss"]))
+
+        data = tf.data.Dataset.from_tensor_slices(self.batches(model))
+        meter = keras.callbacks.LambdaCallback(on_train_batch_begin=begin, on_train_batch_end=end)
+        gc.collect()
+        with allocator.one_free_block(machine.free_host_memory() // 2):
+            history = model.fit(data, callbacks=[meter], shuffle=False, verbose=0).history
+        peaks, seconds, means = zip(*steps, strict=True)
+        held = sum(map(bytes_of, [*model.variables, *model.optimizer.variables]))
+        losses = np.diff(np.multiply(means, range(1, len(means) + 1)), prepend=0).tolist()  # Keras logs running means
+        took = statistics.median(seconds[1:])
+        return Fit(held + max(peaks[1:]), held, took, losses, history["accuracy"][0], _flat(model) - start)
+
+    def on_h100(self, policy: bool | str) -> tuple[int, str]:
+        """The compiler's plan for the same step, and the versions."""
+        x, y, weights = keras.tree.map_structure(lambda each: each[0], self.batches(self.build()))
+        step = export.exported(lambda: self.compiled(policy), len(y), sample=x, targets=y, sample_weight=weights)
+        found = plans.of_step(step, ["H100"])
+        versions = f"KerasHub {importlib.metadata.version('keras-hub')}, the GPU compiler of JAX {found['jax']}"
+        return found["plans"]["H100"]["bytes"], versions
+
+
+def _flat(model: keras.Model) -> np.ndarray:
+    return np.concatenate([weight.numpy().ravel() for weight in model.trainable_weights])
+
+
+def _random_tokens(length: int, vocabulary: int, steps: int = 4) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, vocabulary, (steps, 1, length + 1), dtype="int32")
+
+
+def _against_plain(task: Task, policy: bool | str, own: Fit, plain: Fit) -> Row:
+    planned, versions = task.on_h100(policy)
+    row = {"Policy": f"`{policy!r}`", "Peak, MiB": mib(own.peak), "Beyond weights": mib(own.peak - own.held)}
+    row |= {"H100 plan, MiB": mib(planned), "Time": f"{own.seconds / plain.seconds:.2f}×"}
+    errors = {
+        "Loss": f"{np.abs(np.subtract(own.losses, plain.losses)).max():.0e}",
+        "Accuracy": f"{abs(own.accuracy - plain.accuracy):.0e}",
+        "Weights": f"{np.linalg.norm(own.changes - plain.changes) / np.linalg.norm(plain.changes):.0e}",
+    }
+    return {**row, **(errors if policy else {}), VERSIONS: versions}
+
+
+def _with_lora() -> keras.Model:
+    model = stock.hub_decoder("Gemma", 256_000)
+    model.backbone.enable_lora(4)
+    return model
+
+
+@page("language-models")
+def language_models() -> Iterator[Part]:
+    """Language models under `fit`.
+
+    Four steps at batch 1 on random tokens, in float32 and graph mode, with sample weights and a weighted accuracy. Each
+    model has four blocks of width 256, and is in `benchmarks/stock.py`. The decoder is of stock Keras layers, with 2,048
+    tokens, a vocabulary of 32,000 and SGD. KerasHub's Gemma has 1,024 tokens, a vocabulary of 256,000, LoRA of rank 4
+    and Adam.
+
+    The peak is that of this CPU's allocator, and "beyond weights" leaves out the weights and the optimizer's state.
+    The H100's figure is **a compiler's plan for the same step, not a run**. The last three columns are differences from
+    the plain run: the largest in any step's loss, that in the accuracy, and the relative one in the weights' change.
+    """
+    tasks = {
+        "Decoder": Task(lambda: stock.language_model(2048, 32_000), _random_tokens(2048, 32_000)),
+        "Gemma": Task(_with_lora, _random_tokens(1024, 256_000), keras.optimizers.Adam),
+    }
+
+    def measure(name: str) -> list[Row]:
+        policies: list[bool | str] = [False, True, "memory"]
+        fits = {policy: tasks[name].fit(policy) for policy in policies}
+        return [{"Model": name, **_against_plain(tasks[name], p, own, fits[False])} for p, own in fits.items()]
+
+    return ((name, functools.partial(measure, name)) for name in tasks)
+
+
+@page("language-model-length")
+def length() -> Iterator[Part]:
+    """Language models under `"memory"`: memory against the length.
+
+    The decoder of [the language models](language-models.md), and a Llama of KerasHub's with the same sizes, by the same
+    method with two steps of SGD. The figures are MiB beyond the weights. Those for the H100 are **a compiler's plan, not
+    a run**.
+    """
+
+    def measure(name: str, tokens: int) -> list[Row]:
+        def build() -> keras.Model:
+            return stock.language_model(tokens, 32_000) if name == "Decoder" else stock.hub_decoder(name, 32_000)
+
+        task = Task(build, _random_tokens(tokens, 32_000, steps=2))
+        fit, (planned, versions) = task.fit("memory"), task.on_h100("memory")
+        sizes = {"Peak, MiB": mib(fit.peak - fit.held), "H100 plan, MiB": mib(planned - fit.held)}
+        return [{"Model": name, "Tokens": f"{tokens:,}", **sizes, VERSIONS: versions}]
+
+    lengths = (1024, 2048, 4096, 8192)
+    return ((f"{name}-{n}", functools.partial(measure, name, n)) for name in ("Decoder", "Llama") for n in lengths)
+
+
+@page("distilgpt2", data="SST-2's folder in GLUE's layout")
+def distilgpt2(data: Path) -> Iterator[Part]:
+    """Fine-tuning pretrained distilgpt2.
+
+    Fifty steps of SGD at batch 1, each on the next 512 tokens of the film reviews in SST-2's `dev.tsv` and then
+    `test.tsv` (Socher et al., 2013), in float32. Dropout is off, so that both libraries compute the same function.
+    The zoo's rows are KerasHub's model under `fit`, with the columns of [the language models](language-models.md).
+    The loss's difference is always from the plain Keras run. transformers has its default attention, which holds no
+    attention matrix either, and its times are against its own plain step. The H100's figure is **a compiler's plan,
+    not a run**.
+    """
+
+    def measure() -> list[Row]:
+        import keras_hub
+
+        def build() -> keras.Model:
+            backbone = keras_hub.models.Backbone.from_preset(f"hf://{GPT2}", dropout=0.0)
+            return keras_hub.models.GPT2CausalLM(backbone)
+
+        texts = [(data / name).read_text(encoding="utf-8").splitlines() for name in ("dev.tsv", "test.tsv")]
+        rows = [row for lines in texts for row in csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)]
+        tokenizer = keras_hub.tokenizers.Tokenizer.from_preset(f"hf://{GPT2}")
+        tokens = np.concatenate(tokenizer([row["sentence"] for row in rows])).astype("int32")
+        task = Task(build, tokens[: 50 * 513].reshape(50, 1, 513), is_weighted=False)
+        policies: list[bool | str] = [False, "memory"]
+        fits = {policy: task.fit(policy) for policy in policies}
+
+        def course(losses: list[float], seconds: float) -> Row:
+            return {"Step, s": f"{seconds:.2f}", "First and last loss": f"{losses[0]:.4f}, {losses[-1]:.4f}"}
+
+        result = [
+            {"Library": "Keras", **_against_plain(task, policy, own, fits[False]), **course(own.losses, own.seconds)}
+            for policy, own in fits.items()
+        ]
+        with tempfile.TemporaryDirectory() as folder:
+            np.save(file := Path(folder, "tokens.npy"), task.tokens)
+            runs = [json.loads(with_torch.run("transformers_gpt2.py", GPT2, file, RATE, on)) for on in (0, 1)]
+        seconds = [statistics.median(run["seconds"][1:]) for run in runs]
+        for policy, run, took in zip(("plain", "`gradient_checkpointing_enable()`"), runs, seconds, strict=True):
+            row = {"Library": "transformers", "Policy": policy, "Peak, MiB": mib(run["peak"])}
+            row["Time"] = f"{took / seconds[0]:.2f}×"
+            row["Loss"] = f"{np.abs(np.subtract(run['losses'], fits[False].losses)).max():.0e}"
+            result.append({**row, **course(run["losses"], took), VERSIONS: run["versions"]})
+        return result
+
+    yield "run", measure
