@@ -153,8 +153,8 @@ def pretrained() -> Iterator[Part]:
     """Pretrained BERT against transformers.
 
     Three padded pairs of sentences, with accents, digits and Chinese characters, through each library's own tokenizer
-    and model. `logits` are those of `masked_lm=True` and of `BertForMaskedLM`. The differences are the largest at any position, padding included. transformers runs in the Python that
-    `TORCH_PYTHON` names, or else in this one.
+    and model. `logits` are those of `masked_lm=True` and of `BertForMaskedLM`. The differences are the largest at any
+    position, padding included. transformers runs in the Python that `TORCH_PYTHON` names, or else in this one.
     """
 
     def measure(weights: str) -> list[Row]:

@@ -65,11 +65,11 @@ class Task:
         model, steps = self.compiled(policy), list[tuple[int, float, float]]()
         start, marks = _flat(model), [0, 0.0]
 
-        def begin(*_: Any) -> None:
+        def begin(batch: int, logs: Any) -> None:
             allocator.reset_peak()
             marks[:] = allocator.in_use(), time.perf_counter()
 
-        def end(_: int, logs: dict[str, float]) -> None:
+        def end(batch: int, logs: dict[str, float]) -> None:
             steps.append((allocator.peak() - int(marks[0]), time.perf_counter() - marks[1], logs["loss"]))
 
         data = tf.data.Dataset.from_tensor_slices(self.batches(model))
@@ -123,9 +123,9 @@ def language_models() -> Iterator[Part]:
     """Language models under `fit`.
 
     Four steps at batch 1 on random tokens, in float32 and graph mode, with sample weights and a weighted accuracy. Each
-    model has four blocks of width 256, and is in `benchmarks/stock.py`. The decoder is of stock Keras layers, with 2,048
-    tokens, a vocabulary of 32,000 and SGD. KerasHub's Gemma has 1,024 tokens, a vocabulary of 256,000, LoRA of rank 4
-    and Adam.
+    model has four blocks of width 256, and is in `benchmarks/stock.py`. The decoder is of stock Keras layers, with
+    2,048 tokens, a vocabulary of 32,000 and SGD. KerasHub's Gemma has 1,024 tokens, a vocabulary of 256,000, LoRA of
+    rank 4 and Adam.
 
     The peak is that of this CPU's allocator, and "beyond weights" leaves out the weights and the optimizer's state.
     The H100's figure is **a compiler's plan for the same step, not a run**. The last three columns are differences from
@@ -149,8 +149,8 @@ def length() -> Iterator[Part]:
     """Language models under `"memory"`: memory against the length.
 
     The decoder of [the language models](language-models.md), and a Llama of KerasHub's with the same sizes, by the same
-    method with two steps of SGD. The figures are MiB beyond the weights. Those for the H100 are **a compiler's plan, not
-    a run**.
+    method with two steps of SGD. The figures are MiB beyond the weights. Those for the H100 are **a compiler's plan,
+    not a run**.
     """
 
     def measure(name: str, tokens: int) -> list[Row]:

@@ -1,4 +1,4 @@
-"""The peers' networks in PyTorch, with its own checkpointing: `python -m benchmarks.pytorch.torch_peers NAME BATCH SIZE [DEVICE]`.
+"""The peers' networks in PyTorch, with its own checkpointing: `torch_peers.py NAME BATCH SIZE [DEVICE]`.
 
 It needs the `peers` extra. It prints one line of JSON with its versions, peaks and errors. Then, for each line "plain"
 or "checkpointed" that it reads, it takes that step and prints the seconds.
@@ -15,8 +15,6 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-from benchmarks.pytorch import torch_memory
 
 
 class Generator(nn.Module):
@@ -122,7 +120,16 @@ def peak_bytes(model: nn.Module, x: torch.Tensor) -> int:
         before = torch.cuda.memory_allocated()
         step(model, x)
         return torch.cuda.max_memory_allocated() - before + held
-    return torch_memory.peak_bytes(lambda: step(model, x)) + held
+    return cpu_peak(lambda: step(model, x)) + held
+
+
+def cpu_peak(work: Callable[[], object]) -> int:
+    """The most that `work` adds to what was held before it. On a CPU only the profiler can tell."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(itertools.accumulate(changes))
 
 
 def joined(tensors: Iterable[torch.Tensor]) -> torch.Tensor:

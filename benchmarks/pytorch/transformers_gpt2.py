@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.pytorch.torch_memory import peak_bytes
+from benchmarks.pytorch.torch_peers import cpu_peak
 
 weights, tokens, rate, checkpointed = sys.argv[1:]
 no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
@@ -32,6 +32,6 @@ for batch in batches:
     start = time.perf_counter()
     losses.append(step(batch))
     seconds.append(time.perf_counter() - start)
-peak = peak_bytes(lambda: step(batches[0])) + sum(weight.nbytes for weight in model.parameters())
+peak = cpu_peak(lambda: step(batches[0])) + sum(weight.nbytes for weight in model.parameters())
 versions = f"transformers {transformers.__version__}, torch {torch.__version__}"
 print(json.dumps({"losses": losses, "seconds": seconds, "peak": peak, "versions": versions}))
