@@ -45,7 +45,9 @@ def test_the_readmes_tables_are_those_of_the_results():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bert", "checkpointing", "cyclegan", "migrating", "models", "streaming"])
+@pytest.mark.parametrize(
+    "name", ["bert", "checkpointing", "cyclegan", "language-models", "migrating", "models", "streaming"]
+)
 def test_the_manuals_examples_run(name):
     run_examples(f"docs/{name}.md")
 

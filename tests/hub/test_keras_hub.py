@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import zoo
 from benchmarks.stock import hub_decoder
+from tests.manual import run_examples
 from tests.tiles import (  # noqa: F401
     LENGTH,
     VOCABULARY,
@@ -70,23 +71,18 @@ def fitted(plain, *data):
     return from_same_state(plain, lambda: fit("memory"), lambda: fit(False))
 
 
-def test_pretrained_gpt2_trains_generates_and_saves_a_preset_that_needs_no_zoo(tmp_path):
-    import keras_hub
-
-    plain = keras_hub.models.CausalLM.from_preset("hf://distilbert/distilgpt2")
-    plain.preprocessor.sequence_length = 128
-    plain.backbone.enable_lora(2)
-    assert_close(*fitted(plain, TEXTS), 1e-4)
-    model = zoo.checkpoint(plain, "memory")
-    assert "attention in tiles" in str(model.plan) and "logits in tiles" in str(model.plan)
-    model.compile(sampler="greedy", jit_compile=False)
-    text = model.generate("The tide", max_length=8)
-    model.save_to_preset(tmp_path)
+def test_the_manuals_gpt2_trains_generates_and_saves_a_preset_that_needs_no_zoo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_examples("docs/language-models.md", fence="py")
+    plan, text = str(names["model"].plan), names["text"]
+    assert "attention in tiles" in plan and "logits in tiles" in plan
+    own, plain = (each.evaluate(TEXTS, verbose=0) for each in (names["model"], names["plain"]))
+    np.testing.assert_allclose(own, plain, rtol=1e-4)
     script = f"""
 import sys
 sys.modules["zoo"] = None
 import keras_hub
-model = keras_hub.models.CausalLM.from_preset({str(tmp_path)!r})
+model = keras_hub.models.CausalLM.from_preset("tuned")
 model.compile(sampler="greedy", jit_compile=False)
 assert model.generate("The tide", max_length=8) == {text!r} != "The tide"
 """
@@ -97,7 +93,7 @@ def test_a_classifier_with_its_preprocessor():
     import keras_hub
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(TEXTS).split()))]
-    preprocessor = keras_hub.models.BertTextClassifierPreprocessor(keras_hub.models.BertTokenizer(words), 100)
+    preprocessor = keras_hub.models.BertTextClassifierPreprocessor(keras_hub.models.BertTokenizer(words), 160)
     backbone = keras_hub.models.BertBackbone(len(words), 1, 2, 16, 32)
     plain = keras_hub.models.BertTextClassifier(backbone, num_classes=2, preprocessor=preprocessor)
     assert "attention in tiles" in str(zoo.checkpoint(plain, "memory").plan)

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
@@ -26,6 +27,29 @@ def test_a_classifier_is_loaded_if_it_fits(tmp_path):
     write(tmp_path, tensors() | {"classifier.weight": normal(3, 8), "classifier.bias": normal(3)})
     assert_close(zoo.bert(weights=tmp_path, classes=3).layers[-1].get_weights(), [normal(3, 8).T, normal(3)])
     assert not zoo.bert(weights=tmp_path, classes=2).layers[-1].get_weights()[1].any()
+
+
+def test_a_masked_language_model_has_a_tied_head_and_no_pooler(tmp_path):
+    head = {"transform.dense.weight": (8, 8), "transform.dense.bias": (8,), "bias": (len(WORDS),)}
+    head |= {"transform.LayerNorm.weight": (8,), "transform.LayerNorm.bias": (8,)}
+    head = {name: normal(*shape, seed=seed) for seed, (name, shape) in enumerate(head.items())}
+    encoder = {name: value for name, value in tensors().items() if "pooler" not in name}
+    write(tmp_path, encoder | {f"cls.predictions.{name}": value for name, value in head.items()}, hidden_act="relu")
+    inputs = zoo.tokenizer(tmp_path)(["a good film", "the cafe"])
+    with pytest.warns(UserWarning, match="has no weights for pooler"):
+        states = zoo.bert(weights=tmp_path)(inputs)["sequence_output"].numpy()
+    x = np.maximum(states @ head["transform.dense.weight"].T + head["transform.dense.bias"], 0)
+    x = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+    x = x * head["transform.LayerNorm.weight"] + head["transform.LayerNorm.bias"]
+    zoo.bert(weights=tmp_path, masked_lm=True, checkpoint=True).save(tmp_path / "model.keras")
+    logits = keras.models.load_model(tmp_path / "model.keras")(inputs)
+    np.testing.assert_allclose(
+        logits, x @ encoder["bert.embeddings.word_embeddings.weight"].T + head["bias"], atol=1e-4
+    )
+    with pytest.raises(ValueError, match="either masked_lm=True or classes"):
+        zoo.bert(masked_lm=True, classes=2)
+    with pytest.raises(ValueError, match="tie_word_embeddings false"):
+        zoo.bert(weights=write(tmp_path, tie_word_embeddings=False), masked_lm=True)
 
 
 @pytest.mark.parametrize(

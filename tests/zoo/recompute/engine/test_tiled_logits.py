@@ -7,6 +7,8 @@ import tensorflow as tf
 from keras import layers, losses, metrics, ops
 
 import zoo
+from benchmarks.pages.meter import fit_peak
+from benchmarks.stock import language_model
 from tests.tiles import LENGTH, VOCABULARY, assert_close, from_same_state, logits, small_tiles, traced  # noqa: F401
 from zoo.blocks.layers import Dense
 
@@ -146,3 +148,15 @@ def test_a_custom_loop_on_a_plain_model():
     assert_close(*from_same_state(model, lambda: own(*data), lambda: plain(*data)))
     with pytest.warns(zoo.KeptLayerWarning, match="saves nothing in eager mode"):
         assert np.isclose(zoo.tiled_loss(entropy(), data[1], model(data[0]), data[2]), plain(*data)[0])
+
+
+def test_a_budget_takes_tiles_when_it_must_and_keeps_them_in_its_file(monkeypatch, tmp_path):
+    monkeypatch.undo()
+    plain, tokens = language_model(1024, 8000, depth=1, width=32, heads=4), np.ones((2, 1024), "int32")
+    plain.compile("sgd", entropy(), metrics=["accuracy"])
+    assert "in tiles" not in str(zoo.checkpoint(plain, zoo.Budget("1GiB", 2)).plan)
+    model = zoo.checkpoint(plain, zoo.Budget("140MiB", 2))
+    assert not model.plan.measured_at
+    assert fit_peak(model, tokens, tokens, None) < 140 * 2**20 < zoo.profile(plain, 2, steps=1).peak_bytes
+    model.save(tmp_path / "model.keras")
+    assert "logits in tiles" in str(keras.models.load_model(tmp_path / "model.keras").plan)

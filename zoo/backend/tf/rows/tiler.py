@@ -26,7 +26,7 @@ from zoo.backend.tf.rows.shapes import Shapes
 from zoo.backend.tf.rows.subgraph import Layout, Subgraph, Tile, around, of_tile, reshaped
 from zoo.backend.tf.windows import Size
 
-ATTENTION_ROWS = 64  # of each head, in a tile
+ATTENTION_ROWS = 128  # of each head, in a tile, which is then about as large as the queries
 LEAST_VOCABULARY = 1024
 # A tile of logits has this many values, or an eighth as many as the projection if that is more. Each tile adds to the
 # projection's gradient, so with fewer rows that sum would take longer than the products.
