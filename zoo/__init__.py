@@ -11,7 +11,8 @@ from zoo.models.cyclegan.networks import cyclegan, cyclegan_discriminator, cycle
 from zoo.models.cyclegan.translation import translate
 from zoo.models.densenet import densenet121, densenet169, densenet201, densenet264, densenet_cifar
 from zoo.models.registry import create, list_models
-from zoo.models.resnet import resnet50, resnet101, resnet152
+from zoo.models.resnet import resnet18, resnet34, resnet50, resnet101, resnet152
+from zoo.models.unet import unet
 from zoo.pretrained.preprocess import Preprocessing, preprocessing
 from zoo.pretrained.wordpiece import Tokenizer, tokenizer
 from zoo.recompute.api.loss import tiled_loss
@@ -49,6 +50,8 @@ __all__ = [
     "max_batch_size",
     "preprocessing",
     "profile",
+    "resnet18",
+    "resnet34",
     "resnet50",
     "resnet101",
     "resnet152",
@@ -56,5 +59,6 @@ __all__ = [
     "tiled_loss",
     "tokenizer",
     "translate",
+    "unet",
     "verify",
 ]

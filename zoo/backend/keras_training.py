@@ -11,6 +11,7 @@ from keras.src.trainers.trainer import model_supports_jit
 
 from zoo.backend import keras_private
 from zoo.backend.compatibility import require_keras
+from zoo.backend.tf import replicas
 
 
 @contextlib.contextmanager
@@ -79,6 +80,12 @@ def synchronize(norm: keras.layers.BatchNormalization, joined: Callable[[Any, An
 
     require_keras("_moments")
     vars(norm).update(synchronized=True, _moments=moments)
+
+
+def is_synchronized(norm: keras.layers.BatchNormalization) -> bool:
+    """Whether it takes its moments over all replicas. Keras's own option reaches tf.distribute, but not Horovod."""
+    is_ours = "_moments" in vars(norm) or hasattr(norm, "moments")
+    return norm.synchronized and (is_ours or replicas.in_strategy())
 
 
 def why_no_xla(model: keras.Model) -> str | None:

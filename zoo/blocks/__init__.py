@@ -6,7 +6,7 @@ from zoo.blocks.conv import conv_norm, norm_relu_conv
 from zoo.blocks.dense import DenseBlock
 from zoo.blocks.instance import InstanceNorm, ReflectionPadding, instance_relu, padded_conv
 from zoo.blocks.layers import BatchNorm, Conv, UpConv, freeze_norms
-from zoo.blocks.residual import bottleneck, reflected
+from zoo.blocks.residual import basic, bottleneck, reflected
 from zoo.blocks.transformer import FeedForward, PositionEmbedding, TransformerBlock
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "ReflectionPadding",
     "TransformerBlock",
     "UpConv",
+    "basic",
     "batch_norms",
     "bottleneck",
     "conv_norm",

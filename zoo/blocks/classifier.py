@@ -43,7 +43,12 @@ def head(x: Any, include_top: bool, pooling: str | None, classes: int, activatio
     wide = "float64" if x.dtype == "float64" else "float32"
     if include_top:
         return layers.Dense(classes, activation=activation, dtype=wide, name=HEAD)(dropout(x, rate, "top_dropout"))
-    return x if x.dtype == wide else layers.Identity(dtype=wide, name="features")(x)
+    return widened(x, "features")
+
+
+def widened(x: Any, name: str) -> Any:
+    """An output in at least float32."""
+    return x if x.dtype in ("float32", "float64") else layers.Identity(dtype="float32", name=name)(x)
 
 
 def dropout(x: Any, rate: float, name: str) -> Any:

@@ -11,18 +11,20 @@ from zoo.blocks.layers import Conv, UpConv
 
 @keras.saving.register_keras_serializable("zoo")
 class InstanceNorm(keras.Layer):
-    """Brings each channel of each image to mean 0 and variance 1. It has no weights, and keeps only its input.
+    """Brings each channel of each image or volume to mean 0 and variance 1. It has no weights.
 
     >>> InstanceNorm()(ops.ones((2, 5, 5, 3))).shape
     TensorShape([2, 5, 5, 3])
     """
 
+    streams_as = "instance norm"
+
     def __init__(self, epsilon: float = 1e-5, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.epsilon, self.input_spec = epsilon, keras.InputSpec(ndim=4)
+        self.epsilon, self.input_spec = epsilon, keras.InputSpec(min_ndim=4, max_ndim=5)
 
     def call(self, x: Any) -> Any:
-        return normalising.normalise(x, (1, 2), self.epsilon)
+        return normalising.normalise(x, tuple(range(1, len(x.shape) - 1)), self.epsilon)
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
         return input_shape
@@ -38,6 +40,8 @@ class ReflectionPadding(keras.Layer):
     >>> ReflectionPadding(2)(ops.ones((1, 5, 4, 3))).shape
     TensorShape([1, 9, 8, 3])
     """
+
+    streams_as = "reflection"
 
     def __init__(self, size: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -59,13 +63,15 @@ class ReflectionPadding(keras.Layer):
 
 @keras.saving.register_keras_serializable("zoo")
 class CropLike(keras.Layer):
-    """Takes an image and another that is no larger, and cuts the first one's bottom and right to that size."""
+    """Takes an image and another that is no larger, and cuts the first one's far ends to that size."""
+
+    streams_as = "crop"
 
     def call(self, x: Any, like: Any) -> Any:
-        return windows.take(x, [0, 0], windows.sizes(like)[1:3])
+        return windows.take(x, [0] * (len(x.shape) - 2), windows.sizes(like)[1:-1])
 
     def compute_output_shape(self, x_shape: tuple[int, ...], like_shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (*like_shape[:3], x_shape[3])
+        return (*like_shape[:-1], x_shape[-1])
 
 
 def padded_conv(x: Any, filters: int, size: int, name: str, stride: int = 1, reflect: bool = False) -> Any:

@@ -8,6 +8,22 @@ from zoo.blocks.conv import Norm, conv_norm
 from zoo.blocks.instance import InstanceNorm, instance_relu, padded_conv
 
 
+def basic(x: Any, width: int, name: str, norm: Norm | None = None, stride: int = 1) -> Any:
+    """Two 3×3 convolutions beside a shortcut, to `width` channels. The first one has the stride.
+
+    >>> import keras
+    >>> basic(keras.Input((8, 8, 16)), 32, "block", stride=2).shape
+    (None, 4, 4, 32)
+    """
+    shortcut = x
+    if stride > 1 or x.shape[-1] != width:
+        shortcut = conv_norm(x, width, 1, f"{name}_0", norm, stride, relu=False)
+    x = conv_norm(x, width, 3, f"{name}_1", norm, stride)
+    x = conv_norm(x, width, 3, f"{name}_2", norm, relu=False)
+    x = layers.Add(name=f"{name}_add")([shortcut, x])
+    return layers.ReLU(name=f"{name}_out")(x)
+
+
 def bottleneck(x: Any, width: int, name: str, norm: Norm | None = None, stride: int = 1) -> Any:
     """1×1, 3×3 and 1×1 convolutions beside a shortcut, to `4 * width` channels. The 3×3 one has the stride.
 

@@ -16,17 +16,22 @@ from zoo.pretrained import keras_files
 from zoo.units import check_count
 
 
-def _body(x: Any, depths: Sequence[int], growth_rate: int, bottleneck: bool, dropout: float, norm: Norm) -> Any:
-    """Dense blocks, with a transition between each two. The names are those of `keras.applications`."""
+def _body(x: Any, depths: Sequence[int], growth_rate: int, bottleneck: bool, dropout: float, norm: Norm) -> list[Any]:
+    """Dense blocks, with a transition between each two. It returns their outputs, the last one normalised.
+
+    The names are those of `keras.applications`.
+    """
+    stages = []
     for stage, depth in enumerate(depths, 2):
         name = f"conv{stage}_block{depth}_concat"
         x = DenseBlock(depth, growth_rate, bottleneck, dropout, norm, prefix=f"conv{stage}", name=name)(x)
         if stage <= len(depths):
+            stages.append(x)
             filters = x.shape[-1] // 2 if bottleneck else x.shape[-1]  # DenseNet-BC also compresses
             x = norm_relu_conv(x, filters, 1, f"pool{stage}", norm)
             x = classifier.dropout(x, dropout, f"pool{stage}_dropout")
             x = layers.AveragePooling2D(2, data_format="channels_last", name=f"pool{stage}_pool")(x)
-    return layers.ReLU(name="relu")(norm("bn")(x))
+    return [*stages, layers.ReLU(name="relu")(norm("bn")(x))]
 
 
 def _imagenet(name: str, depths: Sequence[int], given: ImageOptions) -> keras.Model:
@@ -34,8 +39,8 @@ def _imagenet(name: str, depths: Sequence[int], given: ImageOptions) -> keras.Mo
     norm = Norm(options.norm_momentum, epsilon=1.001e-5)  # Keras's values
     images = classifier.image_input(options.input_shape, 224, options.include_top, smallest=29)
     x = classifier.imagenet_stem(images, norm, "pool1")  # (height / 4, width / 4, 64)
-    x = _body(x, depths, 32, True, options.dropout, norm)  # (height / 32, width / 32, channels)
-    model = keras.Model(images, options.head(x), name=options.name)
+    stages = _body(x, depths, 32, True, options.dropout, norm)  # down to (height / 32, width / 32, channels)
+    model = keras.Model(images, options.head(stages), name=options.name)
     keras_files.load(model, options.weights, application=name.replace("densenet", "DenseNet"))
     return checkpoint(model, options.checkpoint)
 
@@ -86,7 +91,7 @@ def densenet_cifar(
     images = classifier.image_input(options.input_shape, 32, options.include_top, smallest=4)
     x = conv(2 * growth_rate if bottleneck else 16, 3, classifier.STEM)(images)
     depths = [(depth - 4) // per_layer] * 3  # on 32×32, 16×16 and 8×8
-    x = _body(x, depths, growth_rate, bottleneck, options.dropout, Norm(options.norm_momentum))
-    model = keras.Model(images, options.head(x), name=options.name)
+    stages = _body(x, depths, growth_rate, bottleneck, options.dropout, Norm(options.norm_momentum))
+    model = keras.Model(images, options.head(stages, first=0), name=options.name)
     keras_files.load(model, options.weights)
     return checkpoint(model, options.checkpoint)

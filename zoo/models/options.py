@@ -18,6 +18,7 @@ class ImageOptions(TypedDict, total=False):
     weights: str | os.PathLike[str] | None
     input_shape: Sequence[int | None] | None
     pooling: str | None
+    pyramid: bool
     classes: int
     classifier_activation: Any
     dropout: float
@@ -36,6 +37,7 @@ class Options:
     pooling: str | None = None
     classes: int = 1000
     classifier_activation: Any = "softmax"
+    pyramid: bool = False  # return each stage's features, in a dict whose "Pn" has the image's side over 2ⁿ
     dropout: float = 0.0
     norm_momentum: float = 0.9
     name: str
@@ -50,7 +52,14 @@ class Options:
         options = cls(**{**defaults, **given})
         check_policy(options.checkpoint)
         check_rate(options.dropout)
+        if options.pyramid and (options.include_top or options.pooling):
+            raise ValueError("pyramid=True returns feature maps, so it needs include_top=False and no pooling.")
         return options
 
-    def head(self, x: Any, dropout: float = 0) -> Any:
-        return classifier.head(x, self.include_top, self.pooling, self.classes, self.classifier_activation, dropout)
+    def head(self, stages: Sequence[Any], dropout: float = 0, first: int = 2) -> Any:
+        """The model's output, from those of its stages. The first one's side is the image's over `2**first`."""
+        if self.pyramid:
+            return {f"P{level}": classifier.widened(x, f"P{level}") for level, x in enumerate(stages, first)}
+        return classifier.head(
+            stages[-1], self.include_top, self.pooling, self.classes, self.classifier_activation, dropout
+        )

@@ -61,7 +61,7 @@ def _candidates(stock: type, model: keras.Model, path: Path) -> Iterator[keras.M
     if not (h5py.is_hdf5(path) or zipfile.is_zipfile(path) or path.suffix == ".json"):
         return
     for channels in dict.fromkeys([model.input_shape[-1], 3]):
-        for classes in (*dict.fromkeys([model.output_shape[-1], 1000]), None):
+        for classes in (*dict.fromkeys([model.outputs[-1].shape[-1], 1000]), None):
             yield stock(weights=None, input_shape=(224, 224, channels), include_top=bool(classes), classes=classes)
 
 

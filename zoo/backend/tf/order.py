@@ -8,7 +8,7 @@ do for either, because Grappler splits it into separate operations.
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -74,6 +74,13 @@ def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[A
 def in_xla() -> bool:
     """Whether what is being traced is sure to be compiled. If not, it still may be."""
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def depending_on_xla(without: Callable[[], Tensor], under: Callable[[], Tensor]) -> Tensor:
+    """One of two ways to the same result. What is traced outside XLA may be compiled later, and so holds both."""
+    if in_xla() or not is_tracing():
+        return under() if in_xla() else without()
+    return tf.switch_case(tf.raw_ops.DeviceIndex(device_names=_DEVICES) // len(_DEVICES), [without, under])
 
 
 def in_xla_loop() -> bool:

@@ -107,10 +107,15 @@ def average(variables: Sequence[keras.Variable]) -> None:
 
 
 def joined_moments(x: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """The moments of all replicas' `x`, from each one's own. One exchange does, with no difference of large sums."""
+    """The moments of all replicas' `x`, from each one's own."""
+    return joined(math.prod(windows.sizes(x)), mean, variance)
+
+
+def joined(size: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """Likewise, for moments of `size` values. One exchange does, with no difference of large sums."""
     if count() == 1:
         return mean, variance
-    values = tf.cast(math.prod(windows.sizes(x)), mean.dtype)
+    values = tf.cast(size, mean.dtype)
     own = tf.stack([mean, variance, tf.fill(tf.shape(mean), values)])
     table = tf.one_hot(index(), count(), dtype=own.dtype)[:, None, None] * own
     table = autodiff.with_gradient(lambda rows: total([rows])[0], [table], lambda upstream: list(total([upstream])))

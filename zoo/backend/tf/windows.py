@@ -59,10 +59,20 @@ def type_for_adding(dtype: Any) -> str:
 
 def add(total: Tensor, window: Tensor, starts: Sequence[Size]) -> Tensor:
     """`total` with `window` added to it at `starts`. Inside a loop this takes no copy of `total`."""
-    ranges = [start + tf.range(length) for start, length in zip([0, *starts], sizes(window), strict=False)]
-    return tf.tensor_scatter_nd_add(
-        total, tf.stack(tf.meshgrid(*ranges, indexing="ij"), axis=-1), tf.cast(window, total.dtype)
-    )
+    window, begin, lengths = tf.cast(window, total.dtype), [0, *starts], sizes(window)[: 1 + len(starts)]
+
+    def scattered() -> Tensor:
+        ranges = [start + tf.range(length) for start, length in zip(begin, lengths, strict=True)]
+        return tf.tensor_scatter_nd_add(total, tf.stack(tf.meshgrid(*ranges, indexing="ij"), axis=-1), window)
+
+    def assigned() -> Tensor:
+        end, value = tf.stack(begin) + lengths, take(total, starts, lengths[1:]) + window
+        return tf.raw_ops.TensorStridedSliceUpdate(
+            input=total, begin=begin, end=end, strides=[1] * len(begin), value=value
+        )
+
+    # A graph's scatter copies the whole of its input, and XLA cannot assign at a place that varies.
+    return order.depending_on_xla(assigned, scattered)
 
 
 def only(window: Tensor, firsts: Sequence[Size], lengths: Sequence[Size]) -> Tensor:

@@ -8,9 +8,9 @@ from zoo.backend import keras_private
 from zoo.recompute.engine.composite import LayerPolicy
 from zoo.recompute.engine.graph import graph_of
 from zoo.recompute.planning import planner
-from zoo.recompute.planning.cost_analysis import analyse
+from zoo.recompute.planning.cost_analysis import GraphCosts, analyse
 from zoo.recompute.planning.estimate import Estimator
-from zoo.recompute.step_spec.budget import Budget
+from zoo.recompute.step_spec.budget import Budget, Workload
 from zoo.recompute.step_spec.workload import StepMemory, resolved
 from zoo.recompute.streaming import streaming
 from zoo.recompute.views import traces
@@ -27,11 +27,10 @@ class Forecast:
     def __init__(self, model: keras.Model, policy: LayerPolicy, tile: int | None = None) -> None:
         self._model, self._policy = model, policy
         if keras_private.functional_of(model):
-            graph = graph_of(model)
-            self._graph = graph if tile is None else streaming.streamed(graph, streaming.Tiling(tile), policy)[0]
-            self._segments = planner.by_name(
-                Estimator(self._graph, analyse(self._graph, None, policy == "memory")), policy
-            )
+            self._graph = graph_of(model)
+            costs = analyse(self._graph, None, policy == "memory")
+            self._runs = streaming.runs_for(self._graph, costs, streaming.Tiling(tile), policy, None) if tile else []
+            self._segments = planner.by_name(self._estimator(costs, None), policy)
 
     def peak(self, batch_size: int, **step: Any) -> int:
         """In bytes. The keywords are those of `Budget`."""
@@ -42,4 +41,9 @@ class Forecast:
             passes = [estimator for trace in found for _, estimator in trace.passes(memory.workload)]
             return memory.peak(max(each.cost(planner.by_name(each, self._policy)).working for each in passes))
         costs = analyse(self._graph, memory.workload, in_tiles)
-        return memory.peak(Estimator(self._graph, costs).cost(self._segments).working)
+        return memory.peak(self._estimator(costs, memory.workload).cost(self._segments).working)
+
+    def _estimator(self, costs: GraphCosts, workload: Workload | None) -> Estimator:
+        if not self._runs:
+            return Estimator(self._graph, costs)
+        return Estimator(*streaming.merged(self._graph, costs, self._runs, workload))

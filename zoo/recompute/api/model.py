@@ -38,14 +38,14 @@ def with_policy(model: keras.Model, policy: Policy, warn: bool = True) -> keras.
 
 
 def stream(model: keras.Model, tile: int = 512, until: str | None = None) -> keras.Model:
-    """A model like `model`, with its policy, whose early layers run tile by tile, forward and backward.
+    """A model like `model`, with its policy, whose largest layers run tile by tile, forward and backward.
 
-    Their full-size activations never exist, and the results are those of the whole image. Batch norm must be frozen
-    there: the streamed part ends before the first layer that needs the whole image.
+    Their full-size activations never exist. The outputs, gradients and statistics are those of the whole image or
+    volume, also through batch, group and instance norm. Print the result's `plan` to see which layers were chosen.
 
     Args:
         tile: The side of a tile in pixels of the input, besides its overlap.
-        until: The last layer to stream. By default, streaming goes as far as the overlap stays small beside the tile.
+        until: Stream exactly the layers up to this one, instead of those that set the peak.
 
     >>> from keras import layers
     >>> stem = [layers.Conv2D(16, 3, activation="relu"), layers.MaxPooling2D(4)]
@@ -160,6 +160,8 @@ def _planned(model: keras.Model, policy: Policy, tiling: streaming.Tiling | None
     if policy is False and tiling is None:
         return plain
     has_graph = keras_private.functional_of(plain) is not None
+    if isinstance(plain, MultiPassModel) and tiling is not None:
+        return _with_streamed_networks(model, plain, policy, tiling)
     if not has_graph:
         _check_subclassed(plain, tiling)
     if isinstance(policy, Budget):
@@ -177,6 +179,27 @@ def _planned(model: keras.Model, policy: Policy, tiling: streaming.Tiling | None
         plans = subclassed.Plans(plain, chosen_policy, memory)
         result, applied = subclassed.planned(plain, cls, plans), _Applied(policy, tiling, plans.summary, plans.in_tiles)
     vars(result).update(_applied=applied, _origin=keras_views.Origin(_original(model)))
+    return result
+
+
+def _with_streamed_networks(model: keras.Model, plain: keras.Model, policy: Policy, tiling: streaming.Tiling) -> Any:
+    """Each network of a GAN gets the policy and the tiles for itself."""
+    if not isinstance(policy, bool | str) or tiling.until is not None:
+        raise ValueError(f"{model.name!r} has several networks, so stream it with a named policy and without `until`.")
+    networks: dict[int, keras.Model] = {}
+
+    def streamed(layer: keras.Layer) -> keras.Layer:
+        if keras_private.functional_of(layer) and id(layer) not in networks:
+            networks[id(layer)] = _planned(layer, policy, tiling)
+        return networks.get(id(layer), layer)
+
+    def summary() -> report.Plan:
+        rows = ((each.name, row) for each in networks.values() for row in each.plan.rows)
+        return report.Plan(tuple(dataclasses.replace(row, layers=f"{name}: {row.layers}") for name, row in rows))
+
+    cls = keras_views.saved_as(Checkpointed, keras_views.with_mixin(Checkpointed, plain.__class__))
+    result = keras_views.with_children(plain, cls, streamed)
+    vars(result).update(_applied=_Applied(policy, tiling, summary), _origin=keras_views.Origin(_original(model)))
     return result
 
 
@@ -203,6 +226,8 @@ def _plain(model: Any) -> keras.Model:
     source = _original(model)
     if keras_private.functional_of(model):
         plain = keras_views.with_graph_runner(model, None, type(source))
+    elif model._applied.tiling is not None:
+        plain = keras_views.with_children(model, type(source), _original)
     else:
         plain = subclassed.unplanned(model, source)
     del vars(plain)["_applied"], vars(plain)["_origin"]

@@ -45,7 +45,6 @@ class Composite(keras.Layer):
     """
 
     radius: int | None = None  # if each output depends only on the positions of an image this near, it can be streamed
-    action: str | None = None  # what it does, for a printed plan, if the policy does not say it
 
     @property
     def value_bytes(self) -> int:

@@ -18,7 +18,7 @@ class Node:
 
     path: tuple[str, ...]  # the names of the nested models around it, then its own
     operation: Any
-    call: Any  # Keras's record of the call's arguments; None if they are just the one input
+    call: Any  # Keras's record of the call's arguments; None if they are just the inputs
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     is_entry: bool = False  # into a nested model: it returns its inputs, cast as that model would
@@ -30,7 +30,7 @@ class Node:
 
     def run(self, values: Values, **options: Any) -> Values:
         if self.call is None:
-            return {self.outputs[0]: self.operation(values[self.inputs[0]], **options)}
+            return {self.outputs[0]: self.operation(*(values[t] for t in self.inputs), **options)}
         given = {id(symbol): values[i] for symbol, i in zip(self.call.input_tensors, self.inputs, strict=True)}
         args, kwargs = self.call.arguments.fill_in(given)
         results = keras.tree.flatten(self.operation(*args, **{**kwargs, **options}))

@@ -13,7 +13,8 @@ import keras
 from zoo.backend import Tensor, autodiff, segments, tiler, tracing
 from zoo.recompute.engine import sweep
 from zoo.recompute.engine.errors import KeptLayerWarning
-from zoo.recompute.engine.tiled import KEY, ORIGIN, Axis, tiled
+from zoo.recompute.engine.grid import Axis, Grid
+from zoo.recompute.engine.tiled import KEY, ORIGIN, tiled
 from zoo.recompute.engine.weights import Weights
 
 _current = contextvars.ContextVar["tiler.Tiler | None"]("tiler", default=None)
@@ -86,11 +87,9 @@ def _run(loop: tiler.Loop) -> Tensor:
     def step(inputs: sweep.Tensors) -> sweep.Tensors:
         return {KEY: loop.step(inputs[KEY], inputs, inputs[ORIGIN][0])}
 
-    segments.note_loop()
-    outer, length, inner = loop.shape
-    axes, weights = [Axis(length, length, loop.rows)], Weights([], "attention or logits")
+    grid, weights = Grid([Axis(loop.shape[1], loop.rows)]), Weights([], "attention or logits")
     # The result grows with the length and the loop's work with its square, so no replay runs the loop again.
-    return segments.keep(tiled(step, weights, loop.x, axes, [inner], loop.dtype, loop.shared, outer))
+    return segments.keep(tiled(step, weights, {KEY: loop.x}, grid, loop.shape, loop.dtype, loop.shared))
 
 
 def _running() -> str:

@@ -22,8 +22,9 @@ from keras import ops
 from zoo.backend import Size, windows
 from zoo.recompute.engine import row_tiles
 from zoo.recompute.engine.composite import Composite, Cost, LayerPolicy
+from zoo.recompute.engine.grid import Axis, Grid
 from zoo.recompute.engine.sweep import Tensors, sweep
-from zoo.recompute.engine.tiled import KEY, ORIGIN, Axis, tiled
+from zoo.recompute.engine.tiled import KEY, ORIGIN, tiled
 from zoo.recompute.engine.weights import Weights
 
 # The most rows in a tile. Attention's dropout masks are drawn tile by tile under every policy, so they depend on it.
@@ -36,7 +37,7 @@ Stage = Callable[[Tensors], Tensors]
 
 
 def row_axis(length: Size) -> Axis:
-    return Axis(length, length, ROWS)
+    return Axis(length, ROWS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +91,8 @@ class RowWise(Composite):
         def in_tiles(inputs: Tensors) -> Tensors:
             shared = prepare(inputs)
             x = shared.pop(KEY)
-            axes = [row_axis(windows.sizes(x)[1])]
-            return {KEY: tiled(rows, Weights([self], self.name), x, axes, x.shape[2:], self.compute_dtype, shared)}
+            shape, weights = windows.sizes(x), Weights([self], self.name)
+            return {KEY: tiled(rows, weights, {KEY: x}, Grid([row_axis(shape[1])]), shape, self.compute_dtype, shared)}
 
         inputs = {KEY: x} if mask is None else {KEY: x, "mask": ops.cast(mask, "bool")}
         if policy == "memory" and (x.shape[1] or ROWS + 1) <= ROWS:  # one tile would only add copies

@@ -1,142 +1,206 @@
 """One step, piece by piece, in both passes (Pinckaers et al. 2019, arXiv:1911.04432, for convolutions).
 
-The output is cut into tiles. Each is computed from a window of the input that holds all that it depends on, and the
+The output is cut into tiles. Each is computed from a window of the inputs that holds all that it depends on, and the
 rest of that window's result is dropped. The gradient is linear in the incoming one, so it is the sum over the tiles
-of each tile's share pulled back through its window. The input's gradients overlap, and add.
+of each tile's share pulled back through its window. The inputs' gradients overlap, and add.
 
-Three choices make any size exact, with one trace for all tiles:
+A norm inside the step needs the moments of the whole image. With `k` norms after each other, there are more loops:
 
-- A window starts at a multiple of the stride, so that its result lies on the grid of the whole output.
-- Its length equals the input's modulo the stride, so that every layer pads and rounds as it does on the whole.
-- At a border it slides inwards rather than being padded, so that the layers' own padding falls on the true border.
+    forward     one for each norm's moments, given the earlier ones, and then one for the output
+    backward    one for the gradient of each norm's moments, given the later ones, and then one for all else
+
+Only that last loop has gradients of the inputs' size. It pulls back the output's gradient and all the moments' at once.
 """
 
-import dataclasses
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from keras import ops
 
 from zoo.backend import Gradients, Size, Tensor, autodiff, order, replay_count, segments, windows
-from zoo.recompute.engine import sweep
+from zoo.recompute.engine import moments, sweep
 from zoo.recompute.engine.errors import NotReplayableError
+from zoo.recompute.engine.grid import Grid, Window
+from zoo.recompute.engine.moments import Norm
 from zoo.recompute.engine.sweep import Step, Tensors
 from zoo.recompute.engine.weights import Weights
 
-KEY = "window"  # of the input that is cut, and of the step's one output
-ORIGIN = "origin"  # of the window's start in the whole input, along each axis
-
-
-@dataclasses.dataclass(frozen=True)
-class Axis:
-    """Output `j` depends on the inputs from `j * stride - before` to `j * stride + after`."""
-
-    inputs: Size
-    outputs: Size
-    size: Size  # of a tile, in inputs
-    stride: int = 1
-    before: int = 0
-    after: int = 0
-
-    @functools.cached_property
-    def count(self) -> Size:
-        return -(-self.outputs // windows.most(self.size // self.stride, 1))
-
-    @functools.cached_property
-    def tile(self) -> Size:
-        """In outputs. Tiles are as even as their number allows, since a short last one would cost a whole window."""
-        return -(-self.outputs // self.count)
-
-    @functools.cached_property
-    def window(self) -> Size:
-        needed = (self._lead + self.tile - 1) * self.stride + max(self.after, 0) + 1
-        return windows.least(needed + (self.inputs - needed) % self.stride, self.inputs)
-
-    def start(self, index: Tensor) -> Tensor:
-        """Where this tile's window starts, in outputs."""
-        return ops.clip(index * self.tile - self._lead, 0, (self.inputs - self.window) // self.stride)
-
-    @property
-    def _lead(self) -> int:
-        return math.ceil(self.before / self.stride)
+KEY = "window"  # of the step's one output, and of its input if it has only one
+ORIGIN = "origin"  # of the window's start along each axis, in periods
 
 
 def tiled(
     step: Step,
     weights: Weights,
-    x: Tensor,
-    axes: Sequence[Axis],
-    rest: Sequence[int],
+    inputs: Tensors,
+    grid: Grid,
+    shape: Sequence[Size],
     dtype: str,
     shared: Tensors | None = None,
-    batch: Size | None = None,
+    norms: Sequence[Sequence[Norm]] = (),
 ) -> Tensor:
-    """`step` on `x`, tile by tile along the axes after the batch's. Its output ends in the sizes `rest`.
+    """`step` on `inputs`, tile by tile. Its output has this shape and type.
 
-    The output starts with the size `batch`, if that is not the first size of `x`.
     Every tile also gets the whole of the `shared` tensors, whose gradients are summed as the weights' are.
     The step may read the `weights`. It may not change state or add losses, which it would do once for each tile.
+
+    Each list of `norms` depends only on the lists before it. The step gets the statistics that are known so far, and
+    returns the tensors that it can compute from those.
     """
-    shared = shared or {}
-    count, lengths = math.prod(axis.count for axis in axes), [axis.window for axis in axes]
-
-    def locate(index: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """The window's start in the input and in the output, and the tile's start in the window's result."""
-        numbers: list[Tensor] = []
-        for axis in reversed(axes):
-            index, numbers = index // axis.count, [index % axis.count, *numbers]
-        starts = [axis.start(number) for axis, number in zip(axes, numbers, strict=True)]
-        firsts = [number * axis.tile - start for axis, number, start in zip(axes, numbers, starts, strict=True)]
-        return [start * axis.stride for axis, start in zip(axes, starts, strict=True)], starts, firsts
-
-    def forward(image: Tensor, inputs: Tensors) -> Tensor:
-        def add_tile(index: Tensor, state: list[Tensor]) -> list[Tensor]:
-            origin, starts, firsts = locate(index)
-            result = step({**inputs, KEY: windows.take(image, origin, lengths), ORIGIN: origin})[KEY]
-            return [windows.add(state[0], windows.only(result, firsts, [axis.tile for axis in axes]), starts)]
-
-        shape = [windows.sizes(image)[0] if batch is None else batch, *(axis.outputs for axis in axes), *rest]
-        zeros = ops.zeros(shape, windows.type_for_adding(dtype))
-        return ops.cast(windows.loop(count, add_tile, order.firmly_after([zeros], [image]))[0], dtype)
-
-    with weights.recording():  # on detached tensors, so that no tape keeps the tiles
-        output = forward(autodiff.detach(x), {key: autodiff.detach(value) for key, value in shared.items()})
-    if autodiff.has_tangents(*map(autodiff.copy, (x, *weights.values, *shared.values()))):
+    loops = _Loops(step, weights, inputs, grid, shared or {}, norms)
+    output = loops.forward(shape, dtype)
+    if autodiff.has_tangents(*map(autodiff.copy, (*inputs.values(), *weights.values, *loops.shared.values()))):
         raise NotReplayableError(
             f"Cannot recompute {weights.name!r} in tiles under forward-mode differentiation. "
             'Use a GradientTape, or a model that is not streamed and a policy other than "memory".'
         )
     if not autodiff.is_differentiable(output) or not (autodiff.is_tracing() or sweep.is_wanted()):
         return output
-    # A graph prunes a gradient that nobody uses. Eagerly, the image's would be computed for nothing.
-    wants_input = autodiff.is_differentiable(x) and (autodiff.is_tracing() or autodiff.is_watched(x))
-    whole, names, first_shared = [*weights.values, *shared.values()], list(shared), len(weights.values)
-    learns = [*(variable.trainable for variable in weights.variables), *[True] * len(shared)]
-    summed = [i for i, value in enumerate(whole) if learns[i] and autodiff.is_differentiable(value)]
-    kept = segments.saved(x, *whole)
+    return loops.with_gradient(output)
 
-    def backward(upstream: Tensor) -> Gradients:
-        replay_count.add(weights)
-        image, *reads = order.barrier(kept(), [upstream])
-        given = ops.convert_to_tensor(upstream)
 
-        def add_tile(index: Tensor, sums: list[Tensor]) -> list[Tensor]:
-            origin, starts, firsts = locate(index)
-            window, values = windows.take(image, origin, lengths), [autodiff.copy(value) for value in reads]
-            extents = [axis.outputs - (axis.inputs - axis.window) // axis.stride for axis in axes]
-            share = windows.only(windows.take(given, starts, extents), firsts, [axis.tile for axis in axes])
-            sources = [*(values[i] for i in summed), *[window] * wants_input]
-            inputs = {**dict(zip(names, values[first_shared:], strict=True)), KEY: window, ORIGIN: origin}
-            with weights.replaced_by(values[:first_shared]):
-                gradients = autodiff.vjp(lambda: [step(inputs)[KEY]], sources, [share])
-            new = [total if g is None else total + g for total, g in zip(sums[: len(summed)], gradients, strict=False)]
-            return [*new, windows.add(sums[-1], gradients[-1], origin)] if wants_input else new
+class _Loops:
+    def __init__(
+        self,
+        step: Step,
+        weights: Weights,
+        inputs: Tensors,
+        grid: Grid,
+        shared: Tensors,
+        norms: Sequence[Sequence[Norm]],
+    ) -> None:
+        self.step, self.weights, self.inputs, self.grid, self.shared = step, weights, inputs, grid, shared
+        self.levels, self.norms = norms, [norm for level in norms for norm in level]
+        self.moments: Tensors = {}
+        self.statistics: Tensors = {}
 
-        zeros = [ops.zeros_like(reads[i]) for i in summed]
-        zeros += [ops.zeros_like(image, windows.type_for_adding(image.dtype))] if wants_input else []
-        sums = windows.loop(count, add_tile, order.firmly_after(zeros, [given]))
-        return [*sums[:-1], ops.cast(sums[-1], image.dtype)] if wants_input else list(sums)
+    def forward(self, shape: Sequence[Size], dtype: str) -> Tensor:
+        """On detached tensors, so that no tape keeps the tiles."""
+        inputs, shared = ({key: autodiff.detach(x) for key, x in each.items()} for each in (self.inputs, self.shared))
+        after = list(inputs.values())
 
-    sources = [*(whole[i] for i in summed), *[x] * wants_input]
-    return autodiff.attach(output, sources, backward) if sources else output
+        def run(window: Window) -> Tensors:
+            parts = {key: window.take(key, x) for key, x in inputs.items()}
+            return self.step({**shared, **self.statistics, **parts, ORIGIN: window.starts})
+
+        def add_moments(level: Sequence[Norm], window: Window, state: list[Tensor]) -> list[Tensor]:
+            results = run(window)
+            return [moments.with_tile(n, own, window, results[n.source]) for n, own in zip(level, state, strict=True)]
+
+        def add_tile(window: Window, state: list[Tensor]) -> list[Tensor]:
+            return [window.add(KEY, state[0], window.own(KEY, run(window)[KEY]))]
+
+        segments.note_loop()
+        with self.weights.recording():
+            for level in self.levels:
+                zeros = [ops.zeros((3, shape[0], norm.channels), norm.dtype) for norm in level]
+                after = self._loop(functools.partial(add_moments, level), zeros, after)
+                for norm, found in zip(level, after, strict=True):  # kept, so that a replay needs only the last loop
+                    self.moments[norm.key] = segments.keep(found)
+                    self.statistics[norm.key] = norm.pool(self.moments[norm.key])
+            with order.not_before(after):  # or a graph would make the outputs of all runs as the step starts
+                zeros = [ops.zeros(shape, windows.type_for_adding(dtype))]
+            output = ops.cast(self._loop(add_tile, zeros, after)[0], dtype)
+        for norm in self.norms:
+            norm.track(self.statistics[norm.key])
+        return output
+
+    def with_gradient(self, output: Tensor) -> Tensor:
+        whole = [*self.weights.values, *self.shared.values()]
+        learns = [*(variable.trainable for variable in self.weights.variables), *[True] * len(self.shared)]
+        self._summed = [i for i, value in enumerate(whole) if learns[i] and autodiff.is_differentiable(value)]
+        # A graph prunes a gradient that nobody uses. Eagerly, the image's would be computed for nothing.
+        self._wanted = [
+            key
+            for key, x in self.inputs.items()
+            if autodiff.is_differentiable(x) and (autodiff.is_tracing() or autodiff.is_watched(x))
+        ]
+        sources = [*(whole[i] for i in self._summed), *(self.inputs[key] for key in self._wanted)]
+        if not sources:
+            return output
+        for norm in self.norms:  # the backward pass uses these, so a gradient of that gradient goes through them
+            key, from_moments = norm.key, functools.partial(self._from_moments, norm)
+            self.moments[key] = autodiff.attach(self.moments[key], sources, from_moments)
+            from_statistics = functools.partial(self._from_statistics, norm)
+            self.statistics[key] = autodiff.attach(self.statistics[key], sources, from_statistics)
+        self._keys, self._kept = list(self.inputs), segments.saved(*self.inputs.values(), *whole)
+        self.inputs, self.shared = {}, dict.fromkeys(self.shared)  # in eager mode, a segment may drop them now
+        return autodiff.attach(output, sources, lambda upstream: self._backward(upstream, {}))
+
+    def _from_moments(self, norm: Norm, upstream: Tensor) -> Gradients:
+        return self._backward(None, {norm.key: upstream})
+
+    def _from_statistics(self, norm: Norm, upstream: Tensor) -> Gradients:
+        return self._from_moments(norm, self._through_pool(norm, upstream))
+
+    def _through_pool(self, norm: Norm, upstream: Tensor) -> Tensor:
+        own = autodiff.copy(self.moments[norm.key])
+        return autodiff.vjp(lambda: [norm.pool(own)], [own], [upstream])[0]
+
+    def _backward(self, upstream: Tensor | None, of_moments: Tensors) -> Gradients:
+        """From the gradient of the output, if it has one, and those of some moments."""
+        replay_count.add(self.weights)
+        after = [ops.convert_to_tensor(x) for x in (upstream, *of_moments.values()) if x is not None]
+        late, count = order.barrier(self._kept(), after), len(self._keys)
+        inputs, reads = dict(zip(self._keys, late, strict=False)), late[count:]
+        given = None if upstream is None else after[0]
+
+        def add_to_statistics(level: Sequence[Norm], window: Window, sums: list[Tensor]) -> list[Tensor]:
+            found = self._pull_back(window, inputs, reads, given, of_moments, lambda x, _: [x[n.key] for n in level])
+            return _added(sums, found)
+
+        def add_tile(window: Window, sums: list[Tensor]) -> list[Tensor]:
+            def sources(own: Tensors, values: list[Tensor]) -> list[Tensor]:
+                return [*(values[i] for i in self._summed), *(own[key] for key in self._wanted)]
+
+            found, first = self._pull_back(window, inputs, reads, given, of_moments, sources), len(self._summed)
+            parts = zip(self._wanted, sums[first:], found[first:], strict=True)
+            large = [total if part is None else window.add(key, total, part) for key, total, part in parts]
+            return [*_added(sums[:first], found[:first]), *large]
+
+        for level in reversed(self.levels):
+            zeros = [ops.zeros_like(self.statistics[norm.key]) for norm in level]
+            after = self._loop(functools.partial(add_to_statistics, level), zeros, after)
+            for norm, gradient in zip(level, after, strict=True):
+                of_moments = {**of_moments, norm.key: of_moments.get(norm.key, 0) + self._through_pool(norm, gradient)}
+        with order.not_before(after):
+            zeros = [ops.zeros_like(reads[i]) for i in self._summed]
+            zeros += [ops.zeros_like(inputs[key], windows.type_for_adding(inputs[key].dtype)) for key in self._wanted]
+        like = [*(reads[i] for i in self._summed), *(inputs[key] for key in self._wanted)]
+        return [ops.cast(total, x.dtype) for total, x in zip(self._loop(add_tile, zeros, after), like, strict=True)]
+
+    def _pull_back(
+        self,
+        window: Window,
+        inputs: Tensors,
+        reads: Sequence[Tensor],
+        upstream: Tensor | None,
+        of_moments: Mapping[Any, Tensor],
+        sources: Callable[[Tensors, list[Tensor]], list[Tensor]],
+    ) -> Gradients:
+        """One tile's share of the gradients of `sources(the step's inputs, the weights and shared tensors)`."""
+        values, first_shared = [autodiff.copy(value) for value in reads], len(self.weights.values)
+        own = dict(zip(self.shared, values[first_shared:], strict=True))
+        own |= {key: autodiff.copy(value) for key, value in self.statistics.items()}
+        own |= {key: window.take(key, x) for key, x in inputs.items()}
+        norms = [norm for norm in self.norms if norm.key in of_moments]
+
+        def results() -> list[Tensor]:
+            made = self.step({**own, ORIGIN: window.starts})
+            shares = [moments.share(n, self.moments[n.key], of_moments[n.key], window, made[n.source]) for n in norms]
+            return [made[KEY], *shares]
+
+        share = None if upstream is None else window.own(KEY, window.take(KEY, upstream))
+        with self.weights.replaced_by(values[:first_shared]):
+            return autodiff.vjp(results, sources(own, values), [share, *(ops.ones((), norm.dtype) for norm in norms)])
+
+    def _loop(
+        self, body: Callable[[Window, list[Tensor]], list[Tensor]], zeros: list[Tensor], after: Sequence[Tensor]
+    ) -> list[Tensor]:
+        start = order.firmly_after(zeros, after)
+        return windows.loop(self.grid.count, lambda index, state: body(Window(self.grid, index), state), start)
+
+
+def _added(sums: Sequence[Tensor], parts: Gradients) -> list[Tensor]:
+    return [total if part is None else total + part for total, part in zip(sums, parts, strict=True)]

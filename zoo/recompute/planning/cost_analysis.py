@@ -47,6 +47,7 @@ class GraphCosts:
     sizes: dict[int, float]  # the bytes of each tensor
     saved: set[int]  # the tensors that some backward pass needs
     overhead: list[float]  # for each node, the bytes other than activations that are there during its backward pass
+    shapes: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)  # of a Functional model's tensors
 
     @classmethod
     def of(
@@ -107,7 +108,8 @@ def analyse(graph: Graph, workload: Workload | None = None, in_tiles: bool = Fal
     for t, value in values.items() if tiles else ():
         if tiles and tracing.is_dense(value):
             sizes[t] = tiles.sizes.get(tracing.Symbol.of(value).number, sizes[t])
-    return GraphCosts.of(graph, node_costs, sizes, workload)
+    known = {t: costs.nominal(x.shape) for t, x in values.items() if tracing.is_dense(x) and x.shape.rank is not None}
+    return dataclasses.replace(GraphCosts.of(graph, node_costs, sizes, workload), shapes=known)
 
 
 def tiles_logits(workload: Workload | None) -> bool:

@@ -67,7 +67,7 @@ def of(
 def rows(estimator: Estimator, segments: Sequence[Segment], depth: int = 0) -> Iterator[Row]:
     for segment in segments:
         nodes = estimator.graph.nodes[segment.start : segment.stop]
-        layers = " to ".join(dict.fromkeys([nodes[0].name, nodes[-1].name]))
+        layers = " to ".join(dict.fromkeys([nodes[0].name.split(" to ")[0], nodes[-1].name.split(" to ")[-1]]))
         sizes = [estimator.cost([way]).held for way in (Keep(segment.start, segment.stop), segment)]
         own = estimator.node_costs[segment.start : segment.stop]
         nested = isinstance(segment, Replay) and not all(isinstance(inner, Keep) for inner in segment.inside)
@@ -89,6 +89,6 @@ def _action(estimator: Estimator, segment: Segment, nested: bool) -> str:
         return ACTIONS["memory" if nested else "speed" if cheap else True]
     if isinstance(segment, CompositeSegment):
         own = "recompute, a few rows at a time" if segment.policy == "memory" else ACTIONS[segment.policy]
-        return estimator.graph.nodes[segment.start].operation.action or own
+        return getattr(estimator.graph.nodes[segment.start].operation, "action", own)
     why_kept = next((own.why_kept for own in node_costs if own.why_kept), None)
     return f"keep: it {why_kept}" if why_kept else ACTIONS[False]

@@ -1,6 +1,7 @@
-"""How far each layer looks around a position of an image, if it can be run on a part of the image at all."""
+"""How far each layer looks around a position of an image or a volume, if it can be run on a part of one at all."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -8,98 +9,94 @@ from keras import layers
 
 from zoo.backend import keras_private
 from zoo.recompute.engine.composite import Composite
-from zoo.recompute.engine.graph import Node, is_foreign
+from zoo.recompute.engine.graph import Graph, Node, is_foreign
+from zoo.recompute.streaming import norms
 
 _POINTWISE = (
     *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity, layers.Rescaling, layers.Dense),
-    *(layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Minimum),
+    *(layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Minimum, layers.Dropout),
 )
 _ALONG_AN_AXIS = (
-    *(layers.BatchNormalization, layers.LayerNormalization, layers.Normalization, layers.Concatenate, layers.Softmax),
+    *(layers.BatchNormalization, layers.GroupNormalization, layers.LayerNormalization, layers.Normalization),
+    *(layers.Concatenate, layers.Softmax),
 )
 _ARITHMETIC = {
-    "Add",
-    "Subtract",
-    "Multiply",
-    "TrueDivide",
-    "Divide",
-    "Cast",
-    "Relu",
-    "Relu6",
-    "Sigmoid",
-    "Silu",
-    "Gelu",
+    *("Add", "Subtract", "Multiply", "TrueDivide", "Divide", "Cast"),
+    *("Relu", "Relu6", "LeakyRelu", "Sigmoid", "Silu", "Gelu", "Tanh"),
 }
-_CONVOLUTIONS = (layers.Conv2D, layers.DepthwiseConv2D, layers.SeparableConv2D)
-_POOLS = (layers.MaxPooling2D, layers.AveragePooling2D)
+_CONVOLUTIONS = (layers.Conv2D, layers.Conv3D, layers.DepthwiseConv2D, layers.SeparableConv2D)
+_POOLS = (layers.MaxPooling2D, layers.AveragePooling2D, layers.MaxPooling3D, layers.AveragePooling3D)
 
 
 @dataclasses.dataclass(frozen=True)
 class ReceptiveField:
-    """Along one axis, output `j` depends on the inputs from `j * stride - before` to `j * stride + after`.
+    """One layer along one axis, which scales lengths by `up / stride`.
 
-    An input of length `n` gives `(n + growth) // stride` outputs.
+    An input of length `n` gives `(n * up + growth) // stride` outputs. Output `j` depends on the positions from
+    `j * stride - before` to `j * stride + after` of the input as it is after being scaled up.
     """
 
     stride: int = 1
     before: int = 0
     after: int = 0
     growth: int = 0
-
-    def then(self, later: "ReceptiveField") -> "ReceptiveField":
-        return ReceptiveField(
-            self.stride * later.stride,
-            self.before + later.before * self.stride,
-            self.after + later.after * self.stride,
-            self.growth + later.growth * self.stride,
-        )
+    up: int = 1
+    mirror: int = 0  # how far inwards it reads at a true border, besides
 
 
-Fields = tuple[ReceptiveField, ReceptiveField]  # down and across
+Fields = Sequence[ReceptiveField]  # for each axis
 
 
-def obstacle(node: Node) -> str | None:
+def obstacle(graph: Graph, node: Node) -> str | None:
     """Why the node cannot run on a part of an image, as a phrase about it. Freezing a layer can change the answer."""
-    operation = node.operation
-    if node.is_entry:
-        return None
+    operation, shapes = node.operation, [graph.symbols[t].shape for t in (*node.inputs, *node.outputs)]
     parts = keras_private.sublayers(operation) if isinstance(operation, Composite) else [operation]
-    for layer in parts:
-        if isinstance(layer, layers.BatchNormalization) and layer.trainable:
-            return "normalises by the whole image's statistics, unless it is frozen with `trainable = False`"
+    for layer in () if node.is_entry else parts:
+        is_live = isinstance(layer, layers.BatchNormalization) and layer.trainable
+        if is_live and (layer is not operation or getattr(layer, "renorm", False)):
+            return "has a batch norm that tiles cannot serve, unless it is frozen with `trainable = False`"
         if isinstance(layer, layers.Dropout) and layer.rate:
             return "draws a random mask for the whole image"
         if getattr(layer, "activity_regularizer", None):
             return "adds a loss over the whole image"
-    return None if field_of(node) else "needs the whole image, or is not known to work on a part of it"
+    if len(node.outputs) != 1 or {len(shape) for shape in shapes} not in ({4}, {5}):
+        return "does not turn images or volumes into another one"
+    if any(shape[1:-1].count(1) > shapes[-1][1:-1].count(1) for shape in shapes) and len(shapes) > 2:
+        return "spreads one value over the whole image"
+    return (
+        None if field_of(node, len(shapes[0]) - 2) else "needs the whole image, or is not known to work on a part of it"
+    )
 
 
-def field_of(node: Node) -> Fields | None:
+def field_of(node: Node, axes: int) -> Fields | None:
     """None for a node that is not known to treat all positions alike."""
     operation: Any = node.operation
     if node.is_entry:
-        return ReceptiveField(), ReceptiveField()
+        return [ReceptiveField()] * axes
     if isinstance(operation, Composite):
         radius = operation.radius
-        return None if radius is None else (ReceptiveField(1, radius, radius),) * 2
+        return None if radius is None else [ReceptiveField(1, radius, radius)] * axes
     if is_foreign(operation) or getattr(operation, "data_format", "channels_last") != "channels_last":
         return None
-    if isinstance(operation, _CONVOLUTIONS):
-        sizes = [
-            (size - 1) * rate + 1 for size, rate in zip(operation.kernel_size, operation.dilation_rate, strict=True)
-        ]
-        return _sliding(sizes[0], operation.strides[0], operation.padding), _sliding(
-            sizes[1], operation.strides[1], operation.padding
-        )
+    if isinstance(operation, (*_CONVOLUTIONS, layers.Conv2DTranspose, layers.Conv3DTranspose)):
+        pairs = zip(operation.kernel_size, operation.dilation_rate, strict=True)
+        kind = _sliding if isinstance(operation, _CONVOLUTIONS) else _transposed
+        found = zip([(size - 1) * rate + 1 for size, rate in pairs], operation.strides, strict=True)
+        return None if getattr(operation, "output_padding", None) else [kind(*own, operation.padding) for own in found]
     if isinstance(operation, _POOLS):
-        down, across = (
-            _sliding(*pair, operation.padding) for pair in zip(operation.pool_size, operation.strides, strict=True)
-        )
-        return down, across
-    if isinstance(operation, layers.ZeroPadding2D):
-        down, across = (ReceptiveField(1, first, -first, first + last) for first, last in operation.padding)
-        return down, across
-    return (ReceptiveField(), ReceptiveField()) if _is_pointwise(node) else None
+        return [_sliding(*pair, operation.padding) for pair in zip(operation.pool_size, operation.strides, strict=True)]
+    if isinstance(operation, layers.UpSampling2D | layers.UpSampling3D):
+        reach = {"nearest": 0, "bilinear": 1}.get(getattr(operation, "interpolation", "nearest"))
+        return None if reach is None else [ReceptiveField(1, reach * up, reach * up, 0, up) for up in operation.size]
+    if isinstance(operation, layers.Cropping2D | layers.Cropping3D):
+        return [ReceptiveField(1, 0, first + last, -first - last) for first, last in operation.cropping]
+    if margins := _padding(node, axes):
+        return margins
+    return [ReceptiveField()] * axes if _is_pointwise(node, axes) else None
+
+
+def is_padding(graph: Graph, node: Node) -> bool:
+    return not node.is_entry and _padding(node, len(graph.symbols[node.outputs[0]].shape) - 2) is not None
 
 
 def _sliding(size: int, stride: int, padding: str) -> ReceptiveField:
@@ -109,17 +106,44 @@ def _sliding(size: int, stride: int, padding: str) -> ReceptiveField:
     return ReceptiveField(stride, (size - 1) // 2, size - 1 - max(size - stride, 0) // 2, stride - 1)
 
 
-def _is_pointwise(node: Node) -> bool:
+def _transposed(size: int, stride: int, padding: str) -> ReceptiveField:
+    spill = max(size - stride, 0)
+    return (
+        ReceptiveField(1, spill, 0, spill, stride) if padding == "valid" else ReceptiveField(1, spill, spill, 0, stride)
+    )
+
+
+def _padding(node: Node, axes: int) -> Fields | None:
+    operation: Any = node.operation
+    if isinstance(operation, layers.ZeroPadding2D | layers.ZeroPadding3D):
+        return [ReceptiveField(1, first, -first, first + last) for first, last in operation.padding]
+    if getattr(operation, "streams_as", None) == "reflection":
+        widths = [(operation.size, operation.size)] * axes
+    elif type(operation).__name__ == "Pad" and operation.mode != "wrap" and len(node.inputs) == 1:
+        if len(operation.pad_width) != axes + 2 or any((*operation.pad_width[0], *operation.pad_width[-1])):
+            return None
+        widths = operation.pad_width[1:-1]
+    else:
+        return None
+    return [ReceptiveField(1, first, -first, first + last, mirror=max(first, last)) for first, last in widths]
+
+
+def _is_pointwise(node: Node, axes: int) -> bool:
+    """A norm counts, since each tile gets the whole image's statistics."""
     operation = node.operation
-    if isinstance(operation, _ALONG_AN_AXIS):
-        return all(axis in (-1, 3) for axis in keras.tree.flatten(operation.axis))
+    if isinstance(operation, _ALONG_AN_AXIS) or type(operation).__name__ == "Concatenate":
+        return all(axis in (-1, axes + 1) for axis in keras.tree.flatten(operation.axis))
     if isinstance(operation, layers.Rescaling):
         constants = [operation.scale, operation.offset]
     elif isinstance(operation, keras.Layer):
-        return isinstance(operation, (*_POINTWISE, layers.Dropout))
+        return isinstance(operation, _POINTWISE) or norms.is_norm(operation) or crops_to_second_input(node)
     elif type(operation).__name__ in _ARITHMETIC:
         arguments = (*node.call.arguments.args, *node.call.arguments.kwargs.values())
         constants = [x for x in arguments if not isinstance(x, keras.KerasTensor)]
     else:
         return False
     return all(keras.ops.ndim(x) <= 1 for x in constants)  # one value for each channel, at most
+
+
+def crops_to_second_input(node: Node) -> bool:
+    return getattr(node.operation, "streams_as", None) == "crop"

@@ -24,22 +24,25 @@ def planned(
 
     With it come that plan, for people to read, and whether attention and logits run in tiles.
     """
-    graph = graph_of(plain)
-    if tiling is not None:
-        graph, policy = streaming.streamed(graph, tiling, policy)
+    whole, workload = graph_of(plain), memory.workload if memory else None
     if isinstance(policy, tuple):
-        cuts.require_names(policy, cuts.ends_by_name(graph))
+        cuts.require_names(policy, cuts.ends_by_name(whole))
 
-    def attempt(in_tiles: bool) -> tuple[list[Estimator], list[list[plan.Segment]]]:
-        passes = [Estimator(graph, analyse(graph, memory.workload if memory else None, in_tiles))]
-        return passes, planner.plan(passes, policy, memory)
+    def attempt(in_tiles: bool) -> tuple[Estimator, list[plan.Segment]]:
+        graph, costs = whole, analyse(whole, workload, in_tiles)
+        if tiling is not None:
+            runs = streaming.runs_for(graph, costs, tiling, policy, workload)
+        else:
+            runs = streaming.runs_for_budget(graph, costs, policy) if memory and in_tiles else []
+        if runs:
+            graph, costs = streaming.merged(graph, costs, runs, workload)
+        estimator = Estimator(graph, costs)
+        return estimator, planner.plan([estimator], streaming.renamed(policy, graph), memory)[0]
 
-    (passes, [segments]), in_tiles = planner.with_tiles_if_needed(attempt, policy)
-    chosen = report.of(passes, [segments], graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH, memory)
-    outputs, has_tiles = (
-        keras_private.functional_of(plain).output,
-        tiling is not None or in_tiles or plan.has_tiles(segments),
-    )
+    (estimator, segments), in_tiles = planner.with_tiles_if_needed(attempt, policy)
+    graph, outputs = estimator.graph, keras_private.functional_of(plain).output
+    chosen = report.of([estimator], [segments], graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH, memory)
+    has_tiles = tiling is not None or in_tiles or plan.has_tiles(segments)
 
     def run(inputs: list[Any], wrap: Callable[[Any], Any] | None) -> Any:
         # Without a gradient there is nothing to recompute, but tiles still save memory.

@@ -47,9 +47,10 @@ def note_loop() -> None:
 
 
 def keep(tensor: Tensor) -> Tensor:
-    """A copy of a traced tensor that no segment drops, for one that is small beside the work of making it."""
+    """A copy that no traced segment drops, for one that is small beside the work of making it."""
     kept = tf.identity(tensor)
-    kept.op.is_kept = True
+    if is_tracing():
+        kept.op.is_kept = True
     return kept
 
 
