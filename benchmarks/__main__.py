@@ -24,6 +24,7 @@ from benchmarks.pages import (  # noqa: F401 (they add pages)
     release,
     resnet,
     scaling,
+    tiles,
 )
 
 

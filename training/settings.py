@@ -139,11 +139,11 @@ class Images(Settings):
     image_size: flags.ImageSize = None
     """The height and width to resize to; native resizes nothing. Without it, a .keras file's own, or 224."""
     tile: PositiveInt | None = None
-    """Run the early layers on tiles of this many pixels a side, for images too large to fit whole."""
+    """Run the largest layers on tiles of this many pixels a side, for images too large to fit whole."""
     accumulate: PositiveInt = 1
     """Batches whose gradients are averaged in each step."""
     freeze_norm: flags.OptionalBoolean = None
-    """Whether batch norm is frozen. Without it, it is for pretrained weights with small batches or --tile."""
+    """Whether batch norm is frozen. Without it, it is for pretrained weights with small batches."""
     validation: _Share = 0.2
     """The share of each class to hold out, if the data has no split of its own."""
     class_weights: flags.ClassWeights = None
@@ -220,6 +220,8 @@ class CycleGan(Settings):
     """The size of the random crops that are trained on. Without it, 256, or less if --load-size is."""
     flip: flags.Flip = "horizontal"
     """The random mirroring of training images."""
+    tile: PositiveInt | None = None
+    """Run the largest layers on tiles of this many pixels a side, for crops too large to fit whole."""
     filters: PositiveInt = 64
     """Channels of each network's first convolution."""
     lambda_cycle: NonNegativeFloat = 10.0

@@ -30,7 +30,7 @@ def large_images(data: Path) -> Iterator[Part]:
     """ResNet-50 on one image of 3000×4000.
 
     A real Adam step from the weights `timm/resnet50.a1_in1k`, in float32, each row in a fresh process whose allocator
-    has a hard cap. Times are taken for the first two rows only, and include optimising the graph. The
+    has a hard cap. Times are taken in graph mode only, and include optimising the graph. The
     process's peak is its resident memory, with TensorFlow itself and the compiler. The image is a mosaic of a slide
     from OpenSlide's test data (Carnegie Mellon University, CC0) and CellProfiler's examples (BSD-3-Clause).
     """
@@ -52,12 +52,13 @@ def large_images(data: Path) -> Iterator[Part]:
         except MemoryError:
             return [{**row, "Peak, MiB": "out of memory"}]
         peaks = {"Peak, MiB": mib(measured.peak_bytes), "Process, MiB": mib(measured.peak_resident_bytes)}
-        return [{**row, **peaks, "Step, s": f"{measured.step_seconds:.0f}" if policy is True and not xla else ""}]
+        return [{**row, **peaks, "Step, s": f"{measured.step_seconds:.0f}" if not xla else ""}]
 
     settings: dict[str, tuple[bool, bool | str, int | None, str, bool]] = {
         "streamed": (True, True, TILE, "2.5GiB", False),
         "true": (True, True, None, "12GiB", False),
         "memory": (False, "memory", None, "6.5GiB", False),
+        "live": (False, "memory", 256, "3000MiB", False),
         "streamed-xla": (True, True, TILE, "6.5GiB", True),
         "memory-xla": (False, "memory", None, "12GiB", True),
     }

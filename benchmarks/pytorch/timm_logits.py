@@ -1,4 +1,4 @@
-"""timm's logits for some photos. It needs torch and timm, which the zoo does not: `timm_logits.py NAME OUT FILE...`."""
+"""timm's logits for some photos. It needs torch and timm, which the zoo does not. It takes NAME OUT FILE..."""
 
 import sys
 

@@ -34,7 +34,9 @@ def test_features(pooling, shape):
     assert (model.output.dtype, model.output_shape) == ("float32", shape)
 
 
-@pytest.mark.parametrize(("name", "count"), [("resnet101", 44_549_160), ("resnet152", 60_192_808)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("resnet34", 21_797_672), ("resnet101", 44_549_160), ("resnet152", 60_192_808)]
+)
 def test_published_parameter_counts(name, count):
     assert sum(math.prod(weight.shape) for weight in zoo.create(name).trainable_weights) == count
 
@@ -47,6 +49,9 @@ def test_published_parameter_counts(name, count):
         ("resnet50", {"checkpoint": "sped"}, "Did you mean 'speed'"),
         ("densenet121", {"input_shape": (16, 16, 3)}, "at least 29×29"),
         ("densenet121", {"input_shape": (32, 32)}, "height, width, channels"),
+        ("resnet18", {"pyramid": True}, "needs include_top=False"),
+        ("unet", {"norm": "layer"}, "norm must be one of"),
+        ("unet", {"input_shape": (8, 1)}, "two or three sides"),
         ("densenet_cifar", {"depth": 41}, r"6n \+ 4"),
         ("densenet_cifar", {"depth": 10, "pooling": "mean"}, "pooling must be"),
         ("densenet_cifar", {"depth": 10, "classes": 0}, "classes must be"),
@@ -64,3 +69,18 @@ def test_bad_options_are_named(name, options, message):
 @pytest.mark.parametrize("policy", [*POLICIES, ["conv2_block3_out", "conv4_block1_out"]], ids=str)
 def test_resnet_under_every_policy(policy):
     assert_same(zoo.resnet50(input_shape=(64, 64, 3), checkpoint=policy), normal(4, 64, 64, 3), "eager")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "sides"),
+    [
+        ("resnet18", {}, {"P2": 16, "P3": 8, "P4": 4, "P5": 2}),
+        ("densenet_cifar", {"depth": 10}, {"P0": 64, "P1": 32, "P2": 16}),
+    ],
+)
+def test_a_pyramid_under_every_policy_and_in_tiles(name, options, sides):
+    plain, x = zoo.create(name, include_top=False, pyramid=True, **options), normal(2, 64, 64, 3)
+    assert {level: y.shape[1] for level, y in plain(x).items()} == sides
+    for policy in POLICIES:
+        assert_same(zoo.checkpoint(plain, policy), x, reference=plain)
+    assert_same(zoo.stream(zoo.blocks.freeze_norms(plain), 48), x[:1], reference=plain)

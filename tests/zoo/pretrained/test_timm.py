@@ -93,9 +93,13 @@ def picture():
 
 
 @pytest.mark.slow
-def test_logits_match_timms():
+@pytest.mark.parametrize("architecture", ["resnet18", "resnet50"])
+def test_logits_match_timms(architecture):
     """The reference is what benchmarks/pytorch/timm_logits.py gives for `picture()` as a PNG, with timm 1.0."""
-    name = "timm/resnet50.a1_in1k"
-    prepare, model = zoo.preprocessing("resnet50", name), zoo.resnet50(weights=name, classifier_activation=None)
-    expected = np.load(Path(__file__).with_name("resnet50_logits.npy"))
+    name = f"timm/{architecture}.a1_in1k"
+    prepare, model = (
+        zoo.preprocessing(architecture, name),
+        zoo.create(architecture, weights=name, classifier_activation=None),
+    )
+    expected = np.load(Path(__file__).with_name(f"{architecture}_logits.npy"))
     np.testing.assert_allclose(model(prepare(prepare.crop(picture())[None])), expected, atol=1e-3)

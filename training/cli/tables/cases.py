@@ -7,10 +7,11 @@ from typing import Any
 
 from training.flags import POLICIES
 
-STREAMED, TILE = "streamed", 768
+STREAMED, TILE, VOLUME_TILE = "streamed", 768, 32
 TITLES = {
     "batch": "The largest batch",
     "image": "The largest square image, at batch 1",
+    "volume": "The largest cube, at batch 1",
     "depth": "The deepest network, at batch 64",
 }
 
@@ -32,7 +33,7 @@ class Case:
 
     def __str__(self) -> str:
         depth = "".join(f", depth {value}" for name, value in self.options if name == "depth")
-        return f"batch {self.batch_size:,} of {'×'.join(map(str, self.input_shape[:2]))}{depth}"
+        return f"batch {self.batch_size:,} of {'×'.join(map(str, self.input_shape[:-1] or self.input_shape))}{depth}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,10 @@ def _square(model: str, side: int) -> Case:
     if model == "cyclegan":
         return Case(model, (), 1, (side, side, 3), "adam")
     return Case(model, (("input_shape", (None, None, 3)), _LOGITS), 1, (side, side, 3))
+
+
+def _cube(side: int) -> Case:
+    return Case("unet", (("input_shape", (None, None, None, 1)), ("classes", 3)), 1, (side, side, side, 1), "adam")
 
 
 def _deep(depth: int, batch_size: int = 64) -> Case:
@@ -105,6 +110,16 @@ SUBJECTS = [
         _square("cyclegan", 64),
         sizes=range(32, 2**17, 32),
         power=2,
+    ),
+    Subject(
+        "volume",
+        "unet-volume",
+        "3-D U-Net",
+        _cube,
+        _cube(48),
+        sizes=range(16, 2**13, 16),
+        power=3,
+        policies=(*POLICIES, STREAMED),
     ),
     Subject(
         "depth",

@@ -10,7 +10,7 @@ import numpy as np
 
 import zoo
 from training import models
-from training.cli.tables.cases import STREAMED, TILE, Case, Subject
+from training.cli.tables.cases import STREAMED, TILE, VOLUME_TILE, Case, Subject
 from training.cli.tables.cells import PREDICTED, RAN, Cell
 from training.flags import POLICIES
 from training.recipes.common import runtime
@@ -94,7 +94,7 @@ def _for_any_length(case: Case, policy: str, precision: str) -> TracedStep:
 @functools.lru_cache(maxsize=1)
 def _forecast(name: str, options: Any, precision: str, policy: str) -> Forecast:
     plain = _plain(name, options, precision, policy == STREAMED)
-    return Forecast(plain, POLICIES.get(policy, True), TILE if policy == STREAMED else None)
+    return Forecast(plain, *_policy_and_tile(name, policy))
 
 
 @functools.lru_cache(maxsize=1)
@@ -106,9 +106,15 @@ def _plain(name: str, options: Any, precision: Any, frozen: bool) -> keras.Model
 
 def _step(case: Case, policy: str, precision: str, any_length: bool = False) -> TracedStep:
     plain = _plain(case.model, case.options, precision, policy == STREAMED)
-    model = zoo.checkpoint(plain, POLICIES.get(policy, True))
-    model = zoo.stream(model, TILE) if policy == STREAMED else model
+    own, tile = _policy_and_tile(case.model, policy)
+    model = runtime.streamed(zoo.checkpoint(plain, own), tile)
     return trace_step(model, case.batch_size, _spec(case, precision), any_length=any_length)
+
+
+def _policy_and_tile(model: str, policy: str) -> tuple[Any, int | None]:
+    if policy != STREAMED:
+        return POLICIES[policy], None
+    return ("memory", VOLUME_TILE) if model == "unet" else (True, TILE)
 
 
 def _spec(case: Case, precision: Any) -> StepSpec:

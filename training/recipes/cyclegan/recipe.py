@@ -30,7 +30,9 @@ _SAMPLES = 3  # of each domain
 
 
 class Trainer(trainer.Trainer):
-    smaller_step = "Try --checkpoint memory, or start a run with a smaller --crop-size or with --precision float16."
+    smaller_step = (
+        "Try --checkpoint memory or --tile 256, or start a run with a smaller --crop-size or with --precision float16."
+    )
     settings: CycleGan
 
     def __init__(self, settings: CycleGan, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
@@ -45,6 +47,7 @@ class Trainer(trainer.Trainer):
         keras.utils.set_random_seed(settings.seed)
         own = {name: getattr(settings, name) for name in ("filters", "lambda_cycle", "lambda_identity", "pool_size")}
         plain = models.create_model("cyclegan", settings.precision, **own, **settings.model_options())
+        plain = runtime.streamed(plain, settings.tile)
         spec = StepSpec(
             input_shape=shape,
             optimizer=runtime.with_loss_scaling(adam(), settings.precision),

@@ -81,9 +81,9 @@ def _step_settings(
     if frozen is None:
         apart = 1 if settings.sync_norm else cluster.size
         small = size == "max" or min(size, images) / apart < SMALL_BATCH  # the search needs this before it has a size
-        frozen = bool(pretrained and (small or settings.tile) and batch_norms(model))
+        frozen = bool(pretrained and small and batch_norms(model))
         if frozen:
-            reason = "--tile needs that" if settings.tile else f"the batch {'may be' if size == 'max' else 'is'} small"
+            reason = f"the batch {'may be' if size == 'max' else 'is'} small"
             console.print(f"Batch norm is frozen at its pretrained statistics, since {reason} (see --freeze-norm).")
     searched = model
     if size == "max":

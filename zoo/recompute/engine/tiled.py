@@ -199,7 +199,8 @@ class _Loops:
         self, body: Callable[[Window, list[Tensor]], list[Tensor]], zeros: list[Tensor], after: Sequence[Tensor]
     ) -> list[Tensor]:
         start = order.firmly_after(zeros, after)
-        return windows.loop(self.grid.count, lambda index, state: body(Window(self.grid, index), state), start)
+        with order.not_before(after):  # or a graph starts on whatever part of the first tile needs no input
+            return windows.loop(self.grid.count, lambda index, state: body(Window(self.grid, index), state), start)
 
 
 def _added(sums: Sequence[Tensor], parts: Gradients) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Which runs of layers to tile: those that give the lowest peak, for a bounded amount of repeated work.
+"""Which runs of layers to tile: those that lower the peak by enough to be worth their repeated work.
 
 For the nodes from `start` on and `m` bytes to spare, the least repeated work is that of the best first piece:
 
@@ -23,11 +23,13 @@ from zoo.recompute.planning.policy import Policy
 from zoo.recompute.streaming import norms, receptive_field
 from zoo.recompute.streaming.run import Run
 
-MAX_EXTRA_PASSES = 4.0  # that tiles may add. A step has three, and four or five under a policy
+MAX_EXTRA_PASSES = 6.0  # that tiles may add
 OPEN_SIDE = 8  # an image of unknown size is taken to be this many tiles long
 _SLOTS = 400
 _FIXED_SCRATCH = 2 * convolution.SCRATCH_BYTES
-_NEARLY = 1.15  # the last of the memory takes many more runs, each of whose loops must be traced and compiled
+_PLAIN_PASSES = 4.5  # of a step under a policy, in forward passes
+_FOR_A_RUN = 0.15  # the forward passes that each run counts for besides, since its loops must be traced and compiled
+_TIME_WEIGHT = 0.5  # tiles that take two percent more time must save one percent more memory
 _SMALL = 1 / 16  # a run whose largest tensor is below this share of the model's largest cannot set the peak
 _MOST_NORMS = 8  # after each other in a run, whose work grows with the square of that
 _NESTED_SHARE = 0.15  # of the tensors between its pieces that a plan with nested replays holds at once
@@ -74,6 +76,7 @@ class Costing:
 def chosen(costing: Costing, tile: int, policy: Policy) -> list[Tiled]:
     """Empty if no tiles lower the peak."""
     estimator, count = costing.estimator, costing.estimator.count
+    forward = estimator.work(0, count) or 1.0
     keeps = policy in (False, "speed")
     share = 1.0 if keeps or policy is True or isinstance(policy, tuple) else _NESTED_SHARE
     pieces: list[list[tuple[int, Cost, Tiled | None]]] = [[] for _ in range(count)]
@@ -81,7 +84,7 @@ def chosen(costing: Costing, tile: int, policy: Policy) -> list[Tiled]:
         start, stop, cost = piece.run.start, piece.run.stop, costing.cost(piece)
         # The gradients of tensors that only pass by wait meanwhile.
         working = cost.working + estimator.exported[0, stop] - cost.held + costing.costs.overhead[stop - 1]
-        pieces[start].append((stop, Cost(cost.held, working, cost.extra), piece))
+        pieces[start].append((stop, Cost(cost.held, working, cost.extra / forward + _FOR_A_RUN), piece))
     for first, limit in cuts.spans(estimator, ()):
         for start in range(first, limit):
             options = estimator.node_costs[start].options
@@ -104,10 +107,14 @@ def chosen(costing: Costing, tile: int, policy: Policy) -> list[Tiled]:
     best = np.zeros((count + 1, _SLOTS + 1))
     for start in reversed(range(count)):
         best[start] = np.minimum.reduce([extra(start, stop, cost) for stop, cost, _ in pieces[start]])
-    affordable = np.flatnonzero(best[0] <= MAX_EXTRA_PASSES * estimator.work(0, count))
+    affordable = np.flatnonzero(best[0] <= MAX_EXTRA_PASSES)
     if not affordable.size:
         return []
-    start, slots, taken = 0, min(math.ceil(affordable[0] * _NEARLY), _SLOTS), []
+    start, slots, taken = (
+        0,
+        affordable[np.argmin(affordable * (_PLAIN_PASSES + best[0, affordable]) ** _TIME_WEIGHT)],
+        [],
+    )
     while start < count:
         stop, cost, way = min(pieces[start], key=lambda each: extra(start, *each[:2])[slots])
         start, slots, taken = stop, slots - round(share * cost.held / slot), [*taken, way]

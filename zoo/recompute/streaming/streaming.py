@@ -97,7 +97,7 @@ def _as_far_as(graph: Graph, until: str, tile: int) -> Tiled:
 
 
 def _first_run(graph: Graph, costs: GraphCosts, tile: int) -> Tiled:
-    """Where no tiles are worth their work, the first layers whose result is no larger than what they make on the way."""
+    """Where no tiles are worth their work, the first layers that make more on the way than their result holds."""
     passed = 0.0
     for stop, node in enumerate(graph.nodes, 1):
         if reason := _blocked(graph, stop):

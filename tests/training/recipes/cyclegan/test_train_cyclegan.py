@@ -51,6 +51,15 @@ def test_resuming_restores_networks_optimizer_and_pools(data, run, tmp_path):
         assert resumed == pytest.approx(whole, rel=1e-3)
 
 
+@pytest.mark.slow
+def test_a_run_goes_on_in_tiles(data, run, tmp_path):
+    training.train("cyclegan", out=tmp_path, data=data, max_steps=1, **SMALL)
+    training.train("cyclegan", out=tmp_path, resume=True, tile=16, max_steps=3)
+    assert keras.models.load_model(Run(tmp_path).model_path).generator_ab.tiling.tile == 16
+    for resumed, whole in zip(Run(tmp_path).steps(), run.steps()[:3], strict=True):
+        assert resumed == pytest.approx(whole, rel=1e-3)
+
+
 def test_predict_keeps_sizes_and_overwrites_nothing(run, tmp_path, capsys):
     given = tmp_path / "given"
     given.mkdir()

@@ -44,6 +44,11 @@ assert_close(trained(two, True, *work), trained(one, False, *work))
 work = lambda: zoo.densenet_cifar(10, 4, input_shape=(8, 8, 3), dropout=0.2), normal(16, 8, 8, 3), normal(16, 10)
 assert_close(trained(two, True, *work), trained(two, False, *work))
 
+norm = lambda: keras.layers.BatchNormalization(synchronized=True, name="norm")
+whole = lambda: keras.Sequential([keras.Input((12, 12, 1)), keras.layers.Conv2D(2, 3, use_bias=False), norm()])
+images = normal(16, 12, 12, 1) + np.arange(16).reshape(16, 1, 1, 1) % 8, normal(16, 10, 10, 2)
+assert_close(trained(two, False, lambda: zoo.stream(whole(), 4, "norm"), *images), trained(one, False, whole, *images))
+
 from benchmarks.stock import language_model
 warnings.simplefilter("error", zoo.KeptLayerWarning)
 tokens = np.random.default_rng(0).integers(0, 5000, (9, 300))  # the last batch leaves one replica nothing

@@ -8,6 +8,7 @@ from keras import layers, ops
 
 import zoo
 from tests.networks import assert_close, assert_same, in_mode, normal, outputs_and_gradients, precision
+from zoo.backend import allocator, bytes_of
 from zoo.blocks import BatchNorm, InstanceNorm
 
 NORMS = {
@@ -99,21 +100,33 @@ def test_second_order_goes_through_the_statistics():
 @pytest.mark.parametrize(
     ("shape", "norm", "policy"), [((37, 50, 1), "batch", "memory"), ((19, 17, 22, 1), "group", True)]
 )
-def test_a_u_net_tiles_its_first_and_last_stage(shape, norm, policy):
+def test_a_u_net_tiles_its_decoder(shape, norm, policy):
     plain = zoo.unet((*[None] * (len(shape) - 1), 1), filters=2, depth=1, norm=norm)
     model = zoo.stream(zoo.checkpoint(plain, policy), 12)
     runs = [row.layers for row in model.plan.rows if row.action.startswith("stream")]
-    assert runs[0].startswith("down1") and "up1" in runs[-1]
+    assert "up1" in runs[-1]
     assert_same(model, normal(2, *shape), "graph", plain)
 
 
-def test_a_u_net_takes_less_memory_in_tiles_and_a_budget_finds_them():
-    plain = zoo.unet((768, 768, 1), filters=8, depth=1)
-    step = {"optimizer": "sgd", "loss": "mse"}
-    whole = zoo.profile(zoo.checkpoint(plain, "memory"), 1, steps=1, **step).peak_bytes
-    model = zoo.checkpoint(plain, zoo.Budget(0.9 * whole, 1, **step))
+def test_a_budget_finds_tiles_and_keeps_to_its_limit():
+    parts = [layers.Dense(64), InstanceNorm(), layers.ReLU(), layers.Dense(1)]
+    plain, step = keras.Sequential([keras.Input((768, 768, 1)), *parts]), {"optimizer": "sgd", "loss": "mse"}
+    one = 768 * 768 * 64 * 4  # the bytes of one activation
+    model = zoo.checkpoint(plain, zoo.Budget(1.3 * one, 1, **step))
     assert is_tiled(model)
-    assert zoo.profile(model, 1, steps=1, **step).peak_bytes < 0.9 * whole
+    assert zoo.profile(model, 1, steps=1, **step).peak_bytes < 1.3 * one
+
+
+def test_a_runs_output_is_filled_in_place():
+    plain = keras.Sequential([keras.Input((512, 512, 32)), InstanceNorm(name="norm")])
+    x = tf.constant(normal(1, 512, 512, 32))
+    forward = tf.function(zoo.stream(plain, 64, "norm"))
+    forward(x)
+    with allocator.one_free_block(2**30):
+        allocator.reset_peak()
+        before = allocator.in_use()
+        forward(x)
+        assert allocator.peak() - before < 1.5 * bytes_of(x)
 
 
 def test_a_gan_streams_each_network(tmp_path):

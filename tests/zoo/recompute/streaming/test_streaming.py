@@ -141,21 +141,20 @@ def test_it_is_saved_fitted_and_exported(tmp_path):
     assert_close(exported.serve(x), plain(x))
 
 
-def test_a_layer_that_needs_the_whole_image_ends_the_streamed_part():
-    plain = small_resnet()
-    model = zoo.stream(plain, 512)
-    assert model.plan.rows[0].layers == "stem_pad to block2_out"
-    plain.get_layer("block1_2_bn").trainable = True
-    assert zoo.stream(plain, 512).plan.rows[0].layers == "stem_pad to block0_out"
-    with pytest.raises(ValueError, match=r"Cannot stream 'block1_2_bn'.*frozen"):
-        model(normal(1, 32, 32, 3), training=True)
-    with pytest.raises(ValueError, match="as far as 'block2_out': 'block1_2_bn' normalises"):
-        zoo.stream(plain, until="block2_out")
+def test_a_norm_may_be_unfrozen_later_unless_it_is_in_a_dense_block():
+    plain, x = small_resnet(), normal(1, 40, 32, 3)
+    model = zoo.stream(plain, 32, until="stem_relu")
+    plain.get_layer("stem_bn").trainable = True
+    assert_same(model, x, reference=plain)
+    dense = frozen(zoo.densenet_cifar(10, 4, input_shape=(None, None, 3)))
+    model = zoo.stream(dense, 32, until="pool2_pool")
+    dense.trainable = True
+    with pytest.raises(zoo.NotReplayableError, match=r"Cannot stream 'conv2_block1_concat'.*frozen"):
+        model(x, training=True)
+    with pytest.raises(ValueError, match="as far as 'pool2_pool': 'conv2_block1_concat' has a batch norm"):
+        zoo.stream(dense, until="pool2_pool")
     with pytest.raises(ValueError, match="end of a block"):
         zoo.stream(plain, until="block0_1_relu")
-    plain.get_layer("stem_bn").trainable = True
-    with pytest.raises(ValueError, match="Nothing can be streamed: 'stem_bn' normalises"):
-        zoo.stream(plain)
     with pytest.raises(ValueError, match="tile must be"):
         zoo.stream(plain, 0)
 

@@ -12,6 +12,7 @@ from tensorflow.python.framework import op_def_registry
 _NEVER = ("PyFunc", "EagerPyFunc", "Horovod", "Nccl", "Collective")
 # These are marked as stateful, yet they only read a variable or check a value.
 _HARMLESS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert", "CheckNumerics"}
+_HARMLESS |= {"DeviceIndex"}
 # These do whatever their functions do.
 _CALLS = {"If", "Case", "While", "StatefulPartitionedCall"}
 
