@@ -14,7 +14,8 @@ Cells = Mapping[Key, Cell]
 
 _METHOD = f"""\
 A step counts the weights, the optimizer's state, the batch, activations, gradients and kernels' scratch space. The
-optimizer is SGD with momentum, AdamW for BERT, and Adam for CycleGAN and the U-Net. XLA is on with a GPU, and otherwise off.
+optimizer is SGD with momentum, AdamW for BERT, and Adam for CycleGAN and the U-Net. XLA is on with a GPU, and otherwise
+off.
 
 A **bold** size ran: one real step within the memory, which on a CPU was a hard cap in a fresh process. A size at most
 5% larger was tried and did not fit; the CSV file has it as `fails_at`. Every other size is predicted from shapes, with
@@ -25,9 +26,8 @@ which is much of a small step, and is taken once, so it is a rough figure. On a 
 any length.
 
 "{STREAMED}" is `checkpoint=True` with frozen batch norm and `zoo.stream(tile={TILE})`. For the U-Net it is
-`checkpoint="memory"` with `zoo.stream(tile={VOLUME_TILE})`, and its instance norm is live. Published figures are for 12 GB
-GPUs, in float32."""
-_PLOTTED = ("densenet121-32", "densenet-bc100", "resnet50", "bert-base-512", "bert-large-512")
+`checkpoint="memory"` with `zoo.stream(tile={VOLUME_TILE})`, and its instance norm is live. Published figures are for 12
+GB GPUs, in float32.""" _PLOTTED = ("densenet121-32", "densenet-bc100", "resnet50", "bert-base-512", "bert-large-512")
 
 
 def markdown(cells: Cells, memory: str, plot: str) -> str:

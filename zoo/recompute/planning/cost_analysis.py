@@ -105,7 +105,7 @@ def analyse(graph: Graph, workload: Workload | None = None, in_tiles: bool = Fal
         tiles = Tiles.of(found, [values[t] for t in graph.outputs] if tiles_logits(workload) else ())
     node_costs = [own if isinstance(own, NodeCost) else of_operations(*own, xla, tiles) for own in examined]
     sizes = {t: float(sum(map(costs.bytes_of, structure.split(value)[1]))) for t, value in values.items()}
-    for t, value in values.items() if tiles else ():
+    for t, value in values.items():
         if tiles and tracing.is_dense(value):
             sizes[t] = tiles.sizes.get(tracing.Symbol.of(value).number, sizes[t])
     known = {t: costs.nominal(x.shape) for t, x in values.items() if tracing.is_dense(x) and x.shape.rank is not None}
@@ -131,7 +131,7 @@ def of_operations(
     ops: Sequence[tracing.Op], ends: Sequence[tracing.Symbol | None], xla: bool, tiles: Tiles | None
 ) -> NodeCost:
     """`ends` are the node's inputs, then its outputs. One that is not a dense tensor is None."""
-    usage = costs.usage(ops, xla, tiles and tiles.sizes)
+    usage = costs.usage(ops, xla, tiles.sizes if tiles else None)
     boundary = {usage.buffer(end): index for index, end in reversed(list(enumerate(ends))) if end}
     no_temporaries = {*boundary, *usage.overwritten, *(tiles.sizes if tiles else ())}
     return NodeCost(

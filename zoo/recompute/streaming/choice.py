@@ -110,11 +110,8 @@ def chosen(costing: Costing, tile: int, policy: Policy) -> list[Tiled]:
     affordable = np.flatnonzero(best[0] <= MAX_EXTRA_PASSES)
     if not affordable.size:
         return []
-    start, slots, taken = (
-        0,
-        affordable[np.argmin(affordable * (_PLAIN_PASSES + best[0, affordable]) ** _TIME_WEIGHT)],
-        [],
-    )
+    slots = affordable[np.argmin(affordable * (_PLAIN_PASSES + best[0, affordable]) ** _TIME_WEIGHT)]
+    start, taken = 0, list[Tiled | None]()
     while start < count:
         stop, cost, way = min(pieces[start], key=lambda each: extra(start, *each[:2])[slots])
         start, slots, taken = stop, slots - round(share * cost.held / slot), [*taken, way]

@@ -49,9 +49,8 @@ class Run:
     @classmethod
     def of(cls, whole: Graph, start: int, stop: int) -> "Run | str":
         """`nodes[start:stop]`, none of which has an obstacle; or why they cannot be tiled together."""
-        graph = Graph(
-            whole.nodes[start:stop], *(tuple(f(start, stop)) for f in (whole.imports, whole.exports)), whole.symbols
-        )
+        inputs, outputs = tuple(whole.imports(start, stop)), tuple(whole.exports(start, stop))
+        graph = Graph(whole.nodes[start:stop], inputs, outputs, whole.symbols)
         if len(graph.outputs) != 1:
             return "other tensors are needed beside its output. Name the end of a block"
         if reason := _training_is_unclear(graph):

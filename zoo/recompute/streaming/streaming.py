@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from zoo.backend import costs as backend_costs
+from zoo.recompute.engine.composite import Cost, LayerPolicy
 from zoo.recompute.engine.graph import Graph, Node
 from zoo.recompute.planning import cuts
 from zoo.recompute.planning.cost_analysis import GraphCosts, NodeCost
@@ -59,7 +60,7 @@ def merged(
         nodes[span] = [
             Node((run.name,), Streamed(run, piece.tile), None, run.graph.inputs, run.graph.outputs, weights=weights)
         ]
-        options = dict.fromkeys((False, "speed", True), costing.cost(piece))
+        options: dict[LayerPolicy, Cost] = dict.fromkeys((False, "speed", True), costing.cost(piece))
         node_costs[span] = [NodeCost(costing.estimator.work(run.start, run.stop), heavy=True, options=options)]
     shorter = dataclasses.replace(graph, nodes=tuple(nodes))
     return shorter, GraphCosts.of(shorter, node_costs, costs.sizes, workload)

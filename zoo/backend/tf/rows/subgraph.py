@@ -168,7 +168,7 @@ class Subgraph:
 
         def make(tile: Tile, values: list[Tensor]) -> Tensor:
             if is_band:
-                return _band(*values, _positions(tile, layout))
+                return _band(_positions(tile, layout), *values)
             result = values[0] if op.type == "EnsureShape" else _copy(op, values, attrs)[x.value_index]
             result.set_shape(shape)
             return result
@@ -275,7 +275,7 @@ def of_tile(sizes: Sequence[Size], layout: Layout, count: Size) -> list[Size]:
     return [examples * count if axis == layout.rows else size for axis, size in enumerate(sizes)]
 
 
-def _band(x: Tensor, below: Tensor, above: Tensor, rows: Tensor) -> Tensor:
+def _band(rows: Tensor, x: Tensor, below: Tensor, above: Tensor) -> Tensor:
     distance = tf.cast(rows[:, None] - tf.range(windows.sizes(x)[-1]), below.dtype)
     return tf.where(
         ((below < 0) | (distance <= below)) & ((above < 0) | (-distance <= above)), x, tf.zeros((), x.dtype)

@@ -116,7 +116,10 @@ class Tiler:
         if not numbers and op.type != "Softmax":
             return None
         with self.paused():
-            return self._follow(op, numbers) if numbers else self._add_attention(op.outputs[0])
+            if numbers:
+                return self._follow(op, numbers[0])
+            self._add_attention(op.outputs[0])
+        return None
 
     def _add_attention(self, weights: Tensor) -> None:
         rank = weights.shape.rank or 0
@@ -138,35 +141,38 @@ class Tiler:
                 self._layouts[id(x)] = dataclasses.replace(layout, offset=0)
                 self._matrices.append(x)
 
-    def _follow(self, op: tf.Operation, numbers: Sequence[int]) -> list[Tensor] | None:
-        """For an operation whose inputs of these numbers are matrices."""
-        x, y = op.inputs[numbers[0]], op.outputs[0] if op.outputs else None
-        signature, layout = self._shapes.signature(op), self._layouts[id(x)]
-        if signature is None or autodiff.in_own_kernel.get() or autodiff.has_tangents(*op.inputs):
-            return self._needs_whole(op)
-        if op.type == "Reshape" and layout.rows == x.shape.rank - 2 and (y.shape.rank or 0) >= 2:
+    def _follow(self, op: tf.Operation, number: int) -> list[Tensor] | None:
+        """For an operation whose input of this number is a matrix. Its result is a matrix too, or is made in tiles."""
+        signature, layout = self._shapes.signature(op), self._layouts[id(op.inputs[number])]
+        results = None
+        if signature is not None and not autodiff.in_own_kernel.get() and not autodiff.has_tangents(*op.inputs):
+            labels, y = signature.inputs[number], op.outputs[0]
+            summed = [axis for axis, label in enumerate(labels) if label not in signature.output]
+            after = self._layout_of_result(op, signature, number)
+            if after is not None and after.is_matrix:
+                self._add([(y, after)])
+                return None
+            is_exact = op.type in _IN_TWO_STEPS and not (op.type == "Mean" and y.dtype.is_integer)
+            if is_exact and layout.columns in summed and summed[1:]:
+                results = self._in_two_steps(op, layout)
+            elif after is not None and summed[-1:] == [layout.columns]:
+                results = self._in_tiles(op, after)
+        if results is None:
+            self._needs_whole(op)
+        return results
+
+    def _layout_of_result(self, op: tf.Operation, signature: axes.Signature, number: int) -> Layout | None:
+        """None if the operation mixes the rows."""
+        x, y = op.inputs[number], op.outputs[0]
+        layout, rank = self._layouts[id(x)], x.shape.rank
+        if op.type == "Reshape" and (layout.rows, layout.columns) == (rank - 2, rank - 1) and y.shape.rank >= 2:
             # Rows that are split up count afresh. The subgraph will tell whether it can follow them.
-            after = reshaped(x, layout, y, self._shapes) or Layout(y.shape.rank - 2, y.shape.rank - 1)
-            return self._add([(y, after)]) if layout.columns == x.shape.rank - 1 else self._needs_whole(op)
-        rows, columns = (signature.inputs[numbers[0]][axis or 0] for axis in (layout.rows, layout.columns))
-        summed = [label for label in signature.inputs[numbers[0]] if label not in signature.output]
-        if (
-            op.type in _IN_TWO_STEPS
-            and columns in summed
-            and summed[1:]
-            and not (op.type == "Mean" and y.dtype.is_integer)
-        ):
-            return self._in_two_steps(op, layout)
+            return reshaped(x, layout, y, self._shapes) or Layout(y.shape.rank - 2, y.shape.rank - 1)
+        rows, columns = (signature.inputs[number][axis or 0] for axis in (layout.rows, layout.columns))
         if rows is None or rows not in signature.output or rows in signature.mixed:
-            return self._needs_whole(op)
-        if columns in signature.output:
-            after = dataclasses.replace(
-                layout, rows=signature.output.index(rows), columns=signature.output.index(columns)
-            )
-            return self._add([(y, after)])
-        if not summed or summed[-1] != columns:
-            return self._needs_whole(op)
-        return self._in_tiles(op, Layout(signature.output.index(rows), None, layout.period))
+            return None
+        kept = signature.output.index(columns) if columns in signature.output else None
+        return Layout(signature.output.index(rows), kept, layout.period)
 
     def _in_two_steps(self, op: tf.Operation, layout: Layout) -> list[Tensor] | None:
         axis = tf.constant([layout.columns], op.inputs[1].dtype)
@@ -185,7 +191,7 @@ class Tiler:
         found = subgraphs[0]
         is_needed = any(id(x) in self._layouts and autodiff.is_differentiable(x) for x in found.whole)
         if is_needed or found.holds_noise or not found.matrices:
-            return self._needs_whole(op)
+            return None
         results = [self._result(found, y, layout) for found, y in zip(subgraphs, originals, strict=False)]
         if not is_recorded:
             _take_off_tape(op)
