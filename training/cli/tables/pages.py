@@ -27,7 +27,8 @@ any length.
 
 "{STREAMED}" is `checkpoint=True` with frozen batch norm and `zoo.stream(tile={TILE})`. For the U-Net it is
 `checkpoint="memory"` with `zoo.stream(tile={VOLUME_TILE})`, and its instance norm is live. Published figures are for 12
-GB GPUs, in float32.""" _PLOTTED = ("densenet121-32", "densenet-bc100", "resnet50", "bert-base-512", "bert-large-512")
+GB GPUs, in float32."""
+_PLOTTED = ("densenet121-32", "densenet-bc100", "resnet50", "bert-base-512", "bert-large-512")
 
 
 def markdown(cells: Cells, memory: str, plot: str) -> str:
