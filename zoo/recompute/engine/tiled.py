@@ -18,7 +18,7 @@ from typing import Any
 
 from keras import ops
 
-from zoo.backend import Gradients, Size, Tensor, autodiff, order, replay_count, segments, windows
+from zoo.backend import Gradients, Size, Tensor, autodiff, order, replay_count, segments, tensors, windows
 from zoo.recompute.engine import moments, sweep
 from zoo.recompute.engine.errors import NotReplayableError
 from zoo.recompute.engine.grid import Grid, Window
@@ -165,7 +165,7 @@ class _Loops:
             for norm, gradient in zip(level, after, strict=True):
                 of_moments = {**of_moments, norm.key: of_moments.get(norm.key, 0) + self._through_pool(norm, gradient)}
         with order.not_before(after):
-            zeros = [ops.zeros_like(reads[i]) for i in self._summed]
+            zeros = [ops.zeros_like(reads[i], _at_least_float32(reads[i])) for i in self._summed]
             zeros += [ops.zeros_like(inputs[key], windows.type_for_adding(inputs[key].dtype)) for key in self._wanted]
         like = [*(reads[i] for i in self._summed), *(inputs[key] for key in self._wanted)]
         return [ops.cast(total, x.dtype) for total, x in zip(self._loop(add_tile, zeros, after), like, strict=True)]
@@ -204,4 +204,12 @@ class _Loops:
 
 
 def _added(sums: Sequence[Tensor], parts: Gradients) -> list[Tensor]:
-    return [total if part is None else total + part for total, part in zip(sums, parts, strict=True)]
+    return [
+        total if part is None else total + ops.cast(tensors.dense(part), total.dtype)
+        for total, part in zip(sums, parts, strict=True)
+    ]
+
+
+def _at_least_float32(x: Tensor) -> Any:
+    """In 16 bits, a sum over hundreds of tiles would lose the later ones."""
+    return "float32" if x.dtype.size < 4 else x.dtype

@@ -61,6 +61,10 @@ def obstacle(graph: Graph, node: Node) -> str | None:
             return "adds a loss over the whole image"
     if len(node.outputs) != 1 or {len(shape) for shape in shapes} not in ({4}, {5}):
         return "does not turn images or volumes into another one"
+    if any(keras_private.get_keras_mask(graph.symbols[t]) is not None for t in (*node.inputs, *node.outputs)):
+        return "carries a mask"
+    if len({shape[0] == 1 for shape in shapes}) > 1:
+        return "spreads one example over the batch"
     if any(shape[1:-1].count(1) > shapes[-1][1:-1].count(1) for shape in shapes) and len(shapes) > 2:
         return "spreads one value over the whole image"
     return (

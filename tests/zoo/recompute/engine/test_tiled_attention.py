@@ -176,3 +176,15 @@ def test_a_gradient_with_respect_to_the_weights_of_attention_is_not_lost():
         return step
 
     compare(plain, step_of=saliency_of)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*finds nothing in")
+def test_an_open_size_is_not_followed_through_a_whole_unrolled_loop():
+    class Unrolled(layers.Layer):
+        def call(self, x):
+            for _ in range(400):
+                x = -x
+            return tf.reshape(x, (tf.shape(x)[0], 2, 1))
+
+    model, x = keras.Sequential([keras.Input((2,)), Unrolled()]), tf.ones((3, 2))
+    np.testing.assert_array_equal(traced(zoo.checkpoint(model, "memory"), x, open_axes=1)(x), model(x))

@@ -91,6 +91,9 @@ LOSSES = {
     "weighted mean": lambda: entropy(reduction="mean_with_sample_weight"),
     "one-hot": lambda: lambda y, z: losses.categorical_crossentropy(ops.one_hot(y, VOCABULARY), z, True, 0.1),
     "shifted": lambda: shifted,
+    "cut to an open size": lambda: (
+        lambda y, z: tf.reduce_mean(tf.slice(z, [0, 1, 0], [-1, tf.shape(z)[1] - 1, 9]) ** 2)
+    ),
     "by hand": lambda: by_hand,
 }
 
@@ -98,7 +101,7 @@ LOSSES = {
 @pytest.mark.filterwarnings("error::zoo.KeptLayerWarning")
 @pytest.mark.parametrize("name", LOSSES)
 def test_each_loss(name):
-    plain, data = model_with("tied, with a soft cap"), batch()[: 2 if name == "shifted" else 3]
+    plain, data = model_with("tied, with a soft cap"), batch()[: 2 if name in ("shifted", "cut to an open size") else 3]
     assert not logits(compare(plain, lambda: {"loss": LOSSES[name]()}, data, open_axes=1))
 
 
@@ -160,3 +163,23 @@ def test_a_budget_takes_tiles_when_it_must_and_keeps_them_in_its_file(monkeypatc
     assert fit_peak(model, tokens, tokens, None) < 140 * 2**20 < zoo.profile(plain, 2, steps=1).peak_bytes
     model.save(tmp_path / "model.keras")
     assert "logits in tiles" in str(keras.models.load_model(tmp_path / "model.keras").plan)
+
+
+@pytest.mark.filterwarnings("ignore::zoo.KeptLayerWarning")
+def test_one_row_that_is_broadcast_over_an_open_length():
+    settings = {"loss": lambda _, scores: ops.sum(ops.square(scores - scores[:, :1]), -1)}
+    compare(model_with("flattening", None), lambda: settings, open_axes=2)
+
+
+def test_a_half_precision_gradient_is_summed_over_tiles_in_float32(monkeypatch):
+    monkeypatch.setattr("zoo.backend.tiler.LOGITS_IN_TILE", VOCABULARY)
+    hidden, kernel = tf.ones((1, 600, 2), "bfloat16"), tf.ones((2, VOCABULARY), "bfloat16")
+
+    @tf.function
+    def gradient():
+        with tf.GradientTape() as tape:
+            tape.watch(kernel)
+            loss = zoo.tiled_loss(lambda _, scores: tf.reduce_sum(scores, -1), None, hidden @ kernel)
+        return tape.gradient(loss, kernel)
+
+    assert float(gradient()[0, 0]) == 600  # a sum of ones in bfloat16 stops at 256

@@ -143,7 +143,12 @@ def test_errors_name_the_layer_and_the_way_out():
         zoo.stream(stage(InstanceNorm, 2), 2, "last")
     with pytest.raises(ValueError, match=r"Nothing can be streamed: 'noise' draws a random mask.*replace that layer"):
         zoo.stream(keras.Sequential([keras.Input((9, 9, 1)), layers.Dropout(0.1, name="noise")]))
-    images = keras.Input((9, 9, 1))
+    images, one = keras.Input((9, 9, 1)), keras.Input((9, 9, 1), batch_size=1)
+    with pytest.raises(ValueError, match="'sum' spreads one example over the batch"):
+        zoo.stream(keras.Model([one, images], layers.Add(name="sum")([one, images])), until="sum")
+    masked = keras.Sequential([images, layers.Masking(), layers.Dense(32, "relu"), layers.Dense(1)])
+    with pytest.raises(ValueError, match="Nothing can be streamed"):  # tiles would lose the mask
+        zoo.stream(masked, 4)
     plain = keras.Model(images, layers.BatchNormalization(name="norm")(images, training=False))
     with pytest.raises(ValueError, match="'norm': it is called with its own `training`"):
         zoo.stream(plain, until="norm")

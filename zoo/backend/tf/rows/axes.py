@@ -210,11 +210,16 @@ def _strided_slice(op: tf.Operation) -> Signature | None:
 
 
 def _slice(op: tf.Operation) -> Signature | None:
-    begins, sizes = _constant(op.inputs[1]), _constant(op.inputs[2])
+    begins = _constant(op.inputs[1])
     if begins is None:
         return None
-    pairs = zip(begins, sizes or tf.unstack(op.inputs[2], len(begins)), strict=True)
-    return _sliced(op.inputs[0], [slice(at, None if sizes and size < 0 else at + size) for at, size in pairs])
+    given, index = op.inputs[2], []
+    for axis, (at, size) in enumerate(zip(begins, _known(given) or [None] * len(begins), strict=True)):
+        if size is None:  # it may turn out to be -1, which takes the rest
+            index.append(slice(at, tf.where(given[axis] < 0, given.dtype.max, at + given[axis])))
+        else:
+            index.append(slice(at, None if size < 0 else at + size))
+    return _sliced(op.inputs[0], index)
 
 
 def _gather(op: tf.Operation) -> Signature | None:

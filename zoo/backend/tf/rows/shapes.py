@@ -11,6 +11,8 @@ from zoo.backend.tf.autodiff import Tensor
 from zoo.backend.tf.rows import axes
 from zoo.backend.tf.windows import Size
 
+_DEEPEST = 64  # operations to follow. No matrix goes through more, and an unrolled loop would exhaust the stack
+
 
 class Shapes:
     """Follows each open size back through the operations, as far as the operands of a matrix product.
@@ -26,28 +28,29 @@ class Shapes:
     def of(self, x: Tensor) -> list[Size]:
         return [self.size(x, axis) for axis in range(x.shape.rank)]
 
-    def size(self, x: Tensor, axis: int) -> Size:
+    def size(self, x: Tensor, axis: int, depth: int = 0) -> Size:
         if x.shape[axis] is not None:
             return x.shape[axis]
         if (id(x), axis) not in self._sizes:
-            self._sizes[id(x), axis] = self._derived(x, axis)
+            self._sizes[id(x), axis] = self._derived(x, axis, depth + 1)
         return self._sizes[id(x), axis]
 
-    def _derived(self, x: Tensor, axis: int) -> Size:
+    def _derived(self, x: Tensor, axis: int, depth: int) -> Size:
         op, signature = x.op, self.signature(x.op)
-        if signature is None or x.value_index:
+        if signature is None or x.value_index or depth > _DEEPEST:
             return tf.shape(x)[axis]
         if op.type in axes.SHAPE_INPUT:
             asked = tf.cast(op.inputs[axes.SHAPE_INPUT[op.type]], tf.int32)
             if op.type != "Reshape":
                 return asked[axis]
-            count = math.prod(self.of(op.inputs[0])[:-1])  # without the last axis, with which it could overflow
+            outer = range(op.inputs[0].shape.rank - 1)  # with the last axis, the count could overflow
+            count = math.prod(self.size(op.inputs[0], at, depth) for at in outer)
             return tf.where(asked[axis] < 0, count // tf.maximum(-tf.reduce_prod(asked[:-1]), 1), asked[axis])
         label: Hashable = signature.output[axis]
         found = [
             windows.sizes(source)[labels.index(label)]
             if op.type in axes.PRODUCTS and not self._is_tiled(source)
-            else self.size(source, labels.index(label))
+            else self.size(source, labels.index(label), depth)
             for source, labels in zip(op.inputs, signature.inputs, strict=True)
             if label in labels
         ]

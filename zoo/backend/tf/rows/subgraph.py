@@ -55,6 +55,7 @@ class Subgraph:
         self.whole: list[Tensor] = []  # the leaves that are matrices themselves, such as a mask that the user gives
         self.ops: set[tf.Operation] = set()  # that a tile repeats
         self._result, self._shapes, self._nodes = result, shapes, list[_Node]()
+        self._is_sliced = False  # whether some tensor has more rows than the result
         self._seen: dict[tuple[Any, ...], int] = {}
         self._uses: list[int] = []  # the position of a leaf, for each way in which it is used
         self._add(result, layout)
@@ -73,8 +74,7 @@ class Subgraph:
         """Whether a tile needs nothing of the product's operand but its own rows."""
         if self.operand is None:
             return False
-        position, layout = self.operand
-        return self._uses.count(position) == 1 and same(layout.offset, 0)
+        return self._uses.count(self.operand[0]) == 1 and not self._is_sliced
 
     def _add(self, x: Tensor, layout: Layout) -> int:
         key = (id(x), layout.rows, layout.columns, *map(_key, (layout.period, layout.offset)))
@@ -185,9 +185,11 @@ class Subgraph:
             return None
         offset, cut = layout.offset, signature.cut(rows)
         if cut != slice(None):
-            if layout.period is not None:
-                return None
             start = cut.start or 0
+            is_one_row = isinstance(cut.stop, int) and cut.stop == start + 1  # which may be broadcast to all others
+            if layout.period is not None or is_one_row:
+                return None
+            self._is_sliced = True
             size = self._shapes.size(source, signature.inputs[0].index(rows))
             offset = offset + (start if start >= 0 else windows.most(size + start, 0))
         # If the result has no columns, they are the axis that it sums over.
