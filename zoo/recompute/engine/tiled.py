@@ -94,14 +94,12 @@ class _Loops:
         segments.note_loop()
         with self.weights.recording():
             for level in self.levels:
-                zeros = [ops.zeros((3, shape[0], norm.channels), norm.dtype) for norm in level]
+                zeros = [([3, shape[0], norm.channels], norm.dtype) for norm in level]
                 after = self._loop(functools.partial(add_moments, level), zeros, after)
                 for norm, found in zip(level, after, strict=True):  # kept, so that a replay needs only the last loop
                     self.moments[norm.key] = segments.keep(found)
                     self.statistics[norm.key] = norm.pool(self.moments[norm.key])
-            with order.not_before(after):  # or a graph would make the outputs of all runs as the step starts
-                zeros = [ops.zeros(shape, windows.type_for_adding(dtype))]
-            output = ops.cast(self._loop(add_tile, zeros, after)[0], dtype)
+            output = ops.cast(self._loop(add_tile, [(list(shape), windows.type_for_adding(dtype))], after)[0], dtype)
         for norm in self.norms:
             norm.track(self.statistics[norm.key])
         return output
@@ -160,13 +158,12 @@ class _Loops:
             return [*_added(sums[:first], found[:first]), *large]
 
         for level in reversed(self.levels):
-            zeros = [ops.zeros_like(self.statistics[norm.key]) for norm in level]
+            zeros = [(windows.sizes(self.statistics[norm.key]), norm.dtype) for norm in level]
             after = self._loop(functools.partial(add_to_statistics, level), zeros, after)
             for norm, gradient in zip(level, after, strict=True):
                 of_moments = {**of_moments, norm.key: of_moments.get(norm.key, 0) + self._through_pool(norm, gradient)}
-        with order.not_before(after):
-            zeros = [ops.zeros_like(reads[i], _at_least_float32(reads[i])) for i in self._summed]
-            zeros += [ops.zeros_like(inputs[key], windows.type_for_adding(inputs[key].dtype)) for key in self._wanted]
+        zeros = [(windows.sizes(reads[i]), _at_least_float32(reads[i])) for i in self._summed]
+        zeros += [(windows.sizes(inputs[key]), windows.type_for_adding(inputs[key].dtype)) for key in self._wanted]
         like = [*(reads[i] for i in self._summed), *(inputs[key] for key in self._wanted)]
         return [ops.cast(total, x.dtype) for total, x in zip(self._loop(add_tile, zeros, after), like, strict=True)]
 
@@ -196,10 +193,16 @@ class _Loops:
             return autodiff.vjp(results, sources(own, values), [share, *(ops.ones((), norm.dtype) for norm in norms)])
 
     def _loop(
-        self, body: Callable[[Window, list[Tensor]], list[Tensor]], zeros: list[Tensor], after: Sequence[Tensor]
+        self,
+        body: Callable[[Window, list[Tensor]], list[Tensor]],
+        zeros: Sequence[tuple[Sequence[Size], Any]],
+        after: Sequence[Tensor],
     ) -> list[Tensor]:
-        start = order.firmly_after(zeros, after)
-        with order.not_before(after):  # or a graph starts on whatever part of the first tile needs no input
+        """Its state starts as zeros of these shapes and types."""
+        with order.not_before(after):  # or a graph would make all loops' zeros, and start on their first tiles, at once
+            # Each is spread from one value that XLA cannot know. Given constants, its compiler builds them on the host.
+            values = order.firmly_after([ops.zeros(1, dtype) for _, dtype in zeros], after)
+            start = [ops.broadcast_to(value[0], shape) for value, (shape, _) in zip(values, zeros, strict=True)]
             return windows.loop(self.grid.count, lambda index, state: body(Window(self.grid, index), state), start)
 
 
