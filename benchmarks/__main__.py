@@ -24,7 +24,6 @@ from benchmarks.pages import (  # noqa: F401 (they add pages)
     release,
     resnet,
     scaling,
-    tiles,
 )
 
 

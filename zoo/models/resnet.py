@@ -36,7 +36,7 @@ def _resnet(
 def resnet18(**options: Unpack[ImageOptions]) -> keras.Model:
     """ResNet-18, with the options of `resnet50`.
 
-    >>> resnet18(include_top=False, pyramid=True, input_shape=(64, 64, 3)).output_shape["P3"]
+    >>> resnet18(include_top=False, pyramid=True, input_shape=(64, 64, 3)).output["P3"].shape
     (None, 8, 8, 128)
     """
     return _resnet("resnet18", (2, 2, 2, 2), options, basic)

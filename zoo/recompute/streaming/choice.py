@@ -118,6 +118,17 @@ def chosen(costing: Costing, tile: int, policy: Policy) -> list[Tiled]:
     return [piece for piece in taken if piece]
 
 
+def most_saving(costing: Costing, tile: int) -> Tiled | None:
+    """The run that holds the least beside what it would hold whole, even if that does not lower the model's peak."""
+
+    def saving(piece: Tiled) -> float:
+        return costing.estimator.kept(piece.run.start, piece.run.stop) - costing.cost(piece).working
+
+    return max(
+        (piece for piece in _candidates(costing, tile) if piece.run.overlap < piece.tile), key=saving, default=None
+    )
+
+
 def _candidates(costing: Costing, tile: int) -> Iterator[Tiled]:
     """Runs from one convolution, change of scale or obstacle to another. A coarser run may have smaller tiles."""
     graph, costs = costing.graph, costing.costs
@@ -127,7 +138,7 @@ def _candidates(costing: Costing, tile: int) -> Iterator[Tiled]:
     largest = max((size for size, own in zip(sizes, blocked, strict=True) if not own), default=0)
     side = max(max(shape[1:-1]) for shape in costs.shapes.values() if len(shape) > 3) if largest else 0
     for start in ends:
-        for stop in (end for end in ends if end > start):
+        for stop in (end for end in ends if end > start + 1):
             if any(blocked[start:stop]):
                 break
             if max(sizes[start:stop]) < _SMALL * largest or isinstance(run := Run.of(graph, start, stop), str):

@@ -37,7 +37,8 @@ def runs_for(graph: Graph, costs: GraphCosts, tiling: Tiling, policy: Policy, wo
     for zoom in dict.fromkeys([_zoom(graph, costs, tiling.tile, workload), _large(graph, costs, tiling.tile)]):
         if found := choice.chosen(Costing(graph, costs, zoom), tiling.tile, policy):
             return found
-    return [_first_run(graph, costs, tiling.tile)]
+    best = choice.most_saving(Costing(graph, costs, _large(graph, costs, tiling.tile)), tiling.tile)
+    return [best or _first_run(graph, costs, tiling.tile)]
 
 
 def runs_for_budget(graph: Graph, costs: GraphCosts, policy: Policy) -> list[Tiled]:
@@ -98,7 +99,7 @@ def _as_far_as(graph: Graph, until: str, tile: int) -> Tiled:
 
 
 def _first_run(graph: Graph, costs: GraphCosts, tile: int) -> Tiled:
-    """Where no tiles are worth their work, the first layers that make more on the way than their result holds."""
+    """For a tile that is small beside every overlap, the first layers that make more on the way than their result holds."""
     passed = 0.0
     for stop, node in enumerate(graph.nodes, 1):
         if reason := _blocked(graph, stop):

@@ -173,7 +173,7 @@ def test_tiles_keep_the_settings_of_their_forward_pass(mode):
 
 def test_a_refusal_keeps_its_class_inside_a_function():
     model, plain = streamed()
-    plain.layers[1].trainable = True
+    plain.layers[1].activity_regularizer = keras.regularizers.L2()
 
     @tf.function
     def step(x):

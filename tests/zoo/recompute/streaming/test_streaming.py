@@ -148,7 +148,8 @@ def test_a_norm_may_be_unfrozen_later_unless_it_is_in_a_dense_block():
     assert_same(model, x, reference=plain)
     dense = frozen(zoo.densenet_cifar(10, 4, input_shape=(None, None, 3)))
     model = zoo.stream(dense, 32, until="pool2_pool")
-    dense.trainable = True
+    for norm in zoo.blocks.batch_norms(dense):
+        norm.trainable = True
     with pytest.raises(zoo.NotReplayableError, match=r"Cannot stream 'conv2_block1_concat'.*frozen"):
         model(x, training=True)
     with pytest.raises(ValueError, match="as far as 'pool2_pool': 'conv2_block1_concat' has a batch norm"):

@@ -168,6 +168,7 @@ class _Gradients:
         # A GAN's next forward pass can lie between two backward passes. Its segments and their uses stay as they are.
         between = _between(forward.ops, forward.gradient_ops | {use.op for use in uses})
         replayed = {(use.op, use.number) for use in uses}
+        between -= {y.op for y in forward.ops[0].graph.outputs}  # they wait for all stateful operations
         self._pending = [op for op in forward.ops if op in between and not forward.segments_of[op]]
         self._pending.sort(key=stages.__getitem__)
         self._readers: dict[int, list[tuple[tf.Operation, int]]] = collections.defaultdict(list)

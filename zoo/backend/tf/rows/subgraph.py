@@ -116,7 +116,7 @@ class Subgraph:
                 return tile.leaves[position]
             indices = _positions(tile, layout)
             if layout.period is not None:
-                starts = tf.range(windows.most(size // layout.period, 1)) * layout.period
+                starts = tf.range(-(-size // layout.period)) * layout.period
                 indices = tf.reshape(starts[:, None] + indices, [-1])
             # An axis of open size may turn out to have one row, which is broadcast.
             return tf.gather(tile.leaves[position], tf.minimum(indices, size - 1), axis=layout.rows)
