@@ -99,7 +99,7 @@ def _as_far_as(graph: Graph, until: str, tile: int) -> Tiled:
 
 
 def _first_run(graph: Graph, costs: GraphCosts, tile: int) -> Tiled:
-    """For a tile that is small beside every overlap, the first layers that make more on the way than their result holds."""
+    """The last resort: the first layers that make more on the way than their result holds."""
     passed = 0.0
     for stop, node in enumerate(graph.nodes, 1):
         if reason := _blocked(graph, stop):
