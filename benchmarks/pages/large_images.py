@@ -33,7 +33,7 @@ def large_images(data: Path) -> Iterator[Part]:
     """ResNet-50 on one image of 3000×4000.
 
     A real Adam step from the weights `timm/resnet50.a1_in1k`, in float32, each row in a fresh process whose allocator
-    has a hard cap. Times are taken in graph mode only, and include optimising the graph. The
+    has a hard cap. Times are taken for the first two rows only, and include optimising the graph. The
     process's peak is its resident memory, with TensorFlow itself and the compiler. The image is a mosaic of a slide
     from OpenSlide's test data (Carnegie Mellon University, CC0) and CellProfiler's examples (BSD-3-Clause).
     """
@@ -55,7 +55,7 @@ def large_images(data: Path) -> Iterator[Part]:
         except MemoryError:
             return [{**row, "Peak, MiB": "out of memory"}]
         peaks = {"Peak, MiB": mib(measured.peak_bytes), "Process, MiB": mib(measured.peak_resident_bytes)}
-        return [{**row, **peaks, "Step, s": f"{measured.step_seconds:.0f}" if not xla else ""}]
+        return [{**row, **peaks, "Step, s": f"{measured.step_seconds:.0f}" if policy is True and not xla else ""}]
 
     settings: dict[str, tuple[bool, bool | str, int | None, str, bool]] = {
         "streamed": (True, True, TILE, "2.5GiB", False),
@@ -72,7 +72,8 @@ def large_images(data: Path) -> Iterator[Part]:
 _CASES = {
     "unet3d": ((128, 128, 128, 1), 32, 64),
     "unet2d": ((1024, 1024, 3), 256, 512),
-    "generator": ((2048, 2048, 3), 256, 768),
+    "generator": ((2048, 2048, 3), 256, 576),
+    "resnet50": ((3000, 4000, 3), 256, 1024),
 }
 
 
@@ -96,8 +97,8 @@ def tiles() -> Iterator[Part]:
     norms live. The generator has one image of 2048×2048. **The MiB are a compiler's plan for an H100, not a run.**
     "Arithmetic" and "Written" are that plan's work in tiles against its work without.
 
-    The last column is a real step on this CPU in graph mode, in tiles against whole. It is taken at a smaller side,
-    with the same tile, and includes optimising the graph.
+    The last column is a real step on this CPU in graph mode, in tiles against whole. It is taken at batch 1 and a
+    smaller side, with the same tile, after a first step. ResNet-50's memory is in [a run of its own](large-images.md).
     """
 
     def planned(name: str) -> list[Row]:
@@ -114,11 +115,11 @@ def tiles() -> Iterator[Part]:
     def timed(name: str) -> list[Row]:
         (full, tile, side), subject = _CASES[name], SUBJECTS[name]
         shape = (*[side] * (len(full) - 1), full[-1])
-        steps = (trace_step(_model(name, shape, each), subject.batch_size) for each in (None, tile))
-        whole, tiled = (step.measure(steps=1, cold=True).step_seconds for step in steps)
+        steps = (trace_step(_model(name, shape, each), 1) for each in (None, tile))
+        whole, tiled = (step.measure(steps=1).step_seconds for step in steps)
         return [{"Network": subject.title, "Time on a CPU": f"{tiled / whole:.2f}× at side {side}"}]
 
-    yield from ((name, functools.partial(planned, name)) for name in _CASES)
+    yield from ((name, functools.partial(planned, name)) for name in _CASES if name != "resnet50")
     yield from ((f"{name}-time", functools.partial(timed, name)) for name in _CASES)
 
 
