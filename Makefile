@@ -31,8 +31,9 @@ test-quick: $(VENV)/.dev
 		tests/zoo/recompute/engine/test_user_code.py::test_each_habit tests/zoo/recompute/api/test_saving.py \
 		tests/training/loop/test_train.py::test_the_plain_model_has_the_same_losses
 
+# Several of these run out of memory on purpose, which makes TensorFlow wait idly, so there are more workers than cores.
 test-slow: $(VENV)/.dev
-	$(PYTEST) -m slow
+	$(PYTEST) --numprocesses 3 -m slow
 
 test-gpu-compiler: $(VENV)/.dev $(VENV)/.jax
 	$(PYTEST) -m gpu_compiler tests/benchmarks

@@ -17,7 +17,7 @@ def tiled_loss(loss: Any, targets: Any, logits: Any, sample_weight: Any = None) 
     the logits, they never exist whole, in either pass. `loss` is a Keras loss or its name, a metric, or a function.
 
     >>> import tensorflow as tf
-    >>> head, hidden, targets = keras.layers.Dense(4096), tf.zeros((2, 1024, 8)), tf.zeros((2, 1024))
+    >>> head, hidden, targets = keras.layers.Dense(4096), tf.zeros((2, 2048, 8)), tf.zeros((2, 2048))
     >>> entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     >>> print(f"{tf.function(lambda: tiled_loss(entropy, targets, head(hidden)))():.2f}")
     8.32

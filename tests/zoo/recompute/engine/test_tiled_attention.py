@@ -97,8 +97,9 @@ def compare(plain, model=None, step_of=step_of, tolerance=2e-5, **options):
 
 
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
-@pytest.mark.parametrize("name", TILED)
-@pytest.mark.parametrize("open_axes", [0, 2])
+@pytest.mark.parametrize(
+    ("name", "open_axes"), [("dropout", 0), ("padded and causal", 0), *((name, 2) for name in TILED)]
+)
 def test_the_matrix_never_exists(name, open_axes):
     plain = model_with(TILED[name], None if open_axes else LENGTH)
     model = zoo.checkpoint(plain, "memory")

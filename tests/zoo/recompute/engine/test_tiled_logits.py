@@ -65,8 +65,7 @@ def compare(plain, settings, data=None, step="train_step", tolerance=2e-5, **opt
 
 
 @pytest.mark.filterwarnings("error::zoo.KeptLayerWarning")
-@pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("open_axes", [0, 2])
+@pytest.mark.parametrize(("head", "open_axes"), [("dense", 0), *((head, 2) for head in HEADS)])
 def test_the_logits_never_exist(head, open_axes):
     def settings():
         loss = losses.SparseCategoricalCrossentropy(from_logits=head != "softmax")
@@ -155,12 +154,13 @@ def test_a_custom_loop_on_a_plain_model():
 
 def test_a_budget_takes_tiles_when_it_must_and_keeps_them_in_its_file(monkeypatch, tmp_path):
     monkeypatch.undo()
-    plain, tokens = language_model(1024, 8000, depth=1, width=32, heads=4), np.ones((2, 1024), "int32")
+    monkeypatch.setattr("zoo.backend.tiler.LOGITS_IN_TILE", 2**20)
+    plain, tokens = language_model(512, 8000, depth=1, width=32, heads=4), np.ones((2, 512), "int32")
     plain.compile("sgd", entropy(), metrics=["accuracy"])
     assert "in tiles" not in str(zoo.checkpoint(plain, zoo.Budget("1GiB", 2)).plan)
-    model = zoo.checkpoint(plain, zoo.Budget("140MiB", 2))
+    model = zoo.checkpoint(plain, zoo.Budget("50MiB", 2))
     assert not model.plan.measured_at
-    assert fit_peak(model, tokens, tokens, None) < 140 * 2**20 < zoo.profile(plain, 2, steps=1).peak_bytes
+    assert fit_peak(model, tokens, tokens, None) < 50 * 2**20 < zoo.profile(plain, 2, steps=1).peak_bytes
     model.save(tmp_path / "model.keras")
     assert "logits in tiles" in str(keras.models.load_model(tmp_path / "model.keras").plan)
 

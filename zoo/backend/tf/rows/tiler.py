@@ -26,11 +26,11 @@ from zoo.backend.tf.rows.shapes import Shapes
 from zoo.backend.tf.rows.subgraph import Layout, Subgraph, Tile, around, of_tile, reshaped
 from zoo.backend.tf.windows import Size
 
-ATTENTION_ROWS = 128  # of each head, in a tile, which is then about as large as the queries
+ATTENTION_ROWS = 128  # of each head in a tile, at least. That is about as large as the queries
 LEAST_VOCABULARY = 1024
 # A tile of logits has this many values, or an eighth as many as the projection if that is more. Each tile adds to the
 # projection's gradient, so with fewer rows that sum would take longer than the products.
-LOGITS_IN_TILE = 2**22
+LOGITS_IN_TILE = 2**23  # a tile of attention has at least half as many, since smaller products are slow
 _SHARE_OF_PROJECTION = 8
 _IN_TWO_STEPS = {"Sum", "Mean", "All", "Any"}  # over the columns and then over other axes, with the same gradient
 
@@ -99,7 +99,8 @@ class Tiler:
         sizes = {}
         for x in (x for x in self._matrices if id(x) not in self._whole):
             shape = costs.nominal(x.shape)
-            values = LOGITS_IN_TILE if id(x) in self._logits else math.prod(shape) / shape[-2] * ATTENTION_ROWS
+            of_attention = max(math.prod(shape) / shape[-2] * ATTENTION_ROWS, LOGITS_IN_TILE / 2)
+            values = LOGITS_IN_TILE if id(x) in self._logits else of_attention
             sizes[tracing.Symbol.of(x).number] = min(values, math.prod(shape)) * x.dtype.size
         return sizes
 
@@ -226,13 +227,14 @@ class Tiler:
         )
 
     def _rows_in_tile(self, found: Subgraph, length: Size) -> Size:
+        matrix, layout = found.matrices[-1]
+        sizes = self._shapes.of(matrix)
+        columns = sizes.pop(layout.columns or 0)
+        across = windows.most(math.prod(sizes) // windows.most(length, 1), 1)  # examples and heads
         if found.product is None or _is_attention(found.product):
-            return ATTENTION_ROWS
-        *rows, columns = self._shapes.of(found.matrices[-1][0])
-        if not isinstance(columns, int):
-            return ATTENTION_ROWS
-        wanted = max(LOGITS_IN_TILE // columns, _depth(found.product) // _SHARE_OF_PROJECTION)
-        return windows.most(wanted * length // windows.most(math.prod(rows), 1), 1)
+            return windows.most(LOGITS_IN_TILE // 2 // across // windows.most(columns, 1), ATTENTION_ROWS)
+        wanted = windows.most(LOGITS_IN_TILE // columns, _depth(found.product) // _SHARE_OF_PROJECTION)
+        return windows.most(wanted // across, 1)
 
     def _needs_whole(self, op: tf.Operation) -> None:
         stack = [x for x in op.inputs if id(x) in self._layouts]
