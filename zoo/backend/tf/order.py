@@ -80,7 +80,18 @@ def depending_on_xla(without: Callable[[], Tensor], under: Callable[[], Tensor])
     """One of two ways to the same result. What is traced outside XLA may be compiled later, and so holds both."""
     if in_xla() or not is_tracing():
         return under() if in_xla() else without()
-    return tf.switch_case(tf.raw_ops.DeviceIndex(device_names=_DEVICES) // len(_DEVICES), [without, under])
+    # DeviceIndex counts as stateful. A loop around it would too, and its unused results would then not be pruned.
+    [index] = tf.raw_ops.PartitionedCall(args=[], Tout=[tf.int32], f=_is_compiled())
+    return tf.switch_case(tf.ensure_shape(index, []), [without, under])
+
+
+@functools.cache
+def _is_compiled() -> Any:
+    def ask() -> Tensor:
+        return tf.raw_ops.DeviceIndex(device_names=_DEVICES) // len(_DEVICES)
+
+    with tf.init_scope():
+        return tf.function(ask, autograph=False).get_concrete_function()
 
 
 def in_xla_loop() -> bool:

@@ -10,6 +10,7 @@ import zoo
 from benchmarks.pages.meter import fit_peak
 from benchmarks.stock import language_model
 from tests.tiles import LENGTH, VOCABULARY, assert_close, from_same_state, logits, small_tiles, traced  # noqa: F401
+from zoo.backend import allocator, bytes_of
 from zoo.blocks.layers import Dense
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
@@ -183,3 +184,21 @@ def test_a_half_precision_gradient_is_summed_over_tiles_in_float32(monkeypatch):
         return tape.gradient(loss, kernel)
 
     assert float(gradient()[0, 0]) == 600  # a sum of ones in bfloat16 stops at 256
+
+
+def test_a_frozen_projection_gets_no_gradient_and_a_traced_loop_can_be_compiled_later(monkeypatch):
+    monkeypatch.setattr("zoo.backend.tiler.LOGITS_IN_TILE", 2**18)
+    hidden, kernel, targets = tf.ones((1, 64, 128)), tf.Variable(tf.ones((128, 2**15))), tf.zeros((1, 64))
+
+    def gradient(hidden):
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(hidden)
+            loss = zoo.tiled_loss(entropy(), targets, hidden @ kernel)
+        return loss, tape.gradient(loss, hidden)
+
+    step = traced(gradient, hidden)
+    assert_close(tf.function(lambda x: step(x), jit_compile=True)(hidden), step(hidden), 1e-4)
+    allocator.reset_peak()
+    before = allocator.in_use()
+    step(hidden)
+    assert allocator.peak() - before < bytes_of(kernel)
