@@ -1,6 +1,7 @@
 """A graph in which some runs of layers have each become one node, which computes them tile by tile."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from zoo.backend import costs as backend_costs
@@ -14,6 +15,7 @@ from zoo.recompute.streaming import choice, norms, receptive_field
 from zoo.recompute.streaming.choice import Costing, Tiled
 from zoo.recompute.streaming.run import Run, Streamed
 
+_MOST_OVERLAP = 0.27  # of the side of a tile, which adds about 60% to the work
 _OWN_TILES = {4: 256, 5: 32}  # that a budget takes by itself, by the rank of the input
 
 
@@ -33,6 +35,8 @@ def runs_for(graph: Graph, costs: GraphCosts, tiling: Tiling, policy: Policy, wo
     """The runs to tile. It raises if there are none."""
     if tiling.until is not None:
         return [_as_far_as(graph, tiling.until, tiling.tile)]
+    if (stem := _frozen_stem(graph, tiling.tile)) is not None:
+        return [stem]
     # An image that is too small to gain from tiles gets those of a larger one, and then has a single tile.
     for zoom in dict.fromkeys([_zoom(graph, costs, tiling.tile, workload), _large(graph, costs, tiling.tile)]):
         if found := choice.chosen(Costing(graph, costs, zoom), tiling.tile, policy):
@@ -96,6 +100,28 @@ def _as_far_as(graph: Graph, until: str, tile: int) -> Tiled:
         raise ValueError(f"Cannot stream as far as {until!r}: {run}.")
     _check_overlap(run, tile)
     return Tiled(run, tile)
+
+
+def _frozen_stem(graph: Graph, tile: int) -> Tiled | None:
+    """A classifier with no live norm is best served by one long run, to the smallest tensor within a small overlap."""
+    if any(norms.is_live(node.operation, True) for node in graph.nodes):
+        return None
+    if any(len(graph.symbols[t].shape) > 2 for t in graph.outputs):
+        return None
+    found = []
+    for stop, node in enumerate(graph.nodes, 1):
+        if receptive_field.obstacle(graph, node):
+            break
+        if not isinstance(run := Run.of(graph, 0, stop), str):
+            if run.overlap > _MOST_OVERLAP * tile:
+                break
+            found += [run] if run.extents[0].finest > 2 else []
+
+    def values_for_each_pixel(run: Run) -> float:
+        output = run.graph.outputs[0]
+        return graph.symbols[output].shape[-1] * math.prod(own.periods[output] / own.finest for own in run.extents)
+
+    return Tiled(min(reversed(found), key=values_for_each_pixel), tile) if found else None
 
 
 def _first_run(graph: Graph, costs: GraphCosts, tile: int) -> Tiled:
