@@ -99,7 +99,9 @@ class _Loops:
                 for norm, found in zip(level, after, strict=True):  # kept, so that a replay needs only the last loop
                     self.moments[norm.key] = segments.keep(found)
                     self.statistics[norm.key] = norm.pool(self.moments[norm.key])
-            output = ops.cast(self._loop(add_tile, [(list(shape), windows.type_for_adding(dtype))], after)[0], dtype)
+            # A replay has the moments from the start, so they alone would not hold its zeros back.
+            zeros, after = [(list(shape), windows.type_for_adding(dtype))], [*inputs.values(), *self.moments.values()]
+            output = ops.cast(self._loop(add_tile, zeros, after)[0], dtype)
         for norm in self.norms:
             norm.track(self.statistics[norm.key])
         return output

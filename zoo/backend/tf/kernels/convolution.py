@@ -153,9 +153,9 @@ def _late(x: Tensor, dy: Tensor) -> Tensor:
 
 
 def _narrowed(of_input: Tensor, of_kernel: Tensor, dtype: tf.DType) -> Gradients:
-    """In half precision the backward pass waits for the kernel's gradient, which holds wide copies until it is done."""
+    """The backward pass waits for the kernel's gradient, which holds its input and scratch until it is done."""
     of_input, of_kernel = tf.cast(of_input, dtype), tf.cast(of_kernel, dtype)
-    return [order.barrier([of_input], [of_kernel])[0] if dtype.size < 4 else of_input, of_kernel]
+    return [of_input if order.in_xla() and dtype.size >= 4 else order.barrier([of_input], [of_kernel])[0], of_kernel]
 
 
 def _wide(x: Tensor) -> Tensor:
