@@ -6,12 +6,14 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from training import confusion
 from training.cluster import launch
-from training.errors import UserError
-from training.output import silenced
-from training.run import Config, Run
+from training.errors import UserError, WriteError
+from training.flags import ModelChoice, SplitChoice
+from training.output import console, silenced
+from training.run import Config, Run, replacing
 from training.settings import CycleGan, Settings, settings_for
 
 PathLike = str | os.PathLike[str]
@@ -37,30 +39,63 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
             held.enter_context(run.locked())
             if not resume:
                 run.require_vacant()
-            elif run.model_path.exists() and not run.snapshot_path.exists():
+            elif run.model_path.exists() and not run.has_snapshot():
                 raise UserError(f"{run.snapshot_path} is missing, so the run cannot go on. Start one in another --out.")
+            if changes := settings.changes_from(config.settings):
+                console.print(f"Note: this changes {', and '.join(changes)}.")
             return Config(settings, config.resolved).stored()
 
         config = Config.of(cluster.from_chief(claim))  # the other ranks need not see the folder
         from training.loop import build_trainer, loop  # only now: the checks above need not wait for TensorFlow
+        from training.recipes.common import study
 
-        with _recipe(config.settings) as module:
+        with _recipe(config.settings) as module, study.naming_changes(run):
             trainer = build_trainer.build(module.Trainer, config, cluster)
         return loop.Loop(trainer, run).train()
 
 
-def evaluate(run: PathLike, *, data: PathLike | None = None) -> dict[str, Any]:
-    """The held-out metrics of a run's model, overall and by class, on the run's own data or on `data`."""
+def evaluate(
+    run: PathLike,
+    *,
+    data: PathLike | None = None,
+    model: ModelChoice | None = None,
+    split: SplitChoice | None = None,
+    plot: PathLike | None = None,
+) -> dict[str, Any]:
+    """The held-out metrics of a run's model, overall and by class, on the run's own data or on `data`.
+
+    `model` is "best" or "last", and by default the best if the run has one. `split` is "validation", "test" or "all",
+    and by default the test split if there is one. The confusion matrix is drawn in `plot` (default RUN/confusion.png).
+    """
     folder = Run(run)
     settings = folder.config().settings
+    if split not in (None, *get_args(SplitChoice)):
+        raise UserError(f"--split must be validation, test or all, not {split!r}.")
+    if plot is not None and Path(plot).suffix.lower() not in confusion.SUFFIXES:
+        raise UserError(f"--plot must end in one of {', '.join(confusion.SUFFIXES)}, and {plot} does not.")
+    path, epoch = _chosen_model(folder, model)
     with _recipe(settings) as recipe:
-        return recipe.evaluate(folder, settings, settings.data if data is None else os.fspath(data))
+        report = recipe.evaluate(folder, settings, path, settings.data if data is None else os.fspath(data), split)
+    report = {**report, "model": path.name, "epoch": epoch}
+    if "confusion" in report:
+        target = folder.folder / "confusion.png" if plot is None else Path(plot).expanduser()
+        try:
+            with replacing(target) as partial:
+                confusion.draw(report, partial)
+            console.print(f"The confusion matrix is drawn in {target}.")
+        except WriteError as error:  # the figures are still worth having
+            console.print(f"Note: the confusion matrix is not drawn. {error} Give --plot another file.")
+    return report
 
 
 def predict(
-    run: PathLike, *inputs: PathLike, direction: str | None = None, out: PathLike | None = None
+    run: PathLike,
+    *inputs: PathLike,
+    direction: str | None = None,
+    out: PathLike | None = None,
+    model: ModelChoice | None = None,
 ) -> list[dict[str, Any]]:
-    """A row for each image, where an unreadable one has an `error`; or for each sentence, alone or in a file.
+    """A row for each image, sentence or row of a table, in their order. One that cannot be read has an `error`.
 
     A CycleGAN run translates in `direction`, and writes the pictures into the folder `out`.
     """
@@ -71,23 +106,45 @@ def predict(
     options = [direction, None if out is None else Path(out).expanduser()] if isinstance(settings, CycleGan) else []
     if not options and (direction is not None or out is not None):
         raise UserError(f"Only a CycleGAN has a direction and writes pictures, and this is a {settings.recipe} run.")
+    path, _ = _chosen_model(folder, model)
     with _recipe(settings) as recipe:
-        return recipe.predict(folder, settings, names, *options)
+        rows = recipe.predict(folder, settings, path, names, *options)
+    if empty := sum(not options and row["label"] is None and not row["error"] for row in rows):
+        console.print(f"Note: {empty:,} of the {len(rows):,} rows are empty, and get no label.")
+    return rows
 
 
-def export(run: PathLike, *, out: PathLike | None = None) -> Path:
+def export(run: PathLike, *, out: PathLike | None = None, model: ModelChoice | None = None) -> Path:
     """Write a SavedModel with the preprocessing inside to `out` (default RUN/saved_model), and return its path."""
     folder = Run(run)
     settings = folder.config().settings
     target = folder.folder / "saved_model" if out is None else Path(out).expanduser()
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise UserError(f"{target} already exists. Remove it, or choose another --out.")
+    path, _ = _chosen_model(folder, model)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch, _recipe(settings) as recipe:
         partial = Path(scratch, "model")
-        recipe.export(folder, settings, partial)
+        recipe.export(folder, path, partial)
         partial.replace(target)
     return target
+
+
+def _chosen_model(run: Run, choice: str | None) -> tuple[Path, int | None]:
+    """Its file, and its epoch if that is known. The user is told both."""
+    if choice not in (None, *get_args(ModelChoice)):
+        raise UserError(f"--model must be best or last, not {choice!r}.")
+    best = None if choice == "last" else run.best()
+    if choice == "best" or best:
+        if not run.best_path.exists():
+            raise UserError(f"{run.folder} has no best.keras. Give --model last.")
+        which = f"epoch {best['epoch']}, with the lowest validation loss" if best else "the last, as none was chosen"
+        console.print(f"Using {run.best_path}: {which}.")
+        return run.best_path, int(best["epoch"]) if best else None
+    if not run.model_path.exists():
+        raise UserError(f"{run.folder} has no model.keras yet. `zoo train` writes it with each snapshot.")
+    console.print(f"Using {run.model_path}: the last model.")
+    return run.model_path, None
 
 
 @contextlib.contextmanager

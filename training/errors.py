@@ -1,4 +1,4 @@
-"""The two ways that a command ends early without a traceback."""
+"""The ways that a command ends early without a traceback."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,10 @@ from collections.abc import Iterator, Sequence
 
 class UserError(Exception):
     """A fault that the user can mend. The message names the cause and the way out."""
+
+
+class WriteError(UserError, OSError):
+    """A file could not be written."""
 
 
 class Interrupted(KeyboardInterrupt):

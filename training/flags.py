@@ -11,6 +11,8 @@ import tyro
 from pydantic import PositiveFloat, PositiveInt
 
 _BOOLEANS = {"true": True, "false": False}
+_OTHER_SPELLINGS = {"color": "colour", "rotate": "turn", "rot90": "turn"}
+AUGMENTATIONS = ("flip", "turn", "crop", "colour")
 POLICIES: dict[str, bool | str] = {"false": False, "speed": "speed", "true": True, "memory": "memory"}
 
 
@@ -58,6 +60,27 @@ def _parse_numbers(text: str) -> list[float]:
     return [float(number) for number in text.split(",")]
 
 
+def _parse_levels(text: str) -> list[float] | str:
+    return text if text == "each" else _parse_numbers(text)
+
+
+def parse_channels(text: str) -> list[int] | str:
+    if text.lower() in ("all", "rgb"):
+        return text.lower()
+    if not re.fullmatch(r"\s*\d+\s*(,\s*\d+\s*)*", text):
+        raise ValueError(f"expected all, rgb, or numbers from 0 such as 0,1,3, not {text!r}")
+    return [int(number) for number in text.split(",")]
+
+
+def parse_augment(text: str) -> list[str]:
+    """The kinds of augmentation that `text` names, in the order in which they are applied."""
+    names = {name.strip().lower().removesuffix("s") for name in text.split(",")}
+    chosen = {_OTHER_SPELLINGS.get(name, name) for name in names} - {"none"}
+    if unknown := chosen - {*AUGMENTATIONS, "all"}:
+        raise ValueError(f"expected none, all, or some of {','.join(AUGMENTATIONS)}, not {min(unknown)!r}")
+    return [name for name in AUGMENTATIONS if chosen & {name, "all"}]
+
+
 def _parse_class_weights(text: str) -> dict[str, float] | str:
     if text == "balanced":
         return text
@@ -95,6 +118,9 @@ BatchSize = Annotated[PositiveInt | Literal["max"], _read_with(_parse_batch_size
 OptionalBatchSize = Annotated[PositiveInt | Literal["max"] | None, _read_with(_parse_batch_size, "INT|max")]
 ImageSize = Annotated[list[int] | str | None, _read_with(parse_image_size, "SIDE|HxW|native")]
 Numbers = Annotated[list[float] | None, _read_with(_parse_numbers, "NUMBER,...")]
+Levels = Annotated[list[float] | Literal["each"] | None, _read_with(_parse_levels, "each|BLACK,WHITE,...")]
+Channels = Annotated[list[int] | Literal["all", "rgb"] | None, _read_with(parse_channels, "all|rgb|NUMBER,...")]
+Augment = Annotated[list[str] | None, _read_with(parse_augment, "none|all|flip,turn,crop,colour")]
 PositiveNumbers = Annotated[list[PositiveFloat] | None, _read_with(_parse_numbers, "NUMBER,...")]
 ClassWeights = Annotated[
     dict[str, PositiveFloat] | Literal["balanced"] | None, _read_with(_parse_class_weights, "balanced|CLASS=WEIGHT,...")
@@ -107,6 +133,8 @@ Direction = Literal["AtoB", "BtoA"]
 Distribute = Literal["none", "horovod", "mirrored", "multiworker"]
 Compression = Literal["none", "float16"]
 Xla = Literal["auto", "on", "off"]
+ModelChoice = Literal["best", "last"]
+SplitChoice = Literal["validation", "test", "all"]
 XlaOrBare = Annotated[Xla, _read_with(_parse_xla, "[{auto,on,off}]", bare="on")]
 PlotFile = Annotated[Path | None, _read_with(Path, "[FILE]", bare="compare.png")]
 

@@ -46,14 +46,14 @@ def create_model(
         return model if policy is None else zoo.checkpoint(model, policy)
 
 
-def of_run(run: Run) -> keras.Model:
-    """The run's model for inference. It has nothing to recompute, but keeps its tiles."""
-    if not run.model_path.exists():
-        raise UserError(f"{run.folder} has no model.keras yet. `zoo train` writes it with each snapshot.")
+def of_run(path: Path) -> keras.Model:
+    """A run's model for inference. It has nothing to recompute, but keeps its tiles."""
     try:
-        return zoo.checkpoint(keras.models.load_model(run.model_path, compile=False, safe_mode=True), False)
+        return zoo.checkpoint(keras.models.load_model(path, compile=False, safe_mode=True), False)
     except (ValueError, TypeError, KeyError, OSError, zipfile.BadZipFile) as error:
-        raise UserError(f"{run.model_path} cannot be loaded. `zoo train --resume` writes it again.") from error
+        is_best = path == Run(path.parent).best_path
+        way_out = "Restore it from a copy, or give --model last" if is_best else "`zoo train --resume` writes it again"
+        raise UserError(f"{path} cannot be loaded. {way_out}.") from error
 
 
 def is_bert(name: str) -> bool:

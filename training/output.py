@@ -42,7 +42,7 @@ def print_json(report: Any) -> None:
 
 def print_scores(report: Mapping[str, Any]) -> None:
     """Print the overall figures, then a row for each class with its row of the confusion matrix."""
-    print(describe({name: value for name, value in report.items() if not isinstance(value, list)}))
+    print(describe({name: value for name, value in report.items() if not isinstance(value, list | None)}))
     if "classes" not in report:
         return
     print()
@@ -60,11 +60,12 @@ def print_scores(report: Mapping[str, Any]) -> None:
 def print_csv(rows: Sequence[Mapping[str, Any]], file: TextIO | None = None) -> None:
     """Print rows under a header, such that a spreadsheet takes no cell for a formula."""
     writer = csv.writer(file or sys.stdout, lineterminator="\n")
-    writer.writerow(rows[0])
-    writer.writerows([_cell(value) for value in row.values()] for row in rows)
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    writer.writerow(map(cell, headings))
+    writer.writerows([cell(row.get(heading)) for heading in headings] for row in rows)
 
 
-def _cell(value: Any) -> Any:
+def cell(value: Any) -> Any:
     if isinstance(value, str):  # where the list separator is ; a spreadsheet starts a cell after one, quoted or not
         return re.sub(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@＝＋－＠])""", r"\1'", value)
-    return f"{value:.6g}" if isinstance(value, float) else value
+    return f"{value:.9g}" if isinstance(value, float) else value  # nine digits identify a float32

@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from training.errors import UserError
+from training.errors import UserError, WriteError
 from training.settings import Settings, settings_for
 
 FORMAT = 1
@@ -41,8 +41,16 @@ class Run:
         self.steps_path = self.folder / "steps.csv"
         self.curves_path = self.folder / "curves.png"
         self.model_path = self.folder / "model.keras"
+        self.best_path = self.folder / "best.keras"
+        self.best_epoch_path = self.folder / "best.json"
+        self.held_out_path = self.folder / "held_out.csv"
+        self.trained_on_path = self.folder / "trained_on.csv"
         self.samples_folder = self.folder / "samples"
         self.snapshot_path = self.folder / "snapshot.npz"
+        self.previous_snapshot_path = self.folder / "snapshot.previous.npz"
+
+    def has_snapshot(self) -> bool:
+        return self.snapshot_path.exists() or self.previous_snapshot_path.exists()
 
     def metrics(self) -> list[dict[str, float]]:
         """A row for each epoch."""
@@ -51,6 +59,13 @@ class Run:
     def steps(self) -> list[dict[str, float]]:
         """A row for each step."""
         return _read_table(self.steps_path)
+
+    def best(self) -> dict[str, float] | None:
+        """The metrics of the epoch in best.keras, if the validation split has chosen one."""
+        try:
+            return json.loads(self.best_epoch_path.read_bytes()) if self.best_epoch_path.exists() else None
+        except ValueError as error:
+            raise UserError(f"{self.best_epoch_path} is damaged. `zoo train --resume` writes it again.") from error
 
     def config(self) -> Config:
         if not self.config_path.is_file():
@@ -75,13 +90,14 @@ class Run:
 
     def require_vacant(self) -> None:
         """Refuse a folder in which a new run would overwrite anything of value."""
-        if self.snapshot_path.exists():
+        if self.has_snapshot():
             raise UserError(f"{self.folder} already holds a run. Go on with --resume, or choose another --out.")
-        outputs = [self.model_path, self.metrics_path, self.curves_path, self.samples_folder]
+        outputs = [self.model_path, self.best_path, self.metrics_path, self.curves_path, self.samples_folder]
         if self.config_path.exists():
             self.config()  # refuses another program's config.json; a run with no snapshot may be replaced
         else:
             outputs += [self.steps_path, self.folder / "tokenizer.json"]
+            outputs += [self.best_epoch_path, self.held_out_path, self.trained_on_path]
         for path in outputs:
             if path.exists():
                 raise UserError(f"A new run would overwrite {path}. Choose another --out.")
@@ -101,16 +117,32 @@ class Run:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which then becomes `path` at once: a crash leaves the old file or the new one."""
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in a failure. The system's own error for a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(f"Cannot write {path}: {os.strerror(error.errno) if error.errno else error}.") from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path, keep_as: Path | None = None) -> Iterator[Path]:
+    """Yield a path to write, which then becomes `path` at once: a crash leaves the old file or the new one.
+
+    With `keep_as`, the old file moves there once the new one is whole.
+    """
     partial = path.with_name(f".partial-{path.name}")  # keeps the suffix, by which writers choose a format
     try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with writing(path):
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            if keep_as is not None and path.exists():
+                path.replace(keep_as)
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def _read_table(path: Path) -> list[dict[str, float]]:

@@ -17,6 +17,9 @@ from training.flags import BatchSize, Checkpoint, ModelFlags, OptionalBatchSize,
 # These change where a run reads, when it stops, and its memory and time, but not its results.
 _MAY_CHANGE = {"data", "path_column", "text_column", "pair_column", "label_column", "checkpoint", "tile", "xla"}
 _MAY_CHANGE |= {"max_steps", "snapshot_minutes", "tensorboard", "distribute", "compression", "direction"}
+_MAY_CHANGE |= {"patience", "group_column", "split_column"}
+_PARSERS: dict[str, Callable[[str], Any]] = {"channels": flags.parse_channels, "augment": flags.parse_augment}
+_PARSERS |= dict.fromkeys(("image_size", "load_size", "crop_size"), flags.parse_image_size)
 _LOAD, _CROP = 286, 256  # CycleGAN's sizes
 _CHECKS = pydantic.ConfigDict(allow_inf_nan=False, defer_build=True)
 _Share = Annotated[float, Field(gt=0, lt=1)]
@@ -100,9 +103,51 @@ class Settings(ModelFlags):
                 )
         return settings
 
+    def changes_from(self, earlier: "Settings") -> list[str]:
+        """Such as "--xla from off to on"."""
+        before, now = (
+            {name: "unset" if value is None else value for name, value in dataclasses.asdict(each).items()}
+            for each in (earlier, self)
+        )
+        return [f"{flag(name)} from {before[name]} to {now[name]}" for name in now if before[name] != now[name]]
+
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_CHECKS)
-class Cifar10(Settings):
+class Classifier(Settings):
+    """What every recipe for a classifier takes."""
+
+    usual_validation: ClassVar[float] = 0.1
+
+    validation: _Share | None = None
+    """The share of each class to hold out for choosing the best epoch, if the data has no validation split. Without it,
+    0.2 of your own images and 0.1 of other data; but none beside a test split, unless there is --patience."""
+    patience: PositiveInt | None = None
+    """Stop once this many epochs in a row have not lowered the validation loss."""
+
+
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_CHECKS)
+class OwnData(Classifier):
+    """What the recipes for the user's own examples take."""
+
+    test: _Share | None = None
+    """The share of each class to keep for `zoo evaluate` alone, if the data has no test split."""
+    class_weights: flags.ClassWeights = None
+    """How much each class counts in the loss; balanced makes up for unequal numbers of examples."""
+    label_column: str | None = None
+    """The heading of the labels in a table, if it is not one like label or class."""
+    group_column: str | None = None
+    """The heading of a column, such as patient, whose examples must all be on one side of the split."""
+    split_column: str | None = None
+    """The heading of a column that says train, val or test. Without it, one is looked for; none ignores any."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.validation or self.usual_validation) + (self.test or 0) >= 1:
+            raise UserError("--validation and --test together must be less than 1, to leave examples for training.")
+
+
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_CHECKS)
+class Cifar10(Classifier):
     """Train a DenseNet on CIFAR-10 with the paper's recipe."""
 
     recipe = "cifar10"
@@ -120,14 +165,15 @@ class Cifar100(Cifar10):
 
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_CHECKS)
-class Images(Settings):
+class Images(OwnData):
     """Train or fine-tune a classifier on your own images."""
 
     recipe = "images"
     module = "training.recipes.images.recipe"
+    usual_validation = 0.2
 
     data: Annotated[str | None, tyro.conf.arg(metavar="PATH|NAME")] = None
-    """A folder of class folders, a CSV of paths and labels, or a tensorflow-datasets name."""
+    """A folder of class folders, a table of paths and labels, or a tensorflow-datasets name."""
     model: str = "resnet50"
     """A name in the zoo or in keras.applications, or a .keras file."""
     batch_size: OptionalBatchSize = None
@@ -144,41 +190,40 @@ class Images(Settings):
     """Batches whose gradients are averaged in each step."""
     freeze_norm: flags.OptionalBoolean = None
     """Whether batch norm is frozen. Without it, it is for pretrained weights with small batches."""
-    validation: _Share = 0.2
-    """The share of each class to hold out, if the data has no split of its own."""
-    class_weights: flags.ClassWeights = None
-    """How much each class counts in the loss; balanced makes up for unequal numbers of images."""
+    augment: flags.Augment = None
+    """The random changes to training images: flips, quarter turns, crops and colour. Without it, flips."""
     flip: flags.Flip = "horizontal"
     """The random mirroring of training images."""
-    levels: flags.Numbers = None
-    """The values of 16-bit and float images that are black and white, as in 0,4095. Without it, each image's own."""
+    channels: flags.Channels = None
+    """The files' channels that the model gets, counted from 0. rgb makes a colour picture, even of a doubtful file."""
+    levels: flags.Levels = None
+    """The values of 16-bit and float images that are black and white: a pair such as 0,4095, or a pair for each
+    channel. Without it, each image's own; with each, those of each of its channels."""
     mean: flags.Numbers = None
     """What to subtract from 0-255 pixels: one number, or one for each channel. Without it, the model's own."""
     std: flags.PositiveNumbers = None
     """What to divide by after that."""
     path_column: str | None = None
-    """The heading of the paths in a CSV, if it is not one like path, file or image."""
-    label_column: str | None = None
-    """The heading of the labels in a CSV, if it is not one like label or class."""
+    """The heading of the paths in a table, if it is not one like path, file or image."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.levels and (len(self.levels) != 2 or self.levels[0] >= self.levels[1]):
-            raise UserError(f"--levels must be a lower and a higher value, not {self.levels!r}.")
-        for name, numbers in (("--mean", self.mean), ("--std", self.std)):
-            if numbers is not None and len(numbers) not in (1, 3):
-                raise UserError(f"{name} must be one number or three, not {numbers!r}.")
+        levels = self.levels if isinstance(self.levels, list) else []
+        if len(levels) % 2 or any(black >= white for black, white in zip(levels[::2], levels[1::2], strict=True)):
+            raise UserError(f"--levels must be a lower and a higher value, or such pairs, not {self.levels!r}.")
+        if self.flip == "none" and "flip" in (self.augment or ()):
+            raise UserError("--flip none goes against --augment. Name only the other kinds there.")
 
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_CHECKS)
-class Text(Settings):
+class Text(OwnData):
     """Fine-tune BERT to classify sentences, or pairs of them."""
 
     recipe = "text"
     module = "training.recipes.text"
 
     data: Annotated[str | None, tyro.conf.arg(metavar="PATH|NAME")] = None
-    """A GLUE folder, a CSV, TSV or JSON Lines file, or a tensorflow-datasets name."""
+    """A GLUE folder, a table of texts and labels, or a tensorflow-datasets name."""
     model: str = "bert"
     """bert_tiny, bert_base or bert_large; or bert, which has the size of its weights."""
     batch_size: BatchSize = 32
@@ -189,14 +234,10 @@ class Text(Settings):
     """A Hugging Face name or a folder. Without it, Google's uncased weights of the model's size."""
     length: Annotated[int, Field(gt=4)] | None = None
     """Tokens at which text is cut. Without it, as many as the model has positions for."""
-    validation: _Share = 0.1
-    """The share of each class to hold out, if the data has no split of its own."""
     text_column: str | None = None
     """The heading of the text, if it is not one like text, sentence or premise."""
     pair_column: str | None = None
     """The heading of a second text, if it is not one like sentence2 or hypothesis."""
-    label_column: str | None = None
-    """The heading of the labels, if it is not one like label or class."""
 
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_CHECKS)
@@ -222,6 +263,8 @@ class CycleGan(Settings):
     """The random mirroring of training images."""
     tile: PositiveInt | None = None
     """Run the largest layers on tiles of this many pixels a side, for crops too large to fit whole."""
+    channels: flags.Channels = None
+    """Three of the files' channels, counted from 0, or rgb for a colour picture even of a doubtful file."""
     filters: PositiveInt = 64
     """Channels of each network's first convolution."""
     lambda_cycle: NonNegativeFloat = 10.0
@@ -246,6 +289,8 @@ class CycleGan(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.channels == "all" or len(self.channels or "rgb") != 3:
+            raise UserError(f"A CycleGAN takes three channels. Give --channels rgb or three, not {self.channels}.")
         load, crop = self.sizes()
         if isinstance(load, list) and any(side < part for side, part in zip(load, crop, strict=True)):
             raise UserError(f"--load-size must be at least --crop-size, not {self.load_size!r}.")
@@ -271,9 +316,10 @@ def _stored(name: str, value: Any) -> Any:
         path = Path(value).expanduser()
         is_path = path.is_file() if name == "model" else path.exists()  # a run folder may have its model's name
         return str(path.absolute()) if is_path else os.fspath(value)
-    if name in ("image_size", "load_size", "crop_size"):
+    if name in _PARSERS:
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         try:
-            return flags.parse_image_size("x".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
+            return _PARSERS[name](text or "none")
         except ValueError as error:
             raise UserError(f"{flag(name)}: {error}.") from None
     return list(value) if isinstance(value, tuple) else value

@@ -11,7 +11,7 @@ import zoo
 from benchmarks.gpu import export, plans
 from benchmarks.gpu.subjects import SUBJECTS
 from benchmarks.page import VERSIONS, Part, Row, mib, page
-from training.data.images import images
+from training.data.images import finding, images
 from training.data.images.contrast import Contrast
 from zoo.memory.child import measure_in_child
 from zoo.memory.trace import trace_step
@@ -22,7 +22,9 @@ TILE = 768
 
 def mosaic(folder: Path) -> np.ndarray:
     """The folder's largest images side by side at their own scale, repeated until they fill the frame."""
-    parts = sorted((images.read(path, Contrast()).pixels for path in images.find([folder])), key=lambda x: -x.size)[:3]
+    parts = sorted(
+        (images.read(path, Contrast(), "rgb").pixels for path in finding.find([folder])), key=lambda x: -x.size
+    )[:3]
     columns = [np.concatenate([part] * -(-HEIGHT // len(part)))[:HEIGHT] for part in parts]
     row = np.concatenate(columns, axis=1)
     return np.concatenate([row] * -(-WIDTH // row.shape[1]), axis=1)[:, :WIDTH]

@@ -31,6 +31,9 @@ HALF = {
 if EVERY_HALF := bool(os.environ.get("ZOO_TEST_EVERY_PRECISION")):
     HALF = {mode: list(itertools.product(RECIPES, ("float16", "bfloat16"))) for mode in MODES}
 
+# So high a rate soon raises the validation loss.
+IMPATIENT = {"max_steps": None, "epochs": 30, "patience": 1, "learning_rate": 1, "augment": "all", "checkpoint": False}
+
 
 @pytest.fixture(scope="module")
 def settings(tiny, write_classes, tmp_path_factory):
@@ -80,6 +83,7 @@ def job(request, settings, launch, tmp_path_factory):
         {**noisy, "out": "whole", "max_steps": 4, "checkpoint": False},
         {**noisy, "out": "resumed", "max_steps": 2, "checkpoint": False},
         {"recipe": "images", "out": "resumed", "resume": True, "max_steps": 4},
+        {**settings["images"], **IMPATIENT, "out": "impatient"},
         *({**settings[name], **half, "out": f"{kind} {name}", "precision": kind} for name, kind in HALF[mode]),
     ]
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
@@ -102,6 +106,14 @@ def test_two_replicas_end_with_the_weights_of_one_process(job, alone):
     with pytest.raises(AssertionError, match="relative error"):
         assert_close(weights_of(job["runs"] / "control"), expected, 1e-3)
     assert "Replica 1 no longer agrees" in job["drift"]
+
+
+def test_all_replicas_stop_early_and_keep_the_best_epoch(job):
+    run = Run(job["runs"] / "impatient")
+    *_, best, last = run.metrics()
+    assert last["epoch"] < 30
+    assert best["test_loss"] == min(row["test_loss"] for row in run.metrics())
+    assert training.evaluate(run.folder)["test_loss"] == pytest.approx(best["test_loss"], rel=1e-3)
 
 
 def test_in_float64_they_agree_to_the_last_digits(job):

@@ -44,5 +44,13 @@ def test_a_runs_model_has_the_recorded_score(recipe):
             training.evaluate("run")
         training.train(recipe, out="run", resume=True)  # it has reached its --max-steps, and takes no further one
     report, expected = training.evaluate("run"), recorded("stopped")
-    assert_rows(report.pop("classes", []), expected.pop("classes", []))
-    assert_rows([report], [expected])
+    for row, wanted in [*zip(report.pop("classes", []), expected.pop("classes", []), strict=True), (report, expected)]:
+        assert_rows([{key: row[key] for key in wanted}], [wanted])  # keys may be added
+
+
+@pytest.mark.parametrize("recipe", ["images"], indirect=True)
+@pytest.mark.skipif(not cases.KERAS_READS_CONFIGS, reason="the stored model needs a later Keras")
+def test_a_changed_copy_of_its_data_is_not_scored_silently(recipe, capsys):
+    Path(shutil.copytree("data", "moved"), "cat/0.png").unlink()
+    training.evaluate("run", data="moved")
+    assert "images that it was trained on cannot be told from others" in capsys.readouterr().err

@@ -91,6 +91,8 @@ class Train(JsonFlag):
 class _OnRun(JsonFlag):
     run: Positional[Annotated[Path, tyro.conf.arg(metavar="RUN")]]
     """The run folder."""
+    model: flags.ModelChoice | None = None
+    """best.keras or model.keras. Without it, the best if a validation split chose one."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,6 +101,10 @@ class Evaluate(_OnRun):
 
     data: Path | None = None
     """Where the data is, if it has moved; or other labelled data to score."""
+    split: flags.SplitChoice | None = None
+    """Which examples to score. Without it, the test split, or else the validation split."""
+    plot: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
+    """Where to draw the confusion matrix. Without it, RUN/confusion.png."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,7 +112,7 @@ class Predict(_OnRun):
     """Classify images or text with a run's model, or translate images, and print a CSV table."""
 
     inputs: Positional[Annotated[list[str], tyro.conf.arg(metavar="INPUT [INPUT ...]")]]
-    """Image files, or folders of them; or sentences, .txt files and tables."""
+    """Image files, or folders or tables of them; or sentences, .txt files and tables."""
     out: Path | None = None
     """Write the table to this new file instead, in the encoding that Excel expects. For a CycleGAN, the folder for the
     translations, which is otherwise RUN/translations/DIRECTION."""

@@ -10,7 +10,7 @@ from training.cluster import launch
 from training.errors import UserError
 from training.flags import flag
 from training.output import describe, print_csv, print_json, print_scores
-from training.run import Run
+from training.run import Run, replacing
 from training.settings import CycleGan
 
 
@@ -19,11 +19,12 @@ def execute(command: commands.Command) -> None:
         case commands.Train():
             _train(command)
         case commands.Evaluate():
-            (print_json if command.json else print_scores)(api.evaluate(command.run, data=command.data))
+            options = {name: getattr(command, name) for name in ("data", "model", "split", "plot")}
+            (print_json if command.json else print_scores)(api.evaluate(command.run, **options))
         case commands.Predict():
             _predict(command)
         case commands.Export():
-            _report({"saved_model": api.export(command.run, out=command.out)}, command.json)
+            _report({"saved_model": api.export(command.run, out=command.out, model=command.model)}, command.json)
         case _:
             _measure(command)
 
@@ -55,9 +56,12 @@ def _predict(command: commands.Predict) -> None:
     folder, table = (command.out, None) if translates else (None, command.out)
     if table is not None and (table.exists() or not table.parent.is_dir()):
         raise UserError(f"--out must be a new file in a folder that exists, and {table} is not.")
-    rows = api.predict(command.run, *command.inputs, direction=command.direction, out=folder)
+    rows = api.predict(command.run, *command.inputs, direction=command.direction, out=folder, model=command.model)
     if table is not None:
-        with table.open("x", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        with (
+            replacing(table) as path,
+            path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+        ):
             print_csv(rows, file)
     if command.json or table is None:
         (print_json if command.json else print_csv)(rows)

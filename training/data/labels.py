@@ -1,27 +1,16 @@
-"""Classes and splits, for any kind of labelled data."""
+"""Class names, and the mistakes in them that would make classes of their own."""
 
-import collections
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
-import numpy as np
-
-from training.data import table
-from training.data.sampler import SPLIT
 from training.errors import UserError
 from training.output import console
 
-_Item = TypeVar("_Item")
-
-LABEL_COLUMN = table.Column(("label", "class", "category", "class name", "labels", "target"), "--label-column")
-SPLIT_COLUMN = table.Column(("split", "subset"), required=False)
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z]+(/0)?[!?])")
+_MISSING = {"na", "n/a", "n.a.", "<na>", "nan", "null", "?", "-", "."}
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?")
+_GENOTYPE = re.compile(r".|(?:([a-z])(?:/?\1)+)+", re.IGNORECASE)  # such as Aa or AaBb; or one character
 
 
 def composed(text: str) -> str:
@@ -29,21 +18,33 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def held_out_split(names: Iterable[str]) -> str:
-    """The validation split, or else the test split."""
-    names = set(names)
-    if {"validation", "test"} <= names:
-        console.print("The validation split is the held-out one. The test split is not used.")
-    return "validation" if "validation" in names else "test"
+def plain(name: str) -> str:
+    """One spelling for names that differ in their spaces, or as the numbers 1, 01 and 1.0 do."""
+    name = re.sub(r"\.0*$", "", " ".join(unicodedata.normalize("NFKC", name).split()))
+    return re.sub(r"^0+(?=\d+$)", "", name)
 
 
-def refuse_respelt(labels: set[str], data: str) -> None:
-    seen: dict[str, str] = {}
+def check(labels: set[str], data: str) -> None:
+    """Refuse two spellings of one class, and a mark for a missing value."""
+    seen: dict[str, list[str]] = {}
     for label in sorted(labels):
-        plain = re.sub(r"\.0*$", "", " ".join(unicodedata.normalize("NFKC", label).split()))  # 1.0 is 1
-        key = plain.casefold() if len(plain) > 1 else plain  # a data set of characters has both A and a
-        if (other := seen.setdefault(key, label)) != label:
-            raise UserError(f"{data} has the classes {other!r} and {label!r}. Spell them alike, or rename one.")
+        seen.setdefault(plain(label).casefold(), []).append(label)
+    for key, alike in seen.items():
+        if len({*map(plain, alike)}) < len(alike) or (alike[1:] and not _GENOTYPE.fullmatch(key)):
+            raise UserError(f"{data} has the classes {_named(alike)}. Spell them alike, or rename one.")
+    if by_case := [alike for alike in seen.values() if alike[1:]]:
+        console.print(f"Note: {_named(by_case[0])} differ only in their capitals, and are separate classes.")
+
+    marks = sorted(label for label in labels if label.casefold() in _MISSING or _SPREADSHEET_ERROR.fullmatch(label))
+    rest = labels - {*marks}
+    is_numbered = len(rest) > 1 and all(map(_NUMBER.fullmatch, rest))
+    if marks and (is_numbered or any(mark.startswith("#") for mark in marks)):
+        raise UserError(
+            f"{data} has the label {_named(marks)} beside {_named(sorted(rest)[:5])}, and that marks a missing value. "
+            "Fill those labels in or delete their examples; or rename it, if it is a class."
+        )
+    if marks:
+        console.print(f"Note: {_named(marks)} is taken as a class. If it marks a missing label, delete its examples.")
 
 
 def require_known(labels: Iterable[str], class_names: Sequence[str], noun: str) -> None:
@@ -54,19 +55,5 @@ def require_known(labels: Iterable[str], class_names: Sequence[str], noun: str) 
         )
 
 
-def split(
-    items: Sequence[_Item], keys: Sequence[tuple[str, str]], share: float, seed: int
-) -> tuple[list[_Item], list[_Item]]:
-    """The items to train on, and the `share` of each class that is held out. Each one's key is (label, digest).
-
-    That is at least one example, and never all. Copies stay together.
-    """
-    classes = collections.defaultdict(set)
-    for label, digest in keys:
-        classes[label].add(digest)
-    random, held = np.random.default_rng([seed, SPLIT]), set()
-    for label, digests in sorted(classes.items()):
-        count = min(max(1, round(share * len(digests))), len(digests) - 1)
-        held |= {(label, digest) for digest in random.permutation(sorted(digests))[:count].tolist()}
-    pairs = list(zip(items, keys, strict=True))
-    return [item for item, key in pairs if key not in held], [item for item, key in pairs if key in held]
+def _named(labels: Sequence[str]) -> str:
+    return " and ".join(map(repr, labels))

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from training.errors import UserError
-from training.run import Run, replacing
+from training.run import Run, replacing, writing
 
 Row = Mapping[str, float]
 
@@ -33,7 +33,7 @@ class History:
                 path.write_text("".join(lines[: step + 1]) if step else "")
 
     def add_step(self, row: Row) -> None:
-        with self._run.steps_path.open("a") as file:
+        with writing(self._run.steps_path), self._run.steps_path.open("a") as file:
             file.write(_line(row) if file.tell() else _header(row) + _line(row))
 
     def add_samples(self, step: int, picture: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import os
 import shlex
@@ -14,13 +15,14 @@ from typing import Any
 import rich.progress
 
 from training.cluster import capacity
-from training.errors import Interrupted, UserError
+from training.errors import Interrupted, UserError, WriteError
 from training.loop import snapshot
 from training.loop.history import History
 from training.loop.snapshot import Progress
 from training.output import console, describe
 from training.recipes.common.trainer import Trainer
 from training.run import Config, Run, replacing
+from training.settings import Classifier
 
 
 class Loop:
@@ -39,12 +41,14 @@ class Loop:
 
     def _open(self) -> dict[str, Any]:
         run, trainer = self._run, self._trainer
-        progress = snapshot.restore(run.snapshot_path, trainer.variables) if run.snapshot_path.exists() else Progress()
+        progress = snapshot.restore(run, trainer.variables) if run.has_snapshot() else Progress()
         self._history = History(run, progress.step, self._settings.tensorboard)
         run.write_config(Config(self._settings, trainer.resolved))
         for name, content in trainer.files.items():
             with replacing(run.folder / name) as path:
-                path.write_text(content, encoding="utf-8")
+                path.write_text(content, encoding="utf-8", errors="backslashreplace", newline="")
+        if progress.best:  # a crash may have come just after the snapshot
+            self._write_best(progress)
         return dataclasses.asdict(progress)
 
     def train(self) -> dict[str, float]:
@@ -54,7 +58,7 @@ class Loop:
             console.print(f"Resuming after step {progress.step} of {self._total_steps}.")
         try:
             with capacity.explaining_memory(self._trainer.smaller_step):
-                if progress.step < self._last_step:
+                if self._goes_on:
                     self._take_steps()
                 else:
                     # Lowering --max-steps leaves the last row missing, and a crash can leave the other files stale.
@@ -67,15 +71,21 @@ class Loop:
                 f"Training diverged at step {progress.step}: {error}. "
                 f"Start a new run with a lower --learning-rate{wider}."
             ) from error
-        if progress.step < self._total_steps:
+        except WriteError as error:
+            raise WriteError(f"{error} No snapshot is lost. Mend that, and go on with: {self._resume}") from error
+        if progress.step < self._total_steps and self._is_out_of_patience:
+            console.print(f"Stopped early after epoch {self._epoch}: the validation loss no longer falls (--patience).")
+        elif progress.step < self._total_steps:
             console.print(f"Stopped at step {progress.step} of {self._total_steps}. Resume with a larger --max-steps.")
+        if best := progress.best:
+            console.print(f"best.keras holds epoch {best['epoch']}, whose validation loss is {best['test_loss']:.4g}.")
         return progress.epochs[-1]
 
     def _take_steps(self) -> None:
         progress = self._progress
         with _deferred_signals() as signals, _progress_bar() as bar:
             task = bar.add_task("", total=self._last_step, completed=progress.step)
-            while progress.step < self._last_step:
+            while self._goes_on:
                 loss = self._step()
                 bar.update(task, completed=progress.step, description=f"epoch {self._epoch}, loss {loss:.3f}")
                 ended = progress.step % self._trainer.steps_per_epoch == 0 or progress.step == self._last_step
@@ -88,8 +98,22 @@ class Loop:
                 if ended or stopping or is_due:
                     self._save()
                 if stopping:
-                    resume = f"zoo train {self._settings.recipe} --out {shlex.quote(str(self._run.folder))} --resume"
-                    raise Interrupted(f"Saved step {progress.step}. Go on with: {resume}", stopping)
+                    raise Interrupted(f"Saved step {progress.step}. Go on with: {self._resume}", stopping)
+
+    @property
+    def _resume(self) -> str:
+        return f"zoo train {self._settings.recipe} --out {shlex.quote(str(self._run.folder))} --resume"
+
+    @property
+    def _goes_on(self) -> bool:
+        return self._progress.step < self._last_step and not self._is_out_of_patience
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        if not (isinstance(self._settings, Classifier) and self._settings.patience and self._progress.best):
+            return False
+        since = self._progress.step - self._progress.best["step"]
+        return since >= self._settings.patience * self._trainer.steps_per_epoch
 
     @property
     def _epoch(self) -> int:
@@ -117,6 +141,10 @@ class Loop:
         metrics = {name: total / steps for name, total in progress.totals.items()} | self._trainer.evaluate()
         row = {"epoch": epoch, "step": progress.step, **metrics, "seconds": round(progress.seconds, 1)}
         progress.epochs[epoch - 1 :] = [row]
+        # A part of an epoch does not count, or a run that was stopped would choose otherwise than one that was not.
+        counts = self._trainer.validates and steps == self._trainer.steps_per_epoch
+        if counts and row["test_loss"] < (progress.best["test_loss"] if progress.best else math.inf):
+            progress.best = row
         console.print(f"Epoch {epoch}/{self._settings.epochs}: {describe(metrics)}")
 
     def _save(self) -> None:
@@ -126,13 +154,23 @@ class Loop:
 
     def _write(self) -> None:
         # The snapshot goes first, because the other files can be made again from it.
-        snapshot.save(self._run.snapshot_path, self._trainer.variables, self._progress)
+        snapshot.save(self._run, self._trainer.variables, self._progress)
+        if isinstance(self._settings, Classifier):
+            self._write_best(self._progress)
         with replacing(self._run.model_path) as path:
             self._trainer.model.save(path)
         if self._progress.epochs:
             self._history.write_epochs(self._progress.epochs)
         if (picture := self._trainer.samples()) is not None:
             self._history.add_samples(self._progress.step, picture)
+
+    def _write_best(self, progress: Progress) -> None:
+        """Until an epoch has been chosen, the best model is the last."""
+        if not progress.best or progress.best["step"] == progress.step:
+            with replacing(self._run.best_path) as path:
+                self._trainer.model.save(path)
+        with replacing(self._run.best_epoch_path) as path:
+            path.write_text(json.dumps(progress.best, indent=2) + "\n")
 
 
 def _progress_bar() -> rich.progress.Progress:

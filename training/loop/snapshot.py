@@ -1,8 +1,7 @@
-"""Snapshots: everything that changes in training, in one file that is replaced atomically."""
+"""Snapshots: everything that changes in training, in one file. The one before it is kept too."""
 
 import dataclasses
 import json
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ import numpy as np
 
 from training.cluster import Cluster
 from training.errors import UserError
-from training.run import replacing
+from training.output import console
+from training.run import Run, replacing
 
 
 @dataclasses.dataclass
@@ -24,14 +24,16 @@ class Progress:
     """Each metric, summed over the steps of the current epoch."""
     epochs: list[dict[str, float]] = dataclasses.field(default_factory=list)
     """The rows of metrics.csv."""
+    best: dict[str, float] | None = None
+    """The row of the whole epoch with the lowest validation loss."""
 
 
-def save(path: Path, variables: Sequence[Any], progress: Progress) -> None:
+def save(run: Run, variables: Sequence[Any], progress: Progress) -> None:
     """Write a snapshot. Raises FloatingPointError rather than replace a good one with diverged weights."""
     values = [variable.numpy() for variable in variables]
     if not all(np.isfinite(value).all() for value in values):
         raise FloatingPointError("the weights are no longer finite")
-    with replacing(path) as partial:
+    with replacing(run.snapshot_path, keep_as=run.previous_snapshot_path) as partial:
         np.savez(partial, *values, progress=json.dumps(dataclasses.asdict(progress)))
 
 
@@ -58,16 +60,35 @@ def _fingerprint(value: np.ndarray) -> tuple[float, float]:
     return float(np.linalg.norm(flat)), float(flat @ np.cos(np.arange(len(flat), dtype=np.float64)))
 
 
-def restore(path: Path, variables: Sequence[Any]) -> Progress:
-    """Assign the snapshot's values to `variables`, which are matched by position."""
-    try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-            progress = Progress(**json.loads(stored["progress"].item()))
-            values = [stored[f"arr_{index}"] for index in range(len(stored) - 1)]
-    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise UserError(f"{path} is damaged. Restore it from a copy, or start a new run in another --out.") from error
+def restore(run: Run, variables: Sequence[Any]) -> Progress:
+    """Assign the values of the newest whole snapshot to `variables`, which are matched by position."""
+    newest, previous = run.snapshot_path, run.previous_snapshot_path
+    if (found := _read(newest)) is None:
+        fault = "damaged" if newest.exists() else "missing"
+        if (found := _read(previous)) is None:
+            also = f", and {previous.name} is damaged" if previous.exists() else ""
+            raise UserError(f"{newest} is {fault}{also}. Restore it from a copy, or start a new run in another --out.")
+        console.print(f"Note: {newest} is {fault}, so the run goes on from {previous.name}, of step {found[0].step}.")
+        if newest.exists():  # or the next snapshot would keep it in place of the whole one
+            newest.replace(newest.with_suffix(".damaged"))
+    progress, values = found
     if [value.shape for value in values] != [tuple(variable.shape) for variable in variables]:
-        raise UserError(f"{path} is of another model than config.json describes. Undo any edit to config.json.")
+        raise UserError(f"{newest} is of another model than config.json describes. Undo any edit to config.json.")
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
     return progress
+
+
+def _read(path: Path) -> tuple[Progress, list[np.ndarray]] | None:
+    """None if it is missing or damaged. The archive has a checksum for each array."""
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        try:
+            with np.load(file, allow_pickle=False) as stored:
+                progress = Progress(**json.loads(stored["progress"].item()))
+                return progress, [stored[f"arr_{index}"] for index in range(len(stored) - 1)]
+        except MemoryError:
+            raise
+        except Exception:  # a wrong byte fails differently in the archive's index, an array's header and its values
+            return None

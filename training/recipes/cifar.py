@@ -1,6 +1,7 @@
 """CIFAR-10 and CIFAR-100 by the recipe of Huang et al., "Densely Connected Convolutional Networks" (2017)."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -11,9 +12,11 @@ from training.cluster import ALONE, Cluster
 from training.data.images import cifar
 from training.data.images.feed import ArrayFeed, Examples
 from training.errors import UserError
-from training.recipes.common import classifier, runtime, trainer
+from training.flags import SplitChoice
+from training.recipes.common import classifier, runtime, study, trainer
 from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.common.schedule import StepSchedule
+from training.recipes.common.scores import Report
 from training.recipes.common.serving import export, predict
 from training.run import Run
 from training.settings import Cifar10, Settings
@@ -34,8 +37,9 @@ class Trainer(trainer.Trainer):
 
     def __init__(self, settings: Cifar10, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
         data = cifar.load(settings.recipe, settings.data)
-        runtime.require_same_data(resolved, data, "images")
-        plain, count, moments = _model(settings, data), len(data.train.labels), _CHANNEL_MOMENTS[settings.recipe]
+        own = study.begin(data.records(), data.class_names, settings, resolved, lambda _: data.digest(), "images")
+        self.files, self.validates = own.files, bool(own.data.validation)
+        plain, count, moments = _model(settings, data), len(own.data.train), _CHANNEL_MOMENTS[settings.recipe]
         runtime.synchronize(plain, settings, cluster)
         sgd = keras.optimizers.SGD(momentum=MOMENTUM, nesterov=True)
         spec = classifier.step_spec(
@@ -48,17 +52,18 @@ class Trainer(trainer.Trainer):
         )
         resolved = resolved or {
             "batch_size": runtime.batch_size(settings.batch_size, plain, settings.checkpoint, spec, cluster, count),
-            "class_names": data.class_names,
             **moments,
-            "data_sha256": data.digest(),
+            "read_channels": None,
+            **own.resolved,
         }
         super().__init__(plain, spec, settings, resolved, cluster)
         size = resolved["batch_size"]
-        self._train, self._held_out = ArrayFeed(data.train, size, cluster.share), _test_feed(data, size, cluster)
+        self._train = ArrayFeed(data.chosen(own.data.train), size, cluster.share)
+        self._held_out = _test_feed(data.chosen(own.data.held_out), size, cluster)
         self._infer = classifier.inference(self.model, spec.preprocess, bool(spec.xla), cluster)
         self.steps_per_epoch = self._train.sampler.batch_count
         self.schedule = StepSchedule.scaled(size, settings.epochs, self.steps_per_epoch, settings.learning_rate)
-        self.announce(f"Training {settings.model} on {count:,} images of {settings.recipe}")
+        self.announce(f"Training {settings.model} on {count:,} images of {settings.recipe}, {own.data.describe()}")
 
     def batches(self, step: int) -> Iterator[Examples]:
         return self._train.from_step(self.settings.seed, step, fill=self.resolved["mean"])
@@ -67,11 +72,12 @@ class Trainer(trainer.Trainer):
         return classifier.score(self._infer, self._held_out.in_order(), self.cluster).metrics()
 
 
-def evaluate(run: Run, settings: Cifar10, data: str | None) -> dict[str, Any]:
-    resolved = run.config().resolved
-    feed = _test_feed(cifar.load(settings.recipe, data), resolved["batch_size"])
-    infer = classifier.inference(models.of_run(run), Preprocessing.of(resolved).standardize)
-    return classifier.score(infer, feed.in_order()).report(resolved["class_names"])
+def evaluate(run: Run, settings: Cifar10, model_path: Path, data: str | None, split: SplitChoice | None) -> Report:
+    resolved, arrays = run.config().resolved, cifar.load(settings.recipe, data)
+    name, records = study.to_score(run, data, arrays.records(), split, lambda _: arrays.digest(), "images")
+    batches = _test_feed(arrays.chosen(records), resolved["batch_size"]).in_order()
+    model, standardize = models.of_run(model_path), Preprocessing.of(resolved).standardize
+    return classifier.report(model, standardize, batches, resolved["class_names"], "images") | {"split": name}
 
 
 def _model(settings: Settings, data: cifar.Cifar) -> keras.Model:
@@ -92,5 +98,5 @@ def _model(settings: Settings, data: cifar.Cifar) -> keras.Model:
     )
 
 
-def _test_feed(data: cifar.Cifar, batch_size: int, cluster: Cluster = ALONE) -> ArrayFeed:
-    return ArrayFeed(data.test, min(batch_size, _MAX_TEST_BATCH * cluster.size), cluster.share)
+def _test_feed(examples: Examples, batch_size: int, cluster: Cluster = ALONE) -> ArrayFeed:
+    return ArrayFeed(examples, min(batch_size, _MAX_TEST_BATCH * cluster.size), cluster.share)

@@ -11,12 +11,13 @@ import tensorflow as tf
 import zoo
 from training import models
 from training.cluster import ALONE, Cluster
-from training.data import labels
 from training.data.text import buckets, sentences
 from training.errors import UserError, explained
+from training.flags import SplitChoice
 from training.output import console
-from training.recipes.common import classifier, runtime, trainer
+from training.recipes.common import classifier, runtime, study, trainer
 from training.recipes.common.schedule import CosineSchedule, adam_scale
+from training.recipes.common.scores import Report
 from training.run import Run
 from training.settings import Text
 from zoo.pretrained import wordpiece
@@ -38,10 +39,10 @@ class Trainer(trainer.Trainer):
     def __init__(self, settings: Text, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
         if settings.model not in WEIGHTS:
             raise UserError(f"--model must be one of {', '.join(WEIGHTS)} for text, not {settings.model!r}.")
-        corpus = sentences.load(settings.data, _headings(settings))
-        data = sentences.for_training(corpus, settings.validation, settings.seed)
-        runtime.require_same_data(resolved, data, "examples")
-        weights, names = settings.weights or WEIGHTS[settings.model], data.class_names
+        found = sentences.load(settings.data, study.reading(settings, resolved))
+        weights, names = settings.weights or WEIGHTS[settings.model], sentences.class_names(found)
+        own = study.begin(found, names, settings, resolved, sentences.digest, "examples")
+        data, self.validates = own.data, bool(own.data.validation)
 
         keras.utils.set_random_seed(settings.seed)
         options = {"weights": weights, "classes": len(names), **settings.model_options()}
@@ -52,7 +53,10 @@ class Trainer(trainer.Trainer):
         lengths = buckets.lengths_for(max(len(each) for part in encodings for each in part), tokenizer.max_length)
         adamw = runtime.adamw(settings.precision, global_clipnorm=1.0, epsilon=1e-6)  # as BERT was trained
         spec = classifier.step_spec(
-            input_shape=(lengths[-1],), optimizer=adamw, xla=runtime.uses_xla(settings.xla, plain)
+            classifier.class_weights(settings.class_weights, [example.label for example in data.train], names),
+            input_shape=(lengths[-1],),
+            optimizer=adamw,
+            xla=runtime.uses_xla(settings.xla, plain),
         )
         if resolved is None:
             size = runtime.batch_size(settings.batch_size, plain, settings.checkpoint, spec, cluster, len(data.train))
@@ -60,24 +64,23 @@ class Trainer(trainer.Trainer):
             resolved = {
                 "batch_size": size,
                 "learning_rate": settings.learning_rate or BASE_RATE * scale,
-                "class_names": names,
                 "is_paired": is_paired,
                 "lengths": lengths,
-                "data_sha256": data.digest(),
+                **own.resolved,
             }
         super().__init__(plain, spec, settings, resolved, cluster)
         self._infer = classifier.inference(self.model, dict, bool(spec.xla), cluster)
         self._train, self._held_out = (
-            buckets.Buckets(tokenizer, own, _numbers(part, names), lengths, resolved["batch_size"], cluster.share)
-            for own, part in zip(encodings, (data.train, data.held_out), strict=True)
+            buckets.Buckets(tokenizer, tokens, _numbers(part, names), lengths, resolved["batch_size"], cluster.share)
+            for tokens, part in zip(encodings, (data.train, data.held_out), strict=True)
         )
-        self.files = {wordpiece.FILE: tokenizer.to_json()}
+        self.files = {**own.files, wordpiece.FILE: tokenizer.to_json()}
         self.steps_per_epoch = self._train.sampler.batch_count
         self.heaviest_step = self._train.sampler.heaviest(settings.seed, self._train.lengths)
         self.schedule = CosineSchedule(resolved["learning_rate"], settings.epochs * self.steps_per_epoch)
         self.announce(
             f"Fine-tuning {weights} on {len(data.train):,} {'pairs' if is_paired else 'sentences'} of "
-            f"{len(names)} classes, with {len(data.held_out):,} held out",
+            f"{len(names)} classes, {data.describe()}",
             f"{' or '.join(map(str, lengths))} tokens",
         )
 
@@ -88,45 +91,36 @@ class Trainer(trainer.Trainer):
         return classifier.score(self._infer, self._held_out.in_order(), self.cluster).metrics()
 
 
-def evaluate(run: Run, settings: Text, data: str | None) -> dict[str, Any]:
-    """Score the held-out part of the run's data wherever it lies, and all of other data that has no split."""
+def evaluate(run: Run, settings: Text, model_path: Path, data: str | None, split: SplitChoice | None) -> Report:
     resolved = run.config().resolved
-    corpus = sentences.load(data, _headings(settings))
-    examples = corpus.held_out or runtime.held_out_again(
-        corpus.train, corpus.split(settings.validation, settings.seed), run.config(), data, "examples"
-    )
-    labels.require_known((example.label for example in examples), resolved["class_names"], "examples")
+    found, names = sentences.load(data, study.reading(settings, resolved, data)), resolved["class_names"]
+    name, examples = study.to_score(run, data, found, split, sentences.digest, "examples")
     texts = [example.texts for example in examples]
     _require_like_training(texts, resolved, str(data))
-    batches = _batches(run, texts, _numbers(examples, resolved["class_names"]))
-    scores = classifier.score(classifier.inference(models.of_run(run), dict), batches)
-    return scores.report(resolved["class_names"], "examples")
+    batches = _batches(run, texts, _numbers(examples, names))
+    return classifier.report(models.of_run(model_path), dict, batches, names, "examples") | {"split": name}
 
 
-def predict(run: Run, settings: Text, inputs: Sequence[str]) -> list[dict[str, Any]]:
-    resolved = run.config().resolved
-    texts: list[tuple[str, ...]] = []
+def predict(run: Run, settings: Text, model_path: Path, inputs: Sequence[str]) -> list[dict[str, Any]]:
+    resolved, rows = run.config().resolved, []
     for given in inputs:
-        texts += (new := sentences.unlabelled(given, _headings(settings)))
-        _require_like_training(new, resolved, given)
-    batches = _batches(run, texts, range(len(texts)))  # each is labelled with its place
-    probabilities = np.zeros((len(texts), len(resolved["class_names"])))
-    infer = classifier.inference(models.of_run(run), dict)
+        rows += (new := sentences.unlabelled(given, study.reading(settings, None)))
+        _require_like_training([texts for texts, _ in new if any(texts)], resolved, given)
+    places = [at for at, (texts, _) in enumerate(rows) if any(texts)]
+    batches = _batches(run, [rows[at][0] for at in places], places)  # each is labelled with its place
+    infer, logits = classifier.inference(models.of_run(model_path), dict), dict[int, np.ndarray]()
     for batch, chosen in batches:
-        probabilities[chosen] = tf.nn.softmax(infer(batch))[: len(chosen)]
+        logits.update(zip(chosen.tolist(), infer(batch), strict=False))
+    headings, names = ("text", "pair")[: 1 + resolved["is_paired"]], resolved["class_names"]
     return [
-        {
-            **dict(zip(("text", "pair"), text, strict=False)),
-            "label": resolved["class_names"][row.argmax()],
-            "probability": float(row.max()),
-        }
-        for text, row in zip(texts, probabilities, strict=True)
+        classifier.prediction(dict(zip(headings, (*texts, ""), strict=False)), logits.get(at), None, names, others)
+        for at, (texts, others) in enumerate(rows)
     ]
 
 
-def export(run: Run, _settings: Text, target: Path) -> None:
+def export(run: Run, model_path: Path, target: Path) -> None:
     """The exported model takes tokens, because TensorFlow has no WordPiece. The tokenizer is written beside it."""
-    model, tokenizer, names = models.of_run(run), _own_tokenizer(run), run.config().resolved["class_names"]
+    model, tokenizer, names = models.of_run(model_path), _own_tokenizer(run), run.config().resolved["class_names"]
 
     def serve(token_ids: Any, segment_ids: Any, padding_mask: Any) -> dict[str, Any]:
         logits = model(dict(zip(wordpiece.INPUTS, (token_ids, segment_ids, padding_mask), strict=True)), training=False)
@@ -138,10 +132,6 @@ def export(run: Run, _settings: Text, target: Path) -> None:
     archive.write_out(str(target), verbose=False)
     (target / "assets.extra").mkdir(exist_ok=True)
     (target / "assets.extra" / wordpiece.FILE).write_text(tokenizer.to_json(), encoding="utf-8")
-
-
-def _headings(settings: Text) -> sentences.Headings:
-    return sentences.Headings(settings.text_column, settings.pair_column, settings.label_column)
 
 
 def _tokenizer(weights: str, length: int | None, model: keras.Model, is_paired: bool) -> zoo.Tokenizer:

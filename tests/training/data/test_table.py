@@ -1,7 +1,12 @@
+import bz2
+import gzip
+import lzma
+
+import openpyxl
 import pytest
 
 from training import UserError
-from training.data import table
+from training.data.tables import table, text_file, workbook
 
 COLUMNS = {
     "path": table.Column(("path", "file name")),
@@ -15,7 +20,7 @@ CLEAN = [{"path": "a,1.png", "label": "größe"}, {"path": "b.png", "label": "7"
 def read(tmp_path):
     def write_and_read(text, encoding="utf-8", columns=COLUMNS):
         (tmp_path / "t.csv").write_bytes(text.encode(encoding))
-        return [row.cells for row in table.read(tmp_path / "t.csv", columns)]
+        return [row.cells for row in table.Table(tmp_path / "t.csv").rows(columns)]
 
     return write_and_read
 
@@ -28,6 +33,8 @@ def read(tmp_path):
         'path\tlabel\r"a,1.png"\tgröße\rb.png\t7\r',
         "sep=;\nLabels of March, by class;;\n\n;File_Name; CLASS ;note\n;a,1.png; größe\xa0;x\n;b.png;7\n",
         '"Label", "Path",,\n"größe", "a,1.png",,\nLabel,Path\n7,b.png,,,\n',
+        '"path"\t"label"\n"1"\t"a,1.png"\t"größe"\n"2"\t"b.png"\t7\n',  # as R writes it, with row names
+        '"path" "label"\n"x" "a,1.png" "größe"\n"y" "b.png" 7\n',
     ],
 )
 def test_layouts_read_alike(text, read):
@@ -69,10 +76,9 @@ def test_a_named_column_and_an_optional_one(read):
         ("a.png,cat\nb.png,dog\n", "no path column: line 1 has 'a.png', 'cat'. Add a header row"),
         ("Title\npath;grade\na;1\n", "no label column: line 2 has 'path', 'grade'. Name it with --label-column"),
         ("path,label,Class\na,1,2\n", "line 1: 'label' and 'Class' could each be the label column"),
-        ('path,label\n"a\nb",1\nc,\n', "line 4: 'label' is empty"),
         ("path,label\na,1.png,cat\n", "line 2: there are 3 cells under 2 headings"),
         ('path,label\na,1\nb,"2\nc,3\n', "line 3: a quoted cell does not end"),
-        ("PK\x03\x04", "is a workbook"),
+        ("PK\x03\x04", "is not an .xlsx file"),
         ("GIF89a\0\0", "not a text table"),
     ],
 )
@@ -81,7 +87,53 @@ def test_what_cannot_be_read_is_explained(text, message, read):
         read(text)
 
 
-def test_utf8_with_one_bad_byte_is_refused_with_its_line(tmp_path):
-    (tmp_path / "t.csv").write_bytes("path,label\ngröße.png,café\n".encode() + b"b\xff.png,na\xc3\xafve\n")
-    with pytest.raises(UserError, match="damaged at line 3"):
-        table.read(tmp_path / "t.csv", COLUMNS)
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("bad", [b"b\xff.png,na\xc3\xafve", b"it\x92s,a"])
+def test_utf8_with_one_bad_byte_is_refused_with_its_line(mark, bad, tmp_path):
+    (tmp_path / "t.csv").write_bytes(f"{mark}path,label\nthé.png,a\ncrème.png,b\n".encode() + bad)
+    with pytest.raises(UserError, match="damaged at line 4"):
+        table.Table(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(("suffix", "library"), [("gz", gzip), ("bz2", bz2), ("XZ", lzma)])
+def test_compressed_tables(suffix, library, tmp_path, monkeypatch):
+    (path := tmp_path / f"t.csv.{suffix}").write_bytes(
+        library.compress("path;label\na,1.png;größe\nb.png;7".encode() + b"\n" * 999)
+    )
+    assert [row.cells for row in table.Table(path).rows(COLUMNS)] == CLEAN
+    monkeypatch.setattr(text_file, "MAX_BYTES", 500)
+    with pytest.raises(UserError, match="the limit for a table"):
+        table.Table(path)
+    path.write_bytes(path.read_bytes()[:30])
+    with pytest.raises(UserError, match="cannot be unpacked"):
+        table.Table(path)
+
+
+def test_a_workbook(tmp_path, capsys, monkeypatch):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    sheet = book.create_sheet("Cells")
+    for row in (["March"], [], ["Path", "Class", "ID"], ["a,1.png", " größe", 7], [], ["b.png", 7.0, True, "blurred"]):
+        sheet.append(row)
+    sheet["C4"].number_format = "000"
+    book.save(path := tmp_path / "t.xlsx")
+    assert table.Table(path).rows(COLUMNS) == [(4, CLEAN[0], {"ID": "007"}), (6, CLEAN[1], {"ID": "TRUE"})]
+    assert "the sheet 'Cells'" in capsys.readouterr().err
+    for limit in ("MAX_CELLS", "MAX_BYTES"):
+        monkeypatch.setattr(workbook, limit, 5)
+        with pytest.raises(UserError, match="Save it as CSV"):
+            table.Table(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "paths"),
+    [
+        ('path\na\n""\nc\n""\n', ["a", "", "c", ""]),
+        ("path\r\na\r\n\r\nc\r\n\r\n", ["a", "", "c"]),
+        ("id,path\n1,\n,\n\n3,c\n,\n", ["", "", "c"]),
+    ],
+)
+def test_empty_rows_can_be_kept(text, paths, tmp_path):
+    (tmp_path / "t.csv").write_bytes(text.encode())
+    rows = table.Table(tmp_path / "t.csv").rows({"path": COLUMNS["path"]}, keep_empty=True)
+    assert [row.cells["path"] for row in rows] == paths

@@ -104,11 +104,12 @@ def test_conflicts_leave_the_run_alone(words, message, finished, copied, capsys)
 def test_other_images_are_refused(tiny, copied, tmp_path):
     data = shutil.copytree(tiny["data"], tmp_path / "other")
     shutil.copy(data / "data_batch_1.bin", data / "data_batch_2.bin")
-    with pytest.raises(UserError, match="not the images that the run was started on"):
+    with pytest.raises(UserError, match=r"not the images that the run was started on.* data_batch_2, image"):
         training.train("cifar10", out=copied.folder, resume=True, data=data)
 
 
 def test_a_lost_snapshot_does_not_restart_the_run_over_its_model(copied):
     copied.snapshot_path.unlink()
+    copied.previous_snapshot_path.unlink()
     with pytest.raises(UserError, match=r"snapshot\.npz is missing"):
         training.train("cifar10", out=copied.folder, resume=True)

@@ -38,7 +38,7 @@ def run(given, tmp_path_factory):
 
 
 def test_it_learns_and_evaluates(run):
-    report = training.evaluate(run.folder)
+    report = training.evaluate(run.folder, model="last")
     assert (report["test_accuracy"], report["examples"]) == (1, 4)
     assert report["test_loss"] == pytest.approx(run.metrics()[-1]["test_loss"], rel=1e-4)
 
@@ -51,12 +51,14 @@ def test_a_resumed_run_equals_an_uninterrupted_one(given, run, tmp_path):
 
 def test_predict_takes_sentences_lines_and_tables(run, tmp_path, capsys):
     (tmp_path / "lines.txt").write_text("bad film\n\ngood\n", encoding="utf-16")
-    (tmp_path / "table.tsv").write_text("index\tsentence\n0\tbad\n")
+    (tmp_path / "table.tsv").write_text("index\tsentence\n0\t\n7\tbad\n")
     long = "=good" + " film" * 999
     assert cli.main(["predict", str(run.folder), long, *map(str, sorted(tmp_path.iterdir()))]) == 0
     rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
-    assert [row["text"] for row in rows] == [f"'{long}", "bad film", "good", "bad"]
-    assert [row["label"] for row in rows[1:]] == ["down", "'=up", "down"]
+    assert [row["text"] for row in rows] == [f"'{long}", "bad film", "", "good", "", "bad"]
+    assert [row["label"] for row in rows[1:]] == ["down", "", "'=up", "", "down"]
+    assert [row["index"] for row in rows] == ["", "", "", "", "0", "7"]
+    assert float(rows[-1]["probability_down"]) + float(rows[-1]["probability_=up"]) == pytest.approx(1)
     with pytest.raises(UserError, match=r"missing\.csv is not a file"):
         training.predict(run.folder, "missing.csv")
     with pytest.raises(UserError, match="classifies single sentences"):
@@ -116,3 +118,8 @@ def test_pairs_train_in_tiles_under_xla_in_bfloat16(given, tmp_path):
     changes = {"data": tmp_path / "pairs.tsv", "checkpoint": "memory", "xla": "on", "precision": "bfloat16"}
     training.train("text", out=tmp_path / "run", **given | changes | {"learning_rate": 0.02, "epochs": 30})
     assert [row["label"] for row in training.predict(tmp_path / "run", "a\tgood film", "a\tbad")] == ["good", "bad"]
+
+
+def test_class_weights_scale_the_loss(given, run, tmp_path):
+    training.train("text", out=tmp_path, max_steps=1, class_weights={"=up": 3, "down": 3}, **given)
+    assert Run(tmp_path).steps()[0]["loss"] == pytest.approx(3 * run.steps()[0]["loss"], rel=1e-5)

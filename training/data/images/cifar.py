@@ -6,15 +6,16 @@ import hashlib
 import math
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from training.data import tfds
 from training.data.images import plain_pickle
 from training.data.images.feed import Examples
+from training.data.splits import Splits
 from training.errors import UserError
 from training.output import console
 
@@ -22,10 +23,19 @@ SHAPE = (32, 32, 3)
 
 _CLASSES = {"cifar10": 10, "cifar100": 100}
 _OFFICIAL_COUNTS = (50_000, 10_000)
+_MAX_BYTES = 2**31
 _PIXELS = math.prod(SHAPE)
 _FETCH_AGAIN = "Download it again from https://www.cs.toronto.edu/~kriz/cifar.html."
 
 T = TypeVar("T")
+
+
+class Record(NamedTuple):
+    label: str
+    group: str
+    source: str
+    sha256: str
+    place: int  # among the training images and then the test images
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +50,22 @@ class Cifar:
         for array in (*self.train, *self.test):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
+
+    def records(self) -> Splits[Record]:
+        """Each is named by its official file, of which CIFAR-10 has five for training."""
+        layout = _LAYOUTS[f"cifar{len(self.class_names)}"][1]
+
+        def of(examples: Examples, files: Sequence[str], first: int = 0) -> Iterator[Record]:
+            each = math.ceil(len(examples.labels) / len(files))
+            for at, (image, label) in enumerate(zip(*examples, strict=True)):
+                source, sha256 = f"{files[at // each]}, image {at % each}", hashlib.sha256(image.tobytes()).hexdigest()
+                yield Record(self.class_names[label], "", source, sha256, first + at)
+
+        return Splits([*of(self.train, layout.train)], [], [*of(self.test, [layout.test], len(self.train.labels))])
+
+    def chosen(self, records: Sequence[Record]) -> Examples:
+        places = [record.place for record in records]
+        return Examples(*(np.concatenate(pair)[places] for pair in zip(self.train, self.test, strict=True)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +144,8 @@ def _read_archive(path: Path, wanted: set[str]) -> dict[str, bytes]:
         with tarfile.open(path) as archive:
             for member in archive:
                 name = PurePosixPath(member.name).name
+                if member.offset_data + member.size > _MAX_BYTES:
+                    raise UserError(f"{path} unpacks to over {_MAX_BYTES // 2**30} GiB, unlike CIFAR. Check --data.")
                 if name in wanted and member.isfile() and (file := archive.extractfile(member)):
                     files[name] = file.read()
             while archive.fileobj.read(1 << 20):  # gzip checks its CRC only at the very end

@@ -11,20 +11,22 @@ import numpy as np
 from PIL import Image
 
 from training.data import tfds, threads
-from training.data.images import images, validation
+from training.data.images import finding, images
 from training.data.images.contrast import Contrast
 from training.data.images.labelled import Item
-from training.data.labels import SPLITS, held_out_split
+from training.data.reading import Reading
 from training.data.sampler import AUGMENTATION, Share, shuffled
+from training.data.splits import TEST, TRAIN, VALIDATION, Splits
 from training.errors import UserError
+from training.flags import Channels
 from training.output import console
 
 DOMAINS = "AB"
 _LAYOUT = "a folder that holds trainA and trainB, and perhaps testA and testB"
 
 
-def load(data: str | None) -> validation.Dataset:
-    """Every image of the folder or tensorflow-datasets name `data`, checked, and labelled with its domain."""
+def load(data: str | None, reading: Reading) -> Splits[Item]:
+    """The images of the folder or tensorflow-datasets name `data`, each labelled with its domain."""
     if data is None:
         raise UserError(f"Give --data {_LAYOUT}; or a tensorflow-datasets name, such as cycle_gan/horse2zebra.")
     root = Path(data).expanduser()
@@ -34,8 +36,8 @@ def load(data: str | None) -> validation.Dataset:
         raise UserError(f"{data} is neither a folder nor a name in tensorflow-datasets. Give --data {_LAYOUT}.")
     splits: dict[str, list[Item]] = collections.defaultdict(list)
     places, others = set(), []
-    for path in images.images_in(root):
-        if found := _place(path.relative_to(root).parts[:-1]):
+    for path in finding.images_in(root):
+        if found := _place(path.relative_to(root).parts[:-1], reading):
             places.add(found)
             splits[found[1]].append(Item(found[2], path))
         else:
@@ -43,26 +45,28 @@ def load(data: str | None) -> validation.Dataset:
     if len(sets := sorted({inside for inside, _, _ in places})) > 1:
         raise UserError(f"{root} holds several data sets, such as {sets[0] or '.'} and {sets[1]}. Give --data one.")
     for domain in DOMAINS:
-        if not any(item.label == domain for item in splits.get("train", ())):
+        if not any(item.label == domain for item in splits.get(TRAIN, ())):
             raise UserError(f"{root} has no images in train{domain}. Give --data {_LAYOUT}.")
     if others:
         console.print(f"Skipping {len(others)} of the images as in neither domain, such as {others[0]}.")
-    train, held_out = sorted(splits["train"]), sorted(splits.get(held_out_split(splits), []))
-    files = validation.inspect([*train, *held_out], Contrast())
-    return validation.Dataset(files[: len(train)], files[len(train) :])
+    if {VALIDATION, TEST} <= splits.keys():
+        del splits[TEST]
+        console.print("The validation split is the held-out one. The test split is not used.")
+    return Splits.of({name: sorted(items) for name, items in splits.items()})
 
 
-def _place(folders: Sequence[str]) -> tuple[str, str, str] | None:
+def _place(folders: Sequence[str], reading: Reading) -> tuple[str, str, str] | None:
     """The folder of the data set, the split and the domain; from trainA, train_a or train/A at any depth."""
     for at in range(len(folders)):
         for name in (folders[at], "/".join(folders[at : at + 2])):
-            if (match := re.fullmatch(r"([a-z]+?)[-_ /]?([ab])", name.lower())) and match[1] in SPLITS:
-                return "/".join(folders[:at]), SPLITS[match[1]], match[2].upper()
+            match = re.fullmatch(r"([^/]+?)[-_ /]?([ab])", name.lower())
+            if match and (split := reading.split_called(match[1])):
+                return "/".join(folders[:at]), split, match[2].upper()
     return None
 
 
-def paths_of(files: Sequence[validation.File], domain: str) -> list[Path]:
-    return [file.item.path for file in files if file.item.label == domain]
+def paths_of(items: Sequence[Item], domain: str) -> list[Path]:
+    return [item.path for item in items if item.label == domain]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +75,11 @@ class Cropper:
 
     load_size: list[int] | str
     crop_size: list[int]
+    channels: Channels = None
 
     def __call__(self, path: Path, where: Sequence[float] = (0.5, 0.5)) -> np.ndarray:
         """`where` goes from 0 to 1, down and across."""
-        pixels = images.read(path, Contrast()).pixels
+        pixels = images.read(path, Contrast(), self.channels).pixels
         if isinstance(size := self.load_size, str):
             growth = max(1, *np.divide(self.crop_size, pixels.shape[:2]))
             size = [round(side * growth) for side in pixels.shape[:2]]

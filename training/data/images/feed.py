@@ -15,6 +15,7 @@ from training.flags import Flip
 
 FLIP_AXES = {"none": (), "horizontal": (1,), "both": (0, 1)}
 PADDING = 4
+Augment = Callable[[np.ndarray, list[int]], np.ndarray]  # of an image, and the numbers that seed its changes
 
 _PIXELS_AHEAD = 2**24  # a batch of small images, or one large image
 
@@ -77,8 +78,10 @@ class FileFeed:
         for chosen, new in batches:
             yield Examples(np.stack([next(images) for _ in chosen]), self._labels[chosen[:new]])
 
-    def from_step(self, seed: int, first: int, flip: Flip, accumulate: int = 1) -> Iterator[Examples]:
-        """The batches from step `first` on, flipped at random."""
+    def from_step(
+        self, seed: int, first: int, flip: Flip, accumulate: int = 1, augment: Augment = lambda image, _: image
+    ) -> Iterator[Examples]:
+        """The batches from step `first` on, flipped at random and then augmented."""
 
         @functools.lru_cache(maxsize=2)
         def coins(epoch: int) -> np.ndarray:
@@ -87,7 +90,7 @@ class FileFeed:
         def load(place: tuple[int, int]) -> np.ndarray:
             epoch, index = place
             axes = tuple(axis for axis in FLIP_AXES[flip] if coins(epoch)[index, axis])
-            return np.flip(self._load(self._paths[index]), axes)
+            return augment(np.flip(self._load(self._paths[index]), axes), [seed, AUGMENTATION, epoch, index, 1])
 
         batches, coming = itertools.tee(self.sampler.from_step(seed, first, accumulate))
         images = threads.map_ahead(load, ((epoch, index) for epoch, chosen in coming for index in chosen), self._ahead)

@@ -1,11 +1,10 @@
 """The one reader of users' image files."""
 
-import glob
 import logging
+import math
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
@@ -15,13 +14,20 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from training.data.images import tiff
 from training.data.images.contrast import Contrast
 from training.errors import UserError
-from training.output import console
+from training.flags import Channels
 
-MAX_PIXELS = 250_000_000
+MAX_PIXELS, MAX_BYTES = 250_000_000, 2**32  # of a picture, and of all its channels unpacked
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF")  # not all of Pillow's: EPS would run Ghostscript
 
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF")  # not all of Pillow's: EPS would run Ghostscript
-_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
-_STRAY = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+# What the user should hear about some files.
+DEEP = "have more than 8 bits"
+CRUSHED = "have a channel that keeps only a few gray levels (--levels each scales each channel by itself)"
+PARTIAL = "have pages or channels that are not read (see --channels)"
+TRANSPARENT = "are partly transparent, and are read over white (see --channels)"
+
+_PICTURE = (None, "rgb")
+_CHOOSE = "Train with --channels all, or a list such as --channels 0,1,2,"
+_FEW_LEVELS = 8
 _PNG_DEPTH = 24  # the offset of the byte that holds the bits in a sample
 
 # Pillow has these settings only for the whole process, and threads could not safely take turns to change them.
@@ -32,82 +38,66 @@ for _decoder in ("tifffile", "imagecodecs"):  # they log each oddity in a file; 
 
 
 class Decoded(NamedTuple):
-    pixels: np.ndarray  # (height, width, 3) uint8 RGB, upright
-    is_deep: bool  # whether the contrast rule applied
-    is_partial: bool  # whether the file has further pages or channels
+    pixels: np.ndarray  # (height, width, channels) uint8, upright
+    remarks: set[str]
 
 
-def find(inputs: Sequence[Path]) -> list[Path]:
-    """The files among `inputs`, and the images at any depth in its folders."""
-    found = []
-    for path in inputs:
-        if not path.exists():
-            raise UserError(f"{path} does not exist. Name image files or folders of them.")
-        found += images_in(path) if path.is_dir() else [path]
-    return found
+def read(path: Path, contrast: Contrast, channels: Channels = None) -> Decoded:
+    """Threads may call it at once.
 
-
-def images_in(folder: Path) -> list[Path]:
-    """The images at any depth in `folder`, with a note on its other files."""
-    files = files_in(folder)
-    images = [path for path in files if is_image(path)]
-    if not images:
-        raise UserError(f"{folder} holds no images. These are read: {', '.join(_FORMATS)}.")
-    if others := [path for path in files if not is_image(path)]:
-        console.print(f"Skipping {len(others)} of the files in {folder} as not images, such as {others[0].name}.")
-    return images
-
-
-def files_in(folder: Path) -> list[Path]:
-    """The files at any depth in `folder`, without those that operating systems leave."""
-    # Unlike Path.rglob, glob follows linked folders and leaves out hidden names.
-    names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207
-    paths = (folder / name for name in names if _STRAY.isdisjoint(Path(name.lower()).parts))
-    return sorted(path for path in paths if not path.is_dir())
-
-
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
-
-
-def read(path: Path, contrast: Contrast) -> Decoded:
-    """A file's picture, in which what is transparent becomes white. Threads may call it at once."""
+    `channels` is "all", or a list of the file's own. "rgb" makes a picture: the first three channels, with white where
+    it is transparent. None does too, but refuses a file that may not be such a picture.
+    """
     try:
         with path.open("rb") as file:
             header = file.read(_PNG_DEPTH + 1)
         if header.startswith(tiff.MAGIC):
-            return _read_tiff(path, contrast)
-        with Image.open(path, formats=_FORMATS) as image:
+            return _read_tiff(path, contrast, channels)
+        with Image.open(path, formats=FORMATS) as image:
             _check_size(*image.size)
             if image.format == "PNG" and header[_PNG_DEPTH] == 16:
-                return Decoded(_from_planes(_png_planes(path, image), contrast), True, False)
-            return Decoded(_to_rgb(image), False, False)
+                return _from_planes(_png_planes(path, image), contrast, channels)
+            return _from_pillow(image, channels)
     except UnidentifiedImageError as error:
-        raise UserError(f"{path} is not a readable image. Convert it to one of: {', '.join(_FORMATS)}.") from error
+        raise UserError(f"{path} is not a readable image. Convert it to one of: {', '.join(FORMATS)}.") from error
     except Image.DecompressionBombError as error:
         raise UserError(f"{path} is far over the limit of {MAX_PIXELS:,} pixels. Crop it, or leave it out.") from error
-    except MemoryError:
+    except (MemoryError, UserError):
         raise
     except Exception as error:  # each decoder reports damage in its own way
         cause = getattr(error, "strerror", None) or str(error).rstrip(".") or type(error).__name__
         raise UserError(f"{path} cannot be read: {cause}. Replace it, or leave it out.") from error
 
 
-def _check_size(width: int, height: int) -> None:
+def _check_size(width: int, height: int, unpacked: int = 0) -> None:
     if width * height > MAX_PIXELS:
         raise ValueError(f"its {width}×{height} pixels are over the limit of {MAX_PIXELS:,}")
+    if unpacked > MAX_BYTES:
+        raise ValueError(
+            f"it unpacks to {unpacked / 2**30:.1f} GiB, which is over the limit of {MAX_BYTES // 2**30} GiB"
+        )
 
 
-def _read_tiff(path: Path, contrast: Contrast) -> Decoded:
+def _read_tiff(path: Path, contrast: Contrast, channels: Channels) -> Decoded:
     with tifffile.TiffFile(path) as file:
-        picture = tiff.Picture(file)
-        _check_size(picture.page.imagewidth, picture.page.imagelength)
-        if picture.needs_planes:
-            planes = picture.planes()
-            return Decoded(_from_planes(planes, contrast), planes.colour.dtype != np.uint8, picture.is_partial)
-    with Image.open(path, formats=_FORMATS) as image:
-        image.seek(picture.page.index)
-        return Decoded(_to_rgb(image), False, picture.is_partial)
+        picture = tiff.Picture(file, as_channels=channels not in _PICTURE)
+        _check_size(picture.page.imagewidth, picture.page.imagelength, picture.unpacked_bytes)
+        in_doubt = channels is None and picture.has_doubtful_alpha
+        planes = picture.planes() if in_doubt or not picture.suits_pillow else None
+    if channels is None and picture.is_by_rows:
+        raise UserError(f"{path} does not say which of its axes holds the channels. {_CHOOSE} to take the last one.")
+    if in_doubt and planes and planes.alpha is not None and (planes.alpha < _opaque(planes.alpha)).any():
+        raise UserError(
+            f"The last channel of {path} is marked as transparency, and may be data. {_CHOOSE} if it is data, "
+            "or with --channels rgb if it is not."
+        )
+    if planes:
+        decoded = _from_planes(planes, contrast, channels)
+    else:
+        with Image.open(path, formats=FORMATS) as image:
+            image.seek(picture.page.index)
+            decoded = _from_pillow(image, channels)
+    return decoded._replace(remarks=decoded.remarks | {PARTIAL}) if picture.has_more_pages else decoded
 
 
 def _png_planes(path: Path, image: Image.Image) -> tiff.Planes:
@@ -116,22 +106,69 @@ def _png_planes(path: Path, image: Image.Image) -> tiff.Planes:
     return tiff.Planes(colour, alpha, orientation=image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
-def _from_planes(planes: tiff.Planes, contrast: Contrast) -> np.ndarray:
-    colour = planes.colour if planes.colour.dtype == np.uint8 else contrast.to_bytes(planes.colour)
-    if planes.inverted:
-        colour = 255 - colour
-    if colour.shape[-1] == 2:  # red and green
-        colour = np.dstack([colour, np.zeros_like(colour[..., 0])])
-    image = Image.fromarray(colour[..., 0] if colour.shape[-1] == 1 else colour)
-    if planes.alpha is not None:
-        opaque = 1 if planes.alpha.dtype.kind == "f" else np.iinfo(planes.alpha.dtype).max
-        image.putalpha(Image.fromarray(Contrast([0, opaque]).to_bytes(planes.alpha)))
-    image.getexif()[ExifTags.Base.Orientation] = planes.orientation
-    return _to_rgb(image)
-
-
-def _to_rgb(image: Image.Image) -> np.ndarray:
+def _from_pillow(image: Image.Image, channels: Channels) -> Decoded:
     ImageOps.exif_transpose(image, in_place=True)
+    if channels in _PICTURE:
+        return _as_rgb(image)
+    stored = image if image.mode in ("L", "LA", "RGB", "RGBA") else image.convert("L" if image.mode == "1" else "RGB")
+    return Decoded(_chosen(np.atleast_3d(np.asarray(stored)), channels), set())
+
+
+def _from_planes(planes: tiff.Planes, contrast: Contrast, channels: Channels) -> Decoded:
+    if channels in _PICTURE:
+        stored, alpha = planes.colour[..., :3], planes.alpha
+        remarks = {PARTIAL} if planes.colour.shape[-1] > 3 else set()
+    else:
+        every = planes.colour if planes.alpha is None else np.dstack([planes.colour, planes.alpha])
+        stored, alpha, remarks = _chosen(every, channels), None, set()
+    pixels = stored
+    if stored.dtype != np.uint8:
+        pixels = contrast.to_bytes(stored)
+        remarks |= {DEEP, CRUSHED} if _is_crushed(stored, pixels) else {DEEP}
+    pixels = 255 - pixels if planes.inverted else pixels
+    if channels not in _PICTURE:
+        return Decoded(_upright(pixels, planes.orientation), remarks)
+    if pixels.shape[-1] == 2:  # red and green
+        pixels = np.dstack([pixels, np.zeros_like(pixels[..., 0])])
+    image = Image.fromarray(_upright(pixels[..., 0] if pixels.shape[-1] == 1 else pixels, planes.orientation))
+    if alpha is not None:
+        image.putalpha(Image.fromarray(_upright(Contrast([0, _opaque(alpha)]).to_bytes(alpha), planes.orientation)))
+    picture = _as_rgb(image)
+    return Decoded(picture.pixels, remarks | picture.remarks)
+
+
+def _chosen(samples: np.ndarray, channels: Any) -> np.ndarray:
+    if channels != "all" and max(channels) >= samples.shape[-1]:
+        raise ValueError(f"--channels asks for channel {max(channels)}, and it has 0 to {samples.shape[-1] - 1}")
+    return samples if channels == "all" else samples[..., channels]
+
+
+def _is_crushed(stored: np.ndarray, pixels: np.ndarray) -> bool:
+    """Whether a channel that had many gray levels keeps few. A thousand or so of its pixels decide."""
+    step = max(math.isqrt(math.prod(stored.shape[:2]) // 1000), 1)
+    before, after = (each[::step, ::step].reshape(-1, each.shape[-1]).T for each in (stored, pixels))
+    return any(
+        len(np.unique(b)) > 4 * _FEW_LEVELS and np.ptp(a) < _FEW_LEVELS for b, a in zip(before, after, strict=True)
+    )
+
+
+def _opaque(alpha: np.ndarray) -> int:
+    return 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """EXIF's orientations 5 to 8 are 1 to 4 with the rows and columns exchanged."""
+    if orientation not in range(2, 9):
+        return pixels
+    return np.flip(
+        pixels.swapaxes(0, 1) if orientation > 4 else pixels, [(), (1,), (0, 1), (0,)][(orientation - 1) % 4]
+    )
+
+
+def _as_rgb(image: Image.Image) -> Decoded:
+    remarks = set()
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        image = image.convert("RGBA")
+        remarks |= {TRANSPARENT} if np.asarray(image.getchannel("A")).min() < 255 else set()
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return Decoded(np.asarray(image if image.mode == "RGB" else image.convert("RGB")), remarks)

@@ -2,73 +2,78 @@
 
 import collections
 import dataclasses
+import functools
+import hashlib
 import os
-from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from collections.abc import Iterable
+from pathlib import Path
 
-from training.data import table, tfds
-from training.data.images import images
-from training.data.labels import LABEL_COLUMN, SPLIT_COLUMN, SPLITS, composed, held_out_split, refuse_respelt
+from training.data import tfds
+from training.data.images import finding
+from training.data.labels import composed
+from training.data.reading import LABEL, Reading
+from training.data.splits import TRAIN, Splits
+from training.data.tables.table import Column, Table
 from training.errors import UserError, listed
 from training.output import console
 
-PATH_COLUMN = table.Column(
+PATH = Column(
     ("path", "file", "image", "filename", "filepath", "image path", "image name", "image file", "image id", "img"),
     "--path-column",
 )
-_LAYOUT = "a folder of class folders, or a CSV of paths and labels"
+_LAYOUT = "a folder of class folders, or a table of paths and labels"
+_Folders = tuple[str, ...]  # those between the root and a file
 
 
-class Item(NamedTuple):
+@dataclasses.dataclass(frozen=True, order=True)
+class Item:
     label: str
     path: Path
+    group: str = ""
+
+    @property
+    def source(self) -> str:
+        return str(self.path.absolute())
+
+    @functools.cached_property
+    def sha256(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@dataclasses.dataclass(frozen=True)
-class Listing:
-    """Both lists are sorted, so that every source of the same files gives the same run."""
+def load(data: str | None, reading: Reading) -> Splits[Item]:
+    """List the images of the folder, table or tensorflow-datasets name `data`, without opening any.
 
-    train: list[Item]
-    held_out: list[Item]
-    """The data's own validation split, or else its test split. Empty if it has neither."""
-
-
-def load(data: str | None, path_column: str | None = None, label_column: str | None = None) -> Listing:
-    """List the images of the folder, table or tensorflow-datasets name `data`, without opening any."""
+    Each split is sorted, so that every source of the same files gives the same run.
+    """
     if data is None:
         raise UserError(f"Give --data {_LAYOUT}; or a tensorflow-datasets name.")
     path = Path(data).expanduser()
     if path.is_dir():
-        splits = _from_folders(path)
+        reading.require_no_columns(data)
+        splits = _from_folders(path, reading)
     elif path.exists():
-        splits = _from_table(path, path_column, label_column)
+        splits = _from_table(path, reading)
     elif tfds.is_name(data):
-        splits = _from_table(tfds.as_image_files(data), None, None)
+        reading.require_no_columns(data)
+        splits = _from_table(tfds.as_image_files(data), Reading())
     else:
         raise UserError(f"{data} does not exist, and is not a name in tensorflow-datasets. Give --data {_LAYOUT}.")
-    refuse_respelt({item.label for items in splits.values() for item in items}, data)
-    held_out = splits.get(held_out_split(splits), [])
-    return Listing(*(sorted(items, key=_place) for items in (splits.get("train", []), held_out)))
+    reading.check_labels({item.label for items in splits.values() for item in items}, data)
+    return Splits.of({name: sorted(items, key=_place) for name, items in splits.items()}, reading.as_released)
 
 
 def _place(item: Item) -> tuple[str, list[str]]:
     return item.label, [composed(part) for part in item.path.parts]
 
 
-def _from_folders(root: Path) -> dict[str, list[Item]]:
-    paths = {path: path.relative_to(root).parts for path in images.images_in(root)}
-    tops = {parts[0] for parts in paths.values() if len(parts) > 1}
-    is_split = any(SPLITS.get(top.lower()) == "train" for top in tops)
-    if is_split and (others := sorted(top for top in tops if top.lower() not in SPLITS)):
-        if not any(len(parts) > 2 and parts[0].lower() in SPLITS for parts in paths.values()):
-            is_split = False  # a class that is called train
-        else:
-            console.print(f"Skipping {', '.join(others)} in {root}: not called train, val or test.")
-
+def _from_folders(root: Path, reading: Reading) -> dict[str, list[Item]]:
+    paths = {path: path.relative_to(root).parts[:-1] for path in finding.images_in(root)}
+    places = _places(root, {*paths.values()}, reading)
     splits, loose = collections.defaultdict(list), []
-    for path, parts in paths.items():
-        split, inner = (SPLITS.get(parts[0].lower()), parts[1:]) if is_split else ("train", parts)
-        if len(inner) < 2:
+    for path, folders in paths.items():
+        split, inner = places[folders]
+        if not inner:
             loose.append(path)
         elif split:
             splits[split].append(Item(composed(os.fsencode(inner[0]).decode(errors="replace")), path))
@@ -82,52 +87,50 @@ def _from_folders(root: Path) -> dict[str, list[Item]]:
     return splits
 
 
-def _from_table(path: Path, path_column: str | None, label_column: str | None) -> dict[str, list[Item]]:
-    columns = {"path": PATH_COLUMN.called(path_column), "label": LABEL_COLUMN.called(label_column)}
-    finder, problems = _Finder(path.parent), []
-    entries: dict[Path, tuple[str, str, int]] = {}
-    for line, cells in table.read(path, {**columns, "split": SPLIT_COLUMN}):
-        split, label = SPLITS.get(cells.get("split", "train").lower()), composed(cells["label"])
-        found = finder.find(cells["path"])
-        if split is None:
-            problems.append(f"line {line}: the split is {cells['split']!r}, and not train, val or test")
-        elif len(found) != 1:
-            fault = f"could be {found[0]} or {found[1]}" if found else "does not exist"
-            problems.append(f"line {line}: {cells['path']} {fault}")
-        elif (first := entries.setdefault(found[0], (split, label, line)))[:2] != (split, label):
-            problems.append(f"line {line}: {cells['path']} has another label or split on line {first[2]}")
+def _places(root: Path, found: set[_Folders], reading: Reading) -> dict[_Folders, tuple[str | None, _Folders]]:
+    """For each place of images: its split, and its folders without the split's. The first of those is the class."""
+    deep = [folders for folders in found if folders[1:]]
+    tops = _splits_among((folders[0] for folders in found if folders), reading, loosely=bool(deep))
+    # Otherwise, among folders that name no split, it is a class that is called train.
+    if TRAIN in tops.values() and (all(tops.values()) or any(tops[folders[0]] for folders in deep)):
+        if others := sorted(top for top, split in tops.items() if not split):
+            console.print(f"Skipping {', '.join(others)} in {root}: not called train, val or test.")
+        doubled = {each for each in deep if each[0] == each[1] and each[2:] and not reading.as_released}  # by unzipping
+        return {each: (tops[each[0]] if each else None, each[1 + (each in doubled) :]) for each in found}
+    seconds = _splits_among((folders[1] for folders in deep), reading)
+    if {TRAIN} < {*seconds.values()} and len(tops) > 1 and not reading.as_released:  # CLASS/train and CLASS/test
+        return {each: (seconds[each[1]] or TRAIN if each[1:] else TRAIN, each[:1]) for each in found}
+    if len(tops) > 1 and len(seconds) > 1 and len({each[:2] for each in found if each}) == len(tops) * len(seconds):
+        console.print(
+            f"Note: the classes are {', '.join(sorted(tops)[:5])}, and each holds {', '.join(sorted(seconds)[:5])}. "
+            "If those are the classes, call the folders above them train, val and test."
+        )
+    return {each: (TRAIN, each) for each in found}
+
+
+def _splits_among(names: Iterable[str], reading: Reading, loosely: bool = False) -> dict[str, str | None]:
+    """Names such as seg_train count only if every folder has one, since train_station may be a class."""
+    loose = {name: reading.split_called(name, loosely) for name in {*names}}
+    prefixes = {name.lower().partition("train")[0] for name, split in loose.items() if split == TRAIN} - {""}
+    is_family = all(loose.values()) or any(all(name.lower().startswith(each) for name in loose) for each in prefixes)
+    return loose if is_family and len({*loose.values()} - {None}) > 1 else {n: reading.split_called(n) for n in loose}
+
+
+def _from_table(path: Path, reading: Reading) -> dict[str, list[Item]]:
+    columns = {"path": PATH.called(reading.path), "label": LABEL.called(reading.label)}
+    finder, problems = finding.Finder(path.parent), []
+    entries: dict[Path, tuple[str, Item, int]] = {}
+    for line, cells, _ in reading.rows(Table(path, reading.as_released), columns):
+        try:
+            item = Item(cells["label"], finder.find(cells["path"]), cells["group"])
+        except UserError as error:
+            problems.append(f"line {line}: {error}")
+            continue
+        if (first := entries.setdefault(item.path, (cells["split"], item, line)))[:2] != (cells["split"], item):
+            problems.append(f"line {line}: {cells['path']} has another label or split or group on line {first[2]}")
     if problems:
         raise UserError(f"Mend or delete these rows of {path}, whose paths start from its folder:{listed(problems)}")
     splits = collections.defaultdict(list)
-    for file, (split, label, _) in entries.items():
-        splits[split].append(Item(label, file))
+    for split, item, _ in entries.values():
+        splits[split].append(item)
     return splits
-
-
-class _Finder:
-    """Finds the file that a cell means, also if the table was written on another system or names the file alone."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._by_name: dict[str, list[Path]] | None = None
-
-    def find(self, cell: str) -> list[Path]:
-        if os.path.isfile(exact := self._folder / os.path.expanduser(cell)):  # noqa: PTH111, PTH113 (these never raise)
-            return [Path(os.path.normpath(exact))]
-        written = PureWindowsPath(composed(cell).casefold())  # which takes either kind of slash
-        found = []
-        for path in self._index().get(written.name, []):
-            ours = PureWindowsPath(composed(str(path.relative_to(self._folder))).casefold()).parent.parts
-            # A path from another machine ends with ours. A relative one may leave out our first folders.
-            longer, shorter = (written.parent.parts, ours) if written.anchor else (ours, written.parent.parts)
-            if not shorter or longer[-len(shorter) :] == shorter:
-                found.append(path)
-        return found
-
-    def _index(self) -> dict[str, list[Path]]:
-        if self._by_name is None:
-            self._by_name = collections.defaultdict(list)
-            for path in filter(images.is_image, images.files_in(self._folder)):
-                for name in (path.name, path.stem):
-                    self._by_name[composed(name).casefold()].append(path)
-        return self._by_name

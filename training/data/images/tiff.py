@@ -5,50 +5,73 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tifffile
-from tifffile import EXTRASAMPLE, PHOTOMETRIC
+from PIL import Image
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 _ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _COLOURS = {PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.RGB: 3}
+_PILLOWS_CODECS = {*range(1, 9), COMPRESSION.PACKBITS, COMPRESSION.DEFLATE}  # 1 to 8: none, fax, LZW, JPEG and zlib
 
 
 class Planes(NamedTuple):
-    colour: np.ndarray  # (height, width, 1 to 3), as stored
+    colour: np.ndarray  # (height, width, channels), as stored
     alpha: np.ndarray | None = None  # (height, width)
     inverted: bool = False  # whether the lowest value is white
     orientation: int = 1  # as in EXIF
 
 
 class Picture:
-    """The file's first full-size image: one page, or a page for each channel as ImageJ and OME-TIFF store them."""
+    """The file's first full-size image: one page, or a page for each channel as ImageJ and OME-TIFF store them.
 
-    def __init__(self, file: tifffile.TiffFile) -> None:
+    With `as_channels`, an axis that the file does not name is taken for the channels.
+    """
+
+    def __init__(self, file: tifffile.TiffFile, as_channels: bool = False) -> None:
         if not len(file.pages):
             raise ValueError("it is truncated")
-        series = next((each for each in file.series if not each.keyframe.is_reduced), file.series[0])
+        self._series = series = next((each for each in file.series if not each.keyframe.is_reduced), file.series[0])
         self.page: Any = series.keyframe
-        self._pages: list[Any] = [self.page]
-        if "C" in series.axes and self.page.samplesperpixel == 1 and len(series) > 1:
-            stride = math.prod(series.shape[series.axes.index("C") + 1 :]) // self.page.size
-            self._pages = [series[channel * stride] for channel in range(min(series.sizes["channel"], 3))]
+        # tifffile writes an array of (height, width, 5) as a page for each row.
+        self.is_by_rows = series.axes == "QYX" and series.shape[2] < min(series.shape[:2])
+        axis = series.axes.find("C") if not as_channels or series.axes not in ("QYX", "IYX") else 0
+        self._numbers = [0]
+        if axis >= 0 and self.page.samplesperpixel == 1 and len(series) > 1:
+            stride = math.prod(series.shape[axis + 1 :]) // self.page.size
+            self._numbers = [channel * stride for channel in range(series.shape[axis])]
         self._has_alpha = bool(self.page.extrasamples) and self.page.extrasamples[-1] in _ALPHA
-        self._channels = self.page.samplesperpixel - self._has_alpha
-        self.is_partial = len(file.pages) > len(self._pages) or (self._channels > 3 and self.needs_planes)
+        # It also marks the last of four channels as transparency, unless it is told otherwise.
+        self.has_doubtful_alpha = self._has_alpha and (self.page.bitspersample > 8 or file.is_shaped or file.is_ome)
+        self.has_more_pages = len(file.pages) > len(self._numbers)
+        self.unpacked_bytes = self.page.nbytes * len(self._numbers)
+        is_known = self.page.compression in _PILLOWS_CODECS and not (file.is_bigtiff and file.byteorder == ">")
+        self.suits_pillow = is_known and not self._has_planes()
 
-    @property
-    def needs_planes(self) -> bool:
+    def _has_planes(self) -> bool:
         """Whether it is gray, RGB or channels, and more than the 8-bit picture that Pillow reads well."""
-        if len(self._pages) > 1:
-            return True
-        if self.page.photometric not in _COLOURS:
-            return False
-        return self.page.dtype not in (np.uint8, np.bool_) or self._channels != _COLOURS[self.page.photometric]
+        if self._numbers[1:] or self.page.photometric not in _COLOURS:
+            return bool(self._numbers[1:])
+        channels = self.page.samplesperpixel - self._has_alpha
+        return self.page.dtype not in (np.uint8, np.bool_) or channels != _COLOURS[self.page.photometric]
 
     def planes(self) -> Planes:
         # A page's normal shape is (separate samples, depth, height, width, interleaved samples).
-        arrays = [page.asarray(squeeze=False, maxworkers=1)[:, 0] for page in self._pages]
+        pages: list[Any] = [self._series[number] for number in self._numbers] if self._numbers[1:] else [self.page]
+        arrays = [page.asarray(squeeze=False, maxworkers=1)[:, 0] for page in pages]
         samples = np.concatenate([plane for array in arrays for plane in array], axis=-1)
+        if self.is_by_rows and self._numbers[1:]:
+            samples = samples.transpose(2, 0, 1)
         colour, alpha = (samples[..., :-1], samples[..., -1]) if self._has_alpha else (samples, None)
         inverted = self.page.photometric == PHOTOMETRIC.MINISWHITE
-        return Planes(colour[..., :3], alpha, inverted, int(self.page.tags.valueof("Orientation", 1)))
+        return Planes(self._as_light(colour), alpha, inverted, int(self.page.tags.valueof("Orientation", 1)))
+
+    def _as_light(self, colour: np.ndarray) -> np.ndarray:
+        """From a palette's numbers, from inks, or from fewer than 8 bits."""
+        if self.page.photometric == PHOTOMETRIC.PALETTE:
+            return (self.page.colormap.T >> 8).astype(np.uint8)[colour[..., 0].astype(int)]
+        if self.page.photometric == PHOTOMETRIC.SEPARATED and colour.dtype == np.uint8 and colour.shape[-1] == 4:
+            return np.asarray(Image.frombytes("CMYK", colour.shape[1::-1], colour.tobytes()).convert("RGB"))
+        if self.page.bitspersample < 8:
+            return colour.astype(np.uint8) * (255 // (2**self.page.bitspersample - 1))
+        return colour

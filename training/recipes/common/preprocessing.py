@@ -8,9 +8,11 @@ from typing import Any, Literal, Self
 import numpy as np
 import tensorflow as tf
 
+from training import flags
 from training.data.images import images
 from training.data.images.contrast import Contrast
 from training.data.images.shapes import padded
+from training.errors import UserError
 
 Channels = Literal["rgb", "bgr", "gray"]
 
@@ -30,17 +32,29 @@ class Preprocessing:
     resize: bool = True
     """Whether images are resized to the one shape, or padded to the first that holds them."""
     contrast: Contrast = dataclasses.field(default_factory=Contrast)
+    read_channels: flags.Channels = "rgb"
+    """For `images.read`. A run of version 0.1.0 stores none."""
+    channel_count: int = 3
+    """Of what that gives."""
 
     @classmethod
     def of(cls, resolved: Mapping[str, Any]) -> Self:
-        """A CIFAR run stores only `mean` and `std`."""
+        """A CIFAR run stores only some of the fields."""
         stored = {field.name: resolved[field.name] for field in dataclasses.fields(cls) if field.name in resolved}
         stored["contrast"] = Contrast(**resolved.get("contrast", {}))
         return cls(**stored)
 
+    def read(self, path: Path) -> images.Decoded:
+        decoded = images.read(path, self.contrast, self.read_channels)
+        if (count := decoded.pixels.shape[-1]) != self.channel_count:
+            raise UserError(f"{path} has {count} channels, and the run's images have {self.channel_count}.")
+        return decoded
+
     def load(self, path: Path) -> np.ndarray:
-        """A file as uint8 RGB of its final size."""
-        pixels = images.read(path, self.contrast).pixels
+        return self.sized(self.read(path).pixels)
+
+    def sized(self, pixels: np.ndarray) -> np.ndarray:
+        """One image at its final size."""
         if list(pixels.shape[:2]) in self.shapes:
             return pixels
         with tf.device("CPU"):  # the GPU's memory is the step's
@@ -53,32 +67,35 @@ class Preprocessing:
         return padded(sizes, self.shapes)
 
     def stretch(self, values: Any) -> Any:
-        """`Contrast.to_bytes` for a batch of finite float32 tensors, gray or RGB."""
-        if self.contrast.levels:
-            black, white = map(float, self.contrast.levels)
+        """`Contrast.to_bytes` for a batch of finite float32 tensors, gray or with the run's channels."""
+        if isinstance(levels := self.contrast.levels, list):
+            black, white = tf.constant(levels[::2], tf.float32), tf.constant(levels[1::2], tf.float32)
         else:
-            ordered = tf.sort(tf.reshape(values, [tf.shape(values)[0], 1, 1, -1]))
-            beyond = tf.cast(tf.cast(tf.shape(ordered)[-1], tf.float64) * self.contrast.clipped, tf.int32)
-            black, white = ordered[..., beyond, None], ordered[..., -1 - beyond, None]
+            ranges = tf.shape(values)[-1] if levels == "each" else 1
+            ordered = tf.sort(tf.reshape(values, [tf.shape(values)[0], 1, 1, -1, ranges]), axis=3)
+            beyond = tf.cast(tf.cast(tf.shape(ordered)[3], tf.float64) * self.contrast.clipped, tf.int32)
+            black, white = ordered[..., beyond, :], ordered[..., -1 - beyond, :]
             even = tf.equal(black, white)
-            black, white = tf.where(even, ordered[..., :1], black), tf.where(even, ordered[..., -1:], white)
+            black, white = tf.where(even, ordered[..., 0, :], black), tf.where(even, ordered[..., -1, :], white)
         scaled = _to_bytes(tf.math.divide_no_nan(values - black, white - black) * 255)
-        return scaled + tf.zeros([3], tf.uint8)
+        return scaled + tf.zeros([self.channel_count], tf.uint8)
 
     def fit(self, pixels: Any) -> Any:
-        """A batch of uint8 RGB images at its final size."""
+        """A batch of uint8 images at its final size."""
         if self.resize:
             return _to_bytes(tf.image.resize(pixels, self.shapes[0], antialias=True))
         size = tf.shape(pixels)[1:3]
         candidates = tf.concat([self.shapes, [size]], axis=0)
         spare = tf.boolean_mask(candidates, tf.reduce_all(candidates >= size, axis=1))[0] - size
         margins = tf.pad(tf.stack([spare // 2, spare - spare // 2], axis=1), [[1, 1], [0, 0]])
-        fill = np.broadcast_to(np.clip(np.rint(self.mean), 0, 255), 3)[:: -1 if self.channels == "bgr" else 1]
-        fill = tf.constant(fill.astype(np.uint8))
-        return tf.ensure_shape(tf.pad(pixels - fill, margins) + fill, [None, None, None, 3])  # uint8 wraps and unwraps
+        fill = np.broadcast_to(np.clip(np.rint(self.mean), 0, 255), self.channel_count)[
+            :: -1 if self.channels == "bgr" else 1
+        ]
+        fill = tf.constant(fill.astype(np.uint8))  # which wraps and unwraps
+        return tf.ensure_shape(tf.pad(pixels - fill, margins) + fill, [None, None, None, self.channel_count])
 
     def standardize(self, pixels: Any) -> Any:
-        """The model's input, from a batch of RGB images."""
+        """The model's input, from a batch of images as they are read."""
         values = tf.cast(pixels, tf.float32)
         if self.channels == "bgr":
             values = tf.reverse(values, [-1])

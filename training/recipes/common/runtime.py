@@ -1,6 +1,5 @@
 """Settings put into effect in Keras and the zoo, with their failures turned into messages."""
 
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -11,7 +10,6 @@ from training.cluster import Cluster, capacity
 from training.errors import UserError, explained
 from training.flags import Precision, Xla, is_amount
 from training.output import console
-from training.run import Config
 from training.settings import Settings
 from zoo.memory import StepSpec, devices, why_no_xla
 
@@ -47,28 +45,9 @@ def batch_size(
     return even
 
 
-def random_pixels(count: int, size: tuple[int, ...]) -> np.ndarray:
-    """A batch of RGB images of this height and width, as the readers give it, for the meter."""
-    return np.random.default_rng(0).integers(256, size=(count, *size[:2], 3), dtype=np.uint8)
-
-
-def require_same_data(resolved: dict[str, Any] | None, data: Any, noun: str) -> None:
-    """A run resumes only on the data that it began with."""
-    if resolved is not None and resolved["data_sha256"] != data.digest():
-        raise UserError(f"These are not the {noun} that the run was started on. Give --data the original ones.")
-
-
-def held_out_again(everything: list[Any], again: Any, config: Config, data: str | None, noun: str) -> list[Any]:
-    """What `evaluate` scores of data with no split: the part that the run held out, or all of other data."""
-    if again.digest() == config.resolved["data_sha256"]:
-        return again.held_out
-    if Path(data or "").resolve() == Path(config.settings.data or "").resolve():
-        raise UserError(
-            f"{data} has changed since the run began, so its held-out {noun} cannot be told from the others. "
-            f"Give --data the original {noun}, or new ones only."
-        )
-    console.print(f"These are not the run's {noun}, so all {len(everything):,} are scored.")
-    return everything
+def random_pixels(count: int, size: tuple[int, ...], channels: int = 3) -> np.ndarray:
+    """A batch of images of this height and width, as the readers give it, for the meter."""
+    return np.random.default_rng(0).integers(256, size=(count, *size[:2], channels), dtype=np.uint8)
 
 
 def adamw(precision: Precision, **options: Any) -> keras.Optimizer:

@@ -1,6 +1,8 @@
 """`predict` and `export` for any run of an image classifier."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,46 +11,63 @@ import tensorflow as tf
 
 from training import models
 from training.cluster import capacity
-from training.data.images import images
+from training.data.images import finding, inspection, labelled
+from training.data.tables import table
 from training.errors import UserError
 from training.recipes.common import classifier
 from training.recipes.common.preprocessing import Preprocessing
 from training.run import Run
-from training.settings import Settings
+from training.settings import Images, Settings
 
 
-def predict(run: Run, _settings: Settings, inputs: Sequence[str]) -> list[dict[str, Any]]:
-    model, resolved = models.of_run(run), run.config().resolved
-    preprocessing, class_names = Preprocessing.of(resolved), resolved["class_names"]
+def predict(run: Run, settings: Settings, model_path: Path, inputs: Sequence[str]) -> list[dict[str, Any]]:
+    resolved = run.config().resolved
+    wanted = [each for given in inputs for each in _images(Path(given).expanduser(), settings)]
+    preprocessing, rows, remarks = Preprocessing.of(resolved), [], dict[Path, set[str]]()
     # An image that is larger than every trained shape keeps its size. An open signature avoids a trace for each.
-    signature = None if preprocessing.resize else [tf.TensorSpec([1, None, None, 3], tf.uint8)]
-    logits, rows = classifier.logits_of(model, preprocessing.standardize), []
-    infer = tf.function(logits, input_signature=signature, autograph=False)
-    for path in images.find([Path(given).expanduser() for given in inputs]):
-        row: dict[str, Any] = {"path": str(path), "label": None, "probability": None, "error": None}
+    any_size = [tf.TensorSpec([1, None, None, preprocessing.channel_count], tf.uint8)]
+    logits_of = classifier.logits_of(models.of_run(model_path), preprocessing.standardize)
+    infer = tf.function(logits_of, input_signature=None if preprocessing.resize else any_size, autograph=False)
+    for name, find, others in wanted:
+        logits, error = None, None
         try:
-            with capacity.explaining_memory(f"{path} is too large for this device. Crop it, or leave it out."):
-                probabilities = tf.nn.softmax(infer(preprocessing.load(path)[None]))[0].numpy()
-            row.update(label=class_names[probabilities.argmax()], probability=float(probabilities.max()))
-        except UserError as error:  # one bad file must not cost the other results
-            row["error"] = str(error)
-        rows.append(row)
+            if name:
+                path = find()
+                pixels, remarks[path] = preprocessing.read(path)
+                with capacity.explaining_memory(f"{path} is too large for this device. Crop it, or leave it out."):
+                    logits = infer(preprocessing.sized(pixels)[None])[0]
+        except UserError as refusal:  # one bad file must not cost the other results
+            error = str(refusal)
+        rows.append(classifier.prediction({"path": name}, logits, error, resolved["class_names"], others))
+    inspection.tell(remarks, preprocessing.contrast)
     return rows
 
 
-def export(run: Run, _settings: Settings, target: Path) -> None:
-    model, resolved = models.of_run(run), run.config().resolved
+def _images(given: Path, settings: Settings) -> list[tuple[str, Callable[[], Path], dict[str, str]]]:
+    """For each image of a file, folder or table: its name, a way to find it, and the rest of its row."""
+    if not (given.is_file() and (table.is_named_so(given) or given.suffix.lower() == ".txt")):
+        return [(str(path), functools.partial(Path, path), {}) for path in finding.find([given])]
+    file, finder = table.Table(given), finding.Finder(given.parent)
+    own = {"path": labelled.PATH.called(settings.path_column if isinstance(settings, Images) else None)}
+    usual = {"path": dataclasses.replace(labelled.PATH, flag=None)}
+    rows = file.rows(own if file.has(own) else usual, keep_empty=True)
+    return [(row.cells["path"], functools.partial(finder.find, row.cells["path"]), row.others) for row in rows]
+
+
+def export(run: Run, model_path: Path, target: Path) -> None:
+    model, resolved = models.of_run(model_path), run.config().resolved
     preprocessing, class_names = Preprocessing.of(resolved), resolved["class_names"]
+    shape = [None, None, None, preprocessing.channel_count]
 
     def serve(images: Any) -> dict[str, Any]:
         logits = classifier.logits_of(model, preprocessing.standardize)(preprocessing.fit(images))
         return {"label": tf.gather(list(class_names), tf.argmax(logits, -1)), "probabilities": tf.nn.softmax(logits)}
 
     def serve_levels(levels: Any) -> dict[str, Any]:
-        return serve(tf.ensure_shape(preprocessing.stretch(levels), [None, None, None, 3]))
+        return serve(tf.ensure_shape(preprocessing.stretch(levels), shape))
 
     archive = keras.export.ExportArchive()
     archive.track(model)
-    archive.add_endpoint("serve", serve, [tf.TensorSpec([None, None, None, 3], tf.uint8, "images")])
+    archive.add_endpoint("serve", serve, [tf.TensorSpec(shape, tf.uint8, "images")])
     archive.add_endpoint("serve_levels", serve_levels, [tf.TensorSpec([None] * 4, tf.float32, "levels")])
     archive.write_out(str(target), verbose=False)

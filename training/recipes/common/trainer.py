@@ -44,6 +44,7 @@ class Trainer(abc.ABC):
     steps_per_epoch: int
     schedule: Callable[[int], float]
     heaviest_step = 0  # one that needs as much memory as any
+    validates = False  # whether `evaluate` scores a validation split, which may choose an epoch
     files: Mapping[str, str] = {}  # texts for the run folder, by name
 
     def __init__(

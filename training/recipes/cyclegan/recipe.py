@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,11 +12,14 @@ import tensorflow as tf
 
 from training import models
 from training.cluster import ALONE, Cluster
-from training.data.images import domains, validation
+from training.data.images import domains, inspection
+from training.data.images.contrast import Contrast
 from training.data.images.feed import FLIP_AXES
+from training.data.images.labelled import Item
 from training.data.sampler import Sampler
 from training.errors import UserError
-from training.recipes.common import runtime, trainer
+from training.flags import SplitChoice
+from training.recipes.common import runtime, study, trainer
 from training.recipes.common.schedule import FlatSchedule, adam_scale
 from training.recipes.cyclegan import translating
 from training.recipes.cyclegan.translating import export, predict, to_bytes, to_floats
@@ -38,10 +42,11 @@ class Trainer(trainer.Trainer):
     def __init__(self, settings: CycleGan, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
         if settings.model != "cyclegan":
             raise UserError(f"--model must be cyclegan here, not {settings.model!r}. See --filters and --depth.")
-        self._data = data = domains.load(settings.data)
-        runtime.require_same_data(resolved, data, "images")
+        self._data = data = domains.load(settings.data, study.reading(settings, resolved))
+        self._crop = _cropper(settings, resolved, data.everything)
+        study.require_same(data, data.digest(), resolved, "images")
+        self.files = study.lists(data)
         paths = [domains.paths_of(data.train, domain) for domain in domains.DOMAINS]
-        self._crop = domains.Cropper(*settings.sizes())
         count, shape = max(map(len, paths)), (*self._crop.crop_size, 3)
 
         keras.utils.set_random_seed(settings.seed)
@@ -60,6 +65,7 @@ class Trainer(trainer.Trainer):
         resolved = resolved or {
             "batch_size": runtime.batch_size(asked, plain, settings.checkpoint, spec, cluster, count),
             "data_sha256": data.digest(),
+            study.SHARES: [None, None],
         }
         super().__init__(plain, spec, settings, resolved, cluster)
         gan, size = self.model, resolved["batch_size"]
@@ -93,11 +99,23 @@ class Trainer(trainer.Trainer):
         return np.vstack(rows)
 
 
-def evaluate(run: Run, settings: CycleGan, data: str | None) -> dict[str, Any]:
-    if not (held_out := domains.load(data).held_out):
+def evaluate(
+    run: Run, settings: CycleGan, model_path: Path, data: str | None, split: SplitChoice | None
+) -> dict[str, Any]:
+    if split is not None:
+        raise UserError("A CycleGAN is scored on its held-out images only. Leave --split out.")
+    resolved = run.config().resolved
+    if not (held_out := domains.load(data, study.reading(settings, resolved)).held_out):
         raise UserError(f"{data} has no testA or testB, so there is nothing to score.")
-    losses = _held_out_losses(models.of_run(run), ALONE)
-    return {**_score(losses, held_out, domains.Cropper(*settings.sizes()), ALONE), "images": len(held_out)}
+    crop, losses = _cropper(settings, resolved, held_out), _held_out_losses(models.of_run(model_path), ALONE)
+    return {**_score(losses, held_out, crop, ALONE), "images": len(held_out)}
+
+
+def _cropper(settings: CycleGan, resolved: dict[str, Any] | None, items: Sequence[Item]) -> domains.Cropper:
+    """It is returned once these files are known to be readable."""
+    channels = translating.channels(settings, resolved)
+    inspection.inspect([item.path for item in items], Contrast(), channels)
+    return domains.Cropper(*settings.sizes(), channels)
 
 
 def _held_out_losses(gan: Any, cluster: Cluster) -> dict[str, Any]:
@@ -117,9 +135,7 @@ def _held_out_losses(gan: Any, cluster: Cluster) -> dict[str, Any]:
     return {direction[0]: of(direction) for direction in translating.DIRECTIONS}
 
 
-def _score(
-    losses: dict[str, Any], files: Sequence[validation.File], crop: domains.Cropper, cluster: Cluster
-) -> dict[str, float]:
+def _score(losses: dict[str, Any], files: Sequence[Item], crop: domains.Cropper, cluster: Cluster) -> dict[str, float]:
     """Means over each domain's centre crops, summed over the domains as in training."""
     total = np.zeros(2)
     for domain in domains.DOMAINS:

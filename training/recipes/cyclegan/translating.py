@@ -13,10 +13,11 @@ from PIL import Image
 import zoo
 from training import models
 from training.cluster import capacity
-from training.data.images import images
+from training.data.images import finding, images
 from training.data.images.contrast import Contrast
 from training.errors import UserError
-from training.flags import Direction
+from training.flags import Channels, Direction
+from training.recipes.common import study
 from training.run import Run, replacing
 from training.settings import CycleGan
 from zoo.memory import machine
@@ -30,6 +31,10 @@ def generator(gan: Any, direction: str) -> keras.Model:
     return gan.generator_ab if direction[0] == "A" else gan.generator_ba
 
 
+def channels(settings: CycleGan, resolved: dict[str, Any] | None) -> Channels:
+    return "rgb" if study.is_released(resolved) else settings.channels
+
+
 def to_floats(pixels: Any) -> Any:
     return tf.cast(pixels, tf.float32) / 127.5 - 1
 
@@ -39,7 +44,7 @@ def to_bytes(values: Any) -> Any:
 
 
 def predict(
-    run: Run, settings: CycleGan, inputs: Sequence[str], direction: str | None, out: Path | None
+    run: Run, settings: CycleGan, model_path: Path, inputs: Sequence[str], direction: str | None, out: Path | None
 ) -> list[dict[str, Any]]:
     """Write each image's translation as a PNG file of the same size, under a name that is not taken."""
     direction = direction or settings.direction
@@ -48,12 +53,13 @@ def predict(
     folder = run.folder / "translations" / direction if out is None else out
     if folder.is_file():
         raise UserError(f"{folder} is a file. Give --out a folder for the translations.")
-    paths = images.find([Path(given).expanduser() for given in inputs])
-    model, rows = generator(models.of_run(run), direction), []
+    paths = finding.find([Path(given).expanduser() for given in inputs])
+    model, rows = generator(models.of_run(model_path), direction), []
+    chosen = channels(settings, run.config().resolved)
     for path in paths:
         row: dict[str, Any] = {"path": str(path), "translation": None, "error": None}
         try:
-            picture = _translated(model, path)
+            picture = _translated(model, path, chosen)
             folder.mkdir(parents=True, exist_ok=True)
             names = (f"{path.stem}{f'-{number}' if number > 1 else ''}.png" for number in itertools.count(1))
             target = next(folder / name for name in names if not (folder / name).exists())
@@ -66,8 +72,8 @@ def predict(
     return rows
 
 
-def _translated(model: keras.Model, path: Path) -> Image.Image:
-    pixels = images.read(path, Contrast()).pixels
+def _translated(model: keras.Model, path: Path, chosen: Channels) -> Image.Image:
+    pixels = images.read(path, Contrast(), chosen).pixels
     needed, free = host_bytes(model, pixels.shape[0] * pixels.shape[1]), machine.free_host_memory()
     if needed > free:
         raise UserError(f"{path} needs {format_bytes(needed)} of host memory, and {format_bytes(free)} is free.")
@@ -79,8 +85,9 @@ def _translated(model: keras.Model, path: Path) -> Image.Image:
             return Image.fromarray(to_bytes(translation).numpy())
 
 
-def export(run: Run, settings: CycleGan, target: Path) -> None:
-    gan = models.of_run(run)
+def export(run: Run, model_path: Path, target: Path) -> None:
+    gan, settings = models.of_run(model_path), run.config().settings
+    assert isinstance(settings, CycleGan)
 
     def serve(direction: str, images: Any) -> dict[str, Any]:
         return {"translations": to_bytes(generator(gan, direction)(to_floats(images), training=False))}

@@ -1,6 +1,5 @@
 """What `zoo train images` works out when a run begins, and the model that follows from it."""
 
-import collections
 import dataclasses
 import math
 from typing import Any
@@ -10,13 +9,15 @@ import numpy as np
 
 import zoo
 from training.cluster import ALONE, Cluster
-from training.data.images import shapes, validation
+from training.data.images import shapes
 from training.data.images.contrast import Contrast
+from training.data.images.inspection import Shapes
 from training.errors import UserError
 from training.output import console
 from training.recipes.common import classifier, runtime
 from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.common.schedule import adam_scale
+from training.recipes.common.study import Study
 from training.recipes.images import networks
 from training.settings import Images
 from zoo.blocks import batch_norms
@@ -29,40 +30,41 @@ SCRATCH_RATE, MAX_FINE_TUNING_RATE = 1e-3, 3e-3  # peak rates, for 16 images a s
 
 
 def prepare(
-    settings: Images, data: validation.Dataset, resolved: dict[str, Any] | None, cluster: Cluster = ALONE
+    settings: Images, study: Study, found: Shapes, resolved: dict[str, Any] | None, cluster: Cluster = ALONE
 ) -> tuple[keras.Model, StepSpec, dict[str, Any]]:
     """The model without its policy, its step, and the run's `resolved`: the one given, or a new one."""
     wanted = settings.image_size or [SIDE, SIDE]
-    sizes = np.array([file.size for file in (*data.train, *data.held_out)])
+    data, names, count = study.data, study.class_names, next(iter(found.values()))[2]
+    sizes = np.array([found[item.path][:2] for item in (*data.train, *data.held_out)])
     all_shapes = shapes.covering(sizes) if isinstance(wanted, str) else [wanted]
     keras.utils.set_random_seed(settings.seed)
     size = (None, None) if isinstance(wanted, str) else (wanted[0], wanted[1])
-    model = networks.create(settings, size, len(data.class_names))
+    model = networks.create(settings, (*size, count), len(names))
     if settings.image_size is None and None not in model.input_shape[1:3]:
         all_shapes = [list(model.input_shape[1:3])]
     runtime.synchronize(model, settings, cluster)
 
     if resolved is None:
         _check_shapes(settings, model, all_shapes, sizes)
-        scale, contrast = networks.input_scale(settings, model), Contrast(settings.levels)
-        preprocessing = Preprocessing(**scale, shapes=all_shapes, resize=not isinstance(wanted, str), contrast=contrast)
+        scale, contrast = networks.input_scale(settings, model, count), Contrast(settings.levels)
+        scale |= {"contrast": contrast, "read_channels": settings.channels, "channel_count": count}
+        preprocessing = Preprocessing(**scale, shapes=all_shapes, resize=not isinstance(wanted, str))
     else:
         preprocessing = Preprocessing.of(resolved)
     shape = (*preprocessing.shapes[-1], model.input_shape[-1])
     spec = classifier.step_spec(
-        _class_weights(settings, data),
+        classifier.class_weights(settings.class_weights, [item.label for item in data.train], names),
         input_shape=shape,
         optimizer=runtime.adamw(settings.precision),
         xla=runtime.trains_with_xla(settings, model, cluster),
         preprocess=preprocessing.standardize,
-        raw_batch=lambda count: runtime.random_pixels(count, shape),
+        raw_batch=lambda size: runtime.random_pixels(size, shape, count),
         accumulate=settings.accumulate,
     )
     resolved = resolved or {
         **_step_settings(settings, model, spec, cluster, len(data.train)),
-        "class_names": data.class_names,
         **dataclasses.asdict(preprocessing),
-        "data_sha256": data.digest(),
+        **study.resolved,
     }
     if resolved["freeze_norm"]:  # otherwise nothing changes, so a file's own frozen layers stay frozen
         zoo.blocks.freeze_norms(model)
@@ -104,18 +106,6 @@ def _fine_tuning_rate(model: keras.Model, frozen: bool) -> float:
     sizes = [np.sqrt(np.mean(np.square(weight.numpy()))) for weight in model.weights if weight.ndim > 1]
     rescaled = not frozen and any(layer.trainable for layer in batch_norms(model))
     return min(float(np.median(sizes)) * (0.01 if rescaled else 0.002), MAX_FINE_TUNING_RATE)
-
-
-def _class_weights(settings: Images, data: validation.Dataset) -> list[float] | None:
-    given, names = settings.class_weights, data.class_names
-    if given is None:
-        return None
-    if isinstance(given, str):
-        counts = collections.Counter(file.item.label for file in data.train)
-        given = {name: len(data.train) / (len(names) * counts[name]) for name in names}
-    if unknown := sorted(given.keys() - {*names}):
-        raise UserError(f"--class-weights names {unknown[0]!r}, but the classes are: {', '.join(names)}.")
-    return [float(given.get(name, 1)) for name in names]
 
 
 def _check_shapes(settings: Images, model: keras.Model, all_shapes: list[list[int]], sizes: np.ndarray) -> None:

@@ -13,18 +13,35 @@ from training import models
 from training.errors import UserError
 from training.run import Run
 from training.settings import Images
-from zoo.blocks import batch_norms
+from zoo.blocks import batch_norms, sublayers
 
 NORM_MOMENTUM = 0.9  # at Keras's 0.99, the moving statistics lag far behind in a run of a few hundred steps
 
 _OUTPUT_ACTIVATIONS = ("linear", "softmax", "log_softmax", "sigmoid")
 
 
-def create(settings: Images, size: tuple[int | None, int | None], classes: int) -> keras.Model:
-    """The plain model, for images of `size` unless it comes from a file."""
+def create(settings: Images, shape: tuple[Any, ...], classes: int) -> keras.Model:
+    """The plain model, for images of `shape`. A file has its own height and width."""
     if is_file(settings):
-        return _from_file(settings, classes)
-    options: dict[str, Any] = {"input_shape": (*size, 3), "weights": settings.weights, **settings.model_options()}
+        return _from_file(settings, classes, shape[2])
+    if shape[2] == 3 or settings.weights is None:
+        return _built(settings, shape, classes, settings.weights)
+    model = _built(settings, shape, classes, None)
+    _adapt(_built(settings, (*shape[:2], 3), classes, settings.weights), model, settings.model)
+    return model
+
+
+def _adapt(pretrained: keras.Model, model: keras.Model, name: str) -> None:
+    """Copy weights for RGB. As in timm, the first kernel is summed for one channel, and else repeated and scaled."""
+    (first, *rest), count = pretrained.get_weights(), model.input_shape[-1]
+    if first.ndim != 4 or [*map(type, sublayers(pretrained))] != [*map(type, sublayers(model))]:
+        raise UserError(f"The weights of {name} scale three colours. Give --channels three, or use another --model.")
+    adapted = first.sum(axis=2, keepdims=True) if count == 1 else first[:, :, np.arange(count) % 3] * 3 / count
+    model.set_weights([adapted, *rest])
+
+
+def _built(settings: Images, shape: tuple[int | None, ...], classes: int, weights: str | None) -> keras.Model:
+    options: dict[str, Any] = {"input_shape": shape, "weights": weights, **settings.model_options()}
     if settings.model in models.applications():
         return _from_applications(settings, classes, options)
     options |= {"classes": classes, "classifier_activation": None, "norm_momentum": NORM_MOMENTUM}
@@ -42,19 +59,25 @@ def is_pretrained(settings: Images, model: keras.Model) -> bool:
     return not batch_norms(model) or any(np.any(layer.moving_mean) for layer in batch_norms(model))
 
 
-def input_scale(settings: Images, model: keras.Model) -> dict[str, Any]:
-    """The `mean`, `std` and `channels` of `Preprocessing` that the model expects."""
+def input_scale(settings: Images, model: keras.Model, count: int) -> dict[str, Any]:
+    """The `mean`, `std` and `channels` of `Preprocessing` that the model expects, for images of `count` channels."""
     if is_file(settings):
-        scale = _scale_of_file(Path(settings.model), model)
+        scale = _scale_of_file(Path(settings.model))
     elif settings.model in zoo.list_models():
         own = zoo.preprocessing(settings.model, settings.weights)
         scale = {"mean": list(own.mean), "std": list(own.std), "channels": "rgb"}
     else:
         scale = _scale_of_application(settings.model)
+    taken = model.input_shape[-1]
+    if count != 3 or taken == 1:
+        scale["channels"] = "gray" if taken < count else "rgb"  # which leaves them in their order
     for name in ("mean", "std"):
+        if len(scale[name]) not in (1, taken):
+            scale[name] = [float(np.mean(scale[name]))]
         if given := getattr(settings, name):
-            if len(given) > model.input_shape[-1]:
-                raise UserError(f"{settings.model} takes gray images. Give --{name} one number.")
+            if len(given) not in (1, taken):
+                kind = "gray images" if taken == 1 else f"{taken} channels"
+                raise UserError(f"{settings.model} takes {kind}. Give --{name} one number, or one for each channel.")
             scale[name] = given[::-1] if scale["channels"] == "bgr" else given
     return scale
 
@@ -83,15 +106,16 @@ def _scale_of_application(name: str) -> dict[str, Any]:
     return {"mean": (0 - black * std).round(4).tolist(), "std": std.round(4).tolist(), "channels": channels}
 
 
-def _from_file(settings: Images, classes: int) -> keras.Model:
+def _from_file(settings: Images, classes: int, count: int) -> keras.Model:
     if settings.weights is not None:
         raise UserError("A .keras file brings its own weights. Leave --weights out.")
     model = models.create_model(settings.model, settings.precision, checkpoint=False, **settings.model_options())
     inputs, outputs = getattr(model, "inputs", []), getattr(model, "outputs", [])
-    takes_images = len(inputs) == 1 and len(inputs[0].shape) == 4 and inputs[0].shape[-1] in (1, 3)
+    counts, kind = ((1, 3), "gray or RGB images") if count == 3 else ((count,), f"images of {count} channels")
+    takes_images = len(inputs) == 1 and len(inputs[0].shape) == 4 and inputs[0].shape[-1] in counts
     if not takes_images or len(outputs) != 1 or len(outputs[0].shape) not in (2, 4):
         raise UserError(
-            f"{settings.model} must be a Functional or Sequential model from one batch of gray or RGB images "
+            f"{settings.model} must be a Functional or Sequential model from one batch of {kind} "
             "(channels last) to one batch of class scores or features."
         )
     return _with_new_top(model, classes) or _with_head(model, classes)
@@ -132,11 +156,11 @@ def _with_head(body: keras.Model, classes: int, dropout: float | None = None) ->
     return keras.Model(body.inputs[0], layers.Dense(classes, dtype="float32", name="new_head")(x), name=body.name)
 
 
-def _scale_of_file(path: Path, model: keras.Model) -> dict[str, Any]:
+def _scale_of_file(path: Path) -> dict[str, Any]:
     """A run's model gets that run's scaling. Any other gets 0-255 pixels, as a model with Rescaling expects."""
-    scale = {"mean": [0.0], "std": [1.0], "channels": "gray" if model.input_shape[-1] == 1 else "rgb"}
+    scale = {"mean": [0.0], "std": [1.0], "channels": "rgb"}
     run = Run(path.parent)
-    if path == run.model_path and run.snapshot_path.exists():
+    if path in (run.model_path, run.best_path) and run.has_snapshot():
         resolved = run.config().resolved
         return {name: resolved.get(name, default) for name, default in scale.items()}
     return scale

@@ -8,7 +8,7 @@ import tifffile
 from PIL import ExifTags, Image
 
 from training import UserError
-from training.data.images import images
+from training.data.images import finding, images
 from training.data.images.contrast import Contrast
 
 RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
@@ -94,18 +94,18 @@ def test_given_levels_keep_dim_images_dim(tmp_path):
 )
 def test_colour_tiffs_as_microscopes_write_them(stored, options, tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", stored, **options)
-    pixels, _, is_partial = images.read(tmp_path / "a.tif", Contrast())
+    pixels, remarks = images.read(tmp_path / "a.tif", Contrast())
     np.testing.assert_array_equal(pixels, RGB)
-    assert not is_partial
+    assert images.PARTIAL not in remarks
 
 
 @pytest.mark.parametrize(("axes", "order"), [("ZCYX", (0, 3, 1, 2)), ("CZYX", (3, 0, 1, 2))])
 def test_a_stack_gives_the_channels_of_its_first_plane(axes, order, tmp_path):
     stack = np.stack([DEEP, DEEP[::-1]])[..., :2].transpose(order)
     tifffile.imwrite(tmp_path / "a.ome.tif", stack, photometric="minisblack", metadata={"axes": axes})
-    pixels, _, is_partial = images.read(tmp_path / "a.ome.tif", Contrast())
+    pixels, remarks = images.read(tmp_path / "a.ome.tif", Contrast())
     np.testing.assert_array_equal(pixels, RGB * [1, 1, 0])
-    assert is_partial
+    assert images.PARTIAL in remarks
 
 
 def test_a_thumbnail_before_the_image_is_passed_over(tmp_path):
@@ -177,12 +177,12 @@ def test_folders_are_searched_without_their_stray_files(tmp_path, capsys):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).touch()
     (folder / "link").symlink_to(tmp_path / "far")
-    assert images.find([folder]) == [folder / "b.JPG", folder / "link/d.tif", folder / "sub/a.png"]
+    assert finding.find([folder]) == [folder / "b.JPG", folder / "link/d.tif", folder / "sub/a.png"]
     assert capsys.readouterr().err == f"Skipping 1 of the files in {folder} as not images, such as notes.txt.\n"
 
 
 def test_nothing_to_read_is_an_error(tmp_path):
     with pytest.raises(UserError, match="holds no images"):
-        images.find([tmp_path])
+        finding.find([tmp_path])
     with pytest.raises(UserError, match="does not exist"):
-        images.find([tmp_path / "typo.png"])
+        finding.find([tmp_path / "typo.png"])

@@ -8,23 +8,32 @@ import numpy as np
 import pytest
 
 from training import UserError
-from training.data.images import images, labelled, validation
+from training.data.images import images, inspection, labelled
 from training.data.images.contrast import Contrast
+from training.data.reading import Reading
 
 
-def prepare(data, seed=0):
-    return validation.prepare(labelled.load(str(data)), Contrast(), 0.2, seed)
+def prepare(data, seed=0, **reading):
+    found = labelled.load(str(data), Reading(**reading))
+    inspection.inspect([item.path for item in found.everything], Contrast())
+    data = found.drawn(None if found.test else 0.2, None, seed, "images")
+    data.check(names(data), "images")
+    return data
 
 
-def counts(files):
-    return collections.Counter(file.item.label for file in files)
+def names(data):
+    return sorted({item.label for item in data.train})
+
+
+def counts(items):
+    return collections.Counter(item.label for item in items)
 
 
 def test_the_split_is_stratified_and_seeded(write_classes, tmp_path, capsys):
     data = prepare(write_classes(tmp_path, {"common": 20, "rare": 2, "single": 1}))
     assert counts(data.held_out) == {"common": 4, "rare": 1}
     assert counts(data.train) == {"common": 16, "rare": 1, "single": 1}
-    assert "have no held-out image, such as single" in capsys.readouterr().err
+    assert "have no validation images, such as single" in capsys.readouterr().err
     assert prepare(tmp_path) == data
     assert prepare(tmp_path, seed=1).held_out != data.held_out
 
@@ -41,18 +50,18 @@ def test_split_folders(folders, used, write_classes, tmp_path, capsys):
     for folder in ("train", "extra", *folders):
         write_classes(tmp_path / folder, {"a": 2, "b": 3})
     data = prepare(tmp_path)
-    assert {file.item.path.parts[-3] for file in data.train} == {"train"}
-    assert [file.item.path.parts[-3] for file in data.held_out] == [used] * 5
+    assert {file.path.parts[-3] for file in data.train} == {"train"}
+    assert [file.path.parts[-3] for file in data.held_out] == [used] * 5
     notes = capsys.readouterr().err
     assert "Skipping extra" in notes
-    assert "5 of the held-out files are copies of training files" in notes
+    assert "images are also trained on" in notes
 
 
 def test_class_folders_with_stray_files_and_a_class_called_train(write_classes, tmp_path, capsys):
     write_classes(tmp_path, {unicodedata.normalize("NFD", "vélo"): 2, "train": 2, "__MACOSX": 1, ".trash": 1})
     for name in (".DS_Store", "train/._0.png", "train/Thumbs.db", "overview.png"):
         (tmp_path / name).write_text("no image")
-    assert prepare(tmp_path).class_names == ["train", "vélo"]
+    assert names(prepare(tmp_path)) == ["train", "vélo"]
     assert "Skipping 1 of the images as in no class folder" in capsys.readouterr().err
 
 
@@ -69,7 +78,7 @@ def test_a_table_gives_the_same_run_as_the_folders(written, write_classes, tmp_p
 def test_a_tables_own_split(write_classes, tmp_path):
     write_classes(tmp_path, {"a": 2, "b": 1})
     (tmp_path / "t.csv").write_text("path,label,split\na/0.png,a,Train\na/1.png,a,val\nb/0.png,b,train\n")
-    assert [file.item.path for file in prepare(tmp_path / "t.csv").held_out] == [tmp_path / "a/1.png"]
+    assert [file.path for file in prepare(tmp_path / "t.csv").held_out] == [tmp_path / "a/1.png"]
 
 
 def test_every_bad_row_is_named(write_classes, tmp_path):
@@ -91,7 +100,6 @@ def test_every_unreadable_file_is_named(write_classes, tmp_path):
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
-        ({"only": 3}, "only the class 'only'"),
         ({"a": 1, "b": 1}, "none can be held out"),
         ({"train/a": 2, "train/b": 2, "val/c": 1}, r"class 'c', which is not among the training classes \(a, b\)"),
         ({"train/cat": 2, "train/dog": 2, "val/Cat": 1}, "'Cat' and 'cat'"),
@@ -108,9 +116,41 @@ def test_a_name_in_tensorflow_datasets(served, synthetic, write_layout, tmp_path
     folder = write_layout(tmp_path)
     shutil.make_archive(served / "cifar10", "gztar", folder.parent, folder.name)
     data, expected = prepare("cifar10"), synthetic("cifar10")
-    assert (len(data.train), data.class_names) == (100, expected.class_names)
-    ours = {(images.read(file.item.path, Contrast()).pixels.tobytes(), file.item.label) for file in data.held_out}
+    assert (len(data.train), names(data)) == (100, expected.class_names)
+    ours = {(images.read(file.path, Contrast()).pixels.tobytes(), file.label) for file in data.held_out}
     assert ours == {(np.asarray(image).tobytes(), f"class{label}") for image, label in zip(*expected.test, strict=True)}
     assert prepare("cifar10") == data
     with pytest.raises(UserError, match="does not exist, and is not a name in tensorflow-datasets"):
         prepare("cifar11")
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("train_set/{}", "test_set/{}"),
+        ("Training Images/{}", "TestData/{}"),
+        ("seg_train/{}", "seg_test/{}"),
+        ("trainset/{}", "hold-out/{}"),
+        ("training_set/training_set/{}", "test_set/test_set/{}"),
+        ("{}/train", "{}/test"),
+    ],
+)
+def test_split_folders_under_other_names(train, test, write_classes, tmp_path):
+    sizes = {place.format(name): count for name in ("cat", "dog") for place, count in ((train, 2), (test, 1))}
+    data = prepare(write_classes(tmp_path, sizes))
+    assert (counts(data.train), counts(data.test), data.validation) == ({"cat": 2, "dog": 2}, {"cat": 1, "dog": 1}, [])
+
+
+def test_classes_that_only_sound_like_splits(write_classes, tmp_path):
+    classes = ["beach", "test_tube", "train_station"]
+    assert names(prepare(write_classes(tmp_path, {f"{name}/{name[:2]}": 2 for name in classes}))) == classes
+
+
+def test_unknown_folders_above_the_classes_get_a_note(write_classes, tmp_path, capsys):
+    prepare(write_classes(tmp_path, {f"{top}/{name}": 2 for top in ("fit", "check") for name in ("cat", "dog")}))
+    assert "the classes are check, fit, and each holds cat, dog" in capsys.readouterr().err
+
+
+def test_a_released_run_keeps_its_reading(write_classes, tmp_path):
+    write_classes(tmp_path, {"train_set/cat": 2, "test_set/cat": 2})
+    assert names(prepare(tmp_path, as_released=True)) == ["test_set", "train_set"]

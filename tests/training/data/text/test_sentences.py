@@ -4,8 +4,9 @@ import pytest
 
 from training import UserError
 from training.data import tfds
+from training.data.reading import Reading
 from training.data.text import sentences
-from training.data.text.sentences import Example, Headings
+from training.data.text.sentences import Example
 
 CLEAN = [Example(('a "good", film',), "1"), Example(("café",), "0")]
 
@@ -14,7 +15,7 @@ CLEAN = [Example(('a "good", film',), "1"), Example(("café",), "0")]
 def load(tmp_path):
     def write_and_load(content, name="data.csv", encoding="utf-8", **headings):
         (tmp_path / name).write_bytes(content.encode(encoding))
-        return sentences.load(str(tmp_path / name), Headings(**headings))
+        return sentences.load(str(tmp_path / name), Reading(**headings))
 
     return write_and_load
 
@@ -27,7 +28,7 @@ def load(tmp_path):
         ("a.tsv", 'sentence\tlabel\na "good", film \t1\ncafé\t0\n'),
         ("a.tsv", 'gj04\t1\t\ta "good", film\ngj04\t0\t*\tcafé\n'),
         ("a.jsonl", '{"text": "a \\"good\\", film", "label": 1, "tags": []}\n\n{"label": "0", "text": "café"}\n'),
-        ("a.json", json.dumps([{"Text": texts[0], "label": int(label)} for texts, label in CLEAN], indent=1)),
+        ("a.json", json.dumps([{"Text": each.texts[0], "label": int(each.label)} for each in CLEAN], indent=1)),
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -57,12 +58,12 @@ def test_named_columns_long_cells_and_newlines(load):
 def test_a_folder_holds_out_its_dev_set_or_else_a_share(load, tmp_path):
     load("sentence\tlabel\n" + "".join(f"text {i}\t{i % 11}\n" for i in range(110)), "train.tsv")
     (tmp_path / "test.tsv").write_text("index\tsentence\n0\tunlabelled\n")
-    corpus = sentences.for_training(sentences.load(str(tmp_path), Headings()), 0.2, seed=0)
-    assert corpus.class_names == [str(number) for number in range(11)]
+    corpus = sentences.load(str(tmp_path), Reading()).drawn(0.2, None, 0, "examples")
+    assert sentences.class_names(corpus) == [str(number) for number in range(11)]
     assert sorted(int(example.label) for example in corpus.held_out) == sorted([*range(11)] * 2)
     assert not {*corpus.train} & {*corpus.held_out}
     load("sentence\tlabel\nnew\t3\n", "dev.tsv")
-    assert sentences.load(str(tmp_path), Headings()).held_out == [Example(("new",), "3")]
+    assert sentences.load(str(tmp_path), Reading()).held_out == [Example(("new",), "3")]
 
 
 @pytest.mark.parametrize(
@@ -78,12 +79,19 @@ def test_a_folder_holds_out_its_dev_set_or_else_a_share(load, tmp_path):
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "line 2: 'label' is empty"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: 'label' holds several values"),
         ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: 'label' is empty"),
+        ("a.csv", "text,label\na,01\nb,1\nc,2\n", "the classes '01' and '1'"),
+        ("a.csv", "text,label\na,no\nb,yes\nc,#N/A\n", "the label '#N/A' beside 'no' and 'yes'"),
+        ("a.csv", "text,label\na,0\nb,1\nc,NA\n", "the label 'NA' beside '0' and '1'"),
+        ("a.csv", "text,label,set\na,0,train\nb,1,test\nc,1,\n", "line 4: the split is ''"),
+        ("a.csv", "text,label,x,y\na,0,train,val\nb,1,test,train\n", "each hold a split. Give --split-column"),
+        ("a.csv", 'text,label\n"a\nb",1\nc,\n', "line 4: 'label' is empty"),
         ("a.jsonl", "7\n", "line 1 is not an object"),
     ],
 )
 def test_what_cannot_be_used_is_explained(name, text, message, load):
     with pytest.raises(UserError, match=message):
-        sentences.for_training(load(text, name), 0.1, 0)
+        data = load(text, name)
+        data.check(sentences.class_names(data), "examples")
 
 
 def test_a_name_in_tensorflow_datasets(tmp_path, monkeypatch):
@@ -95,6 +103,39 @@ def test_a_name_in_tensorflow_datasets(tmp_path, monkeypatch):
         rows = f"index\tsentence1\tsentence2\tlabel\n0\t{split} one\ttwo\tnot_entailment\n"
         (tmp_path / "RTE" / f"{split}.tsv").write_text(rows)
     monkeypatch.setattr(library.download.DownloadManager, "download_and_extract", lambda *_: tmp_path)
-    corpus = sentences.load("glue/rte", Headings())
+    corpus = sentences.load("glue/rte", Reading())
     assert corpus.train == [Example(("train one", "two"), "not_entailment")]
     assert corpus.held_out == [Example(("dev one", "two"), "not_entailment")]
+
+
+@pytest.mark.parametrize(
+    ("names", "note"),
+    [(["AA", "Aa", "aa"], "differ only in their capitals"), (["EU", "NA"], "'NA' is taken as a class")],
+)
+def test_odd_names_that_are_classes(names, note, load, capsys):
+    assert sentences.class_names(load("text,label\n" + "".join(f"t,{name}\n" for name in names))) == names
+    assert note in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("heading", ["split", "set", "Usage"])
+def test_a_split_column_under_any_heading_with_unlabelled_test_rows(heading, load):
+    text = f"text,label,{heading}\na,0,train\nb,1,Training\nc,0,val\nd,1,test\n"
+    assert [[each.texts[0] for each in part] for part in load(text + "e,,test\n").parts.values()] == [
+        ["a", "b"],
+        ["c"],
+        ["d"],
+    ]
+    assert len(load(text, split="none").train) == 4
+    assert len(load(text, as_released=True).train) == (2 if heading == "split" else 4)
+
+
+def test_a_column_called_set_may_hold_something_else(load):
+    assert len(load("text,label,set\na,0,train\nb,1,chess\nc,0,tea\n").train) == 3
+
+
+def test_a_released_run_keeps_its_odd_classes(load):
+    assert {each.label for each in load("text,label\na,01\nb,1\nc,#N/A\n", as_released=True).train} == {
+        "01",
+        "1",
+        "#N/A",
+    }

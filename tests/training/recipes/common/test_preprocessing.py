@@ -25,3 +25,10 @@ def test_the_exported_stretch_is_the_readers(levels):
     batch, contrast = np.float32([noisy, spot, spot * 0]), Contrast(levels)
     stretched = Preprocessing([0], [1], shapes=[], contrast=contrast).stretch(batch)
     np.testing.assert_array_equal(stretched, [contrast.to_bytes(image).repeat(3, axis=-1) for image in batch])
+
+
+@pytest.mark.parametrize("levels", [None, "each", [0, 10, 0, 100, 0, 1000, 5, 50]])
+def test_it_is_also_for_four_channels(levels):
+    batch, contrast = np.float32(RANDOM.integers((10, 100, 1000, 50), size=(2, 9, 7, 4))), Contrast(levels)
+    stretched = Preprocessing([0], [1], contrast=contrast, channel_count=4).stretch(batch)
+    np.testing.assert_array_equal(stretched, [contrast.to_bytes(image) for image in batch])

@@ -9,8 +9,11 @@ from PIL import Image
 
 import training
 from training import Run, UserError
-from training.data.images import labelled, validation
+from training.data.images import inspection, labelled
 from training.data.images.contrast import Contrast
+from training.data.reading import Reading
+from training.data.splits import Splits
+from training.recipes.common import study
 from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.images import image_setup, networks
 from training.settings import settings_for
@@ -45,8 +48,15 @@ def folder(write_classes, tmp_path_factory):
 
 @pytest.fixture
 def resolve(folder):
-    data = validation.prepare(labelled.load(str(folder)), Contrast(), 0.2, 0)
-    return lambda settings: image_setup.prepare(settings, data, None)[::2]  # the model and `resolved`
+    found = labelled.load(str(folder), Reading())
+    shapes = inspection.inspect([item.path for item in found.train], Contrast())
+
+    def model_and_resolved(settings):
+        return image_setup.prepare(
+            settings, study.begin(found, ["a", "b"], settings, None, Splits.digest, ""), shapes, None
+        )[::2]
+
+    return model_and_resolved
 
 
 @pytest.mark.parametrize(
@@ -59,15 +69,15 @@ def resolve(folder):
 )
 def test_a_files_top_gives_logits_and_is_replaced_only_for_other_classes(build, saved):
     settings = saved(own := build())
-    np.testing.assert_allclose(keras.ops.softmax(networks.create(settings, (16, 16), 3)(X)), own(X), atol=1e-6)
-    other = networks.create(settings, (16, 16), 5)
+    np.testing.assert_allclose(keras.ops.softmax(networks.create(settings, (16, 16, 3), 3)(X)), own(X), atol=1e-6)
+    other = networks.create(settings, (16, 16, 3), 5)
     assert other(X).shape == (2, 5)
     np.testing.assert_equal(other.get_weights()[:-2], own.get_weights()[:-2])
 
 
 @pytest.mark.parametrize("build", [small, scores, lambda: scores(layers.Dense(3, "relu"))])
 def test_a_file_that_ends_in_features_gets_a_head(build, saved):
-    model = networks.create(saved(own := build()), (16, 16), 3)
+    model = networks.create(saved(own := build()), (16, 16, 3), 3)
     assert model(X).shape == (2, 3)
     np.testing.assert_equal(model.get_weights()[:-2], own.get_weights())
 
@@ -75,7 +85,7 @@ def test_a_file_that_ends_in_features_gets_a_head(build, saved):
 @pytest.mark.parametrize("name", ["ResNet50", "DenseNet121", "MobileNetV2", "EfficientNetB0"])
 def test_an_application_gets_its_own_preprocess_input(name):
     family = {"ResNet50": "resnet", "DenseNet121": "densenet", "MobileNetV2": "mobilenet_v2"}.get(name, "efficientnet")
-    scale = networks.input_scale(settings_for("images", {"model": name}), small())
+    scale = networks.input_scale(settings_for("images", {"model": name}), small(), 3)
     expected = getattr(keras.applications, family).preprocess_input(X.copy())
     np.testing.assert_allclose(Preprocessing(**scale, shapes=[]).standardize(X), expected, atol=1e-4)
 
@@ -159,3 +169,17 @@ def test_an_application_trains_from_a_weights_file(folder, tmp_path):
     trained = keras.models.load_model(tmp_path / "run/model.keras")
     assert (trained.output_shape, trained.output.dtype) == ((None, 2), "float32")
     np.testing.assert_allclose(trained.get_weights()[0], source.get_weights()[0], atol=1e-3)
+
+
+@pytest.mark.parametrize(("count", "sources", "scale"), [(2, [0, 1], 1.5), (5, [0, 1, 2, 0, 1], 0.6), (1, None, 1)])
+def test_a_pretrained_stem_is_adapted_as_timm_does_it(count, sources, scale, tmp_path):
+    given = {"model": "densenet_cifar", "depth": 10}
+    rgb = networks.create(settings_for("images", given), (8, 8, 3), 2)
+    rgb.save_weights(tmp_path / "rgb.weights.h5")
+    settings = settings_for("images", {**given, "weights": tmp_path / "rgb.weights.h5"})
+    model = networks.create(settings, (8, 8, count), 2)
+    (kernel, *rest), (adapted, *others) = rgb.get_weights(), model.get_weights()
+    expected = kernel[:, :, sources] * scale if sources else kernel.sum(axis=2, keepdims=True)
+    np.testing.assert_allclose(adapted, expected, rtol=1e-6)
+    np.testing.assert_equal(others, rest)
+    assert len(networks.input_scale(settings, model, count)["mean"]) == 1

@@ -58,14 +58,12 @@ def test_resuming_within_an_epoch_on_moved_data_is_exact(run, given, tmp_path):
         np.testing.assert_equal(dict(ours) | {"progress": 0}, dict(theirs) | {"progress": 0})
 
     (moved / "blue/0.png").unlink()
-    with pytest.raises(UserError, match="not the images that the run was started on"):
+    with pytest.raises(UserError, match=r"not the images that the run was started on.*blue/0\.png is missing"):
         training.train("images", out=parts.folder, resume=True)
-    with pytest.raises(UserError, match="has changed since the run began"):
-        training.evaluate(parts.folder)
 
 
 def test_evaluate_repeats_the_held_out_score(run):
-    report = training.evaluate(run.folder)
+    report = training.evaluate(run.folder, model="last")
     assert report["test_loss"] == pytest.approx(run.metrics()[-1]["test_loss"], rel=1e-4)
     assert [row["images"] for row in report["classes"]] == [2, 1, 1]
 
@@ -74,10 +72,10 @@ def test_evaluate_prints_a_table_for_other_images(run, unseen, tmp_path, capsys)
     for name in ("=rouge", "grün"):  # the classes keep the run's numbers
         shutil.copytree(unseen / name, tmp_path / name)
     shutil.copy(unseen / "blue/1.png", tmp_path / "grün/mislabelled.png")
-    assert cli.main(["evaluate", str(run.folder), "--data", str(tmp_path)]) == 0
+    assert cli.main(["evaluate", str(run.folder), "--data", str(tmp_path), "--model", "last"]) == 0
     printed = capsys.readouterr()
     assert "all 5 are scored" in printed.err
-    assert [line.split() for line in printed.out.splitlines()[3:6]] == [
+    assert [[*words[:6], *words[7:]] for words in map(str.split, printed.out.splitlines()[3:6])] == [
         ["0", "=rouge", "2", "1.000", "1.000", "1.000", "2", "0", "0"],
         ["1", "blue", "0", "0.000", "-", "0.000", "0", "0", "0"],
         ["2", "grün", "3", "1.000", "0.667", "0.800", "0", "1", "2"],

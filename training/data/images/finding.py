@@ -1,0 +1,82 @@
+"""Finding image files: in folders, and by the cells of a table."""
+
+import collections
+import functools
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+
+from training.data.images.images import FORMATS
+from training.data.labels import composed
+from training.errors import UserError
+from training.output import console
+
+_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
+_STRAY = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+
+
+def find(inputs: Sequence[Path]) -> list[Path]:
+    """The files among `inputs`, and the images at any depth in its folders."""
+    found = []
+    for path in inputs:
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Name image files or folders of them.")
+        found += images_in(path) if path.is_dir() else [path]
+    return found
+
+
+def images_in(folder: Path) -> list[Path]:
+    """The images at any depth in `folder`, with a note on its other files."""
+    files = files_in(folder)
+    images = [path for path in files if is_image(path)]
+    if not images:
+        raise UserError(f"{folder} holds no images. These are read: {', '.join(FORMATS)}.")
+    if others := [path for path in files if not is_image(path)]:
+        console.print(f"Skipping {len(others)} of the files in {folder} as not images, such as {others[0].name}.")
+    return images
+
+
+def files_in(folder: Path) -> list[Path]:
+    """The files at any depth in `folder`, without those that operating systems leave."""
+    # Unlike Path.rglob, glob follows linked folders and leaves out hidden names.
+    names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207
+    paths = (folder / name for name in names if _STRAY.isdisjoint(Path(name.lower()).parts))
+    return sorted(path for path in paths if not path.is_dir())
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
+class Finder:
+    """Finds the file that a cell means, also if the table was written on another system or names the file alone."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def find(self, cell: str) -> Path:
+        if len(found := self._matches(cell)) != 1:
+            raise UserError(f"{cell} could be {found[0]} or {found[1]}" if found else f"{cell} does not exist")
+        return found[0]
+
+    def _matches(self, cell: str) -> list[Path]:
+        if os.path.isfile(exact := self._folder / os.path.expanduser(cell)):  # noqa: PTH111, PTH113 (these never raise)
+            return [Path(os.path.normpath(exact))]
+        written = PureWindowsPath(composed(cell).casefold())  # which takes either kind of slash
+        found = []
+        for path in self._by_name.get(written.name, []):
+            ours = PureWindowsPath(composed(str(path.relative_to(self._folder))).casefold()).parent.parts
+            # A path from another machine ends with ours. A relative one may leave out our first folders.
+            longer, shorter = (written.parent.parts, ours) if written.anchor else (ours, written.parent.parts)
+            if not shorter or longer[-len(shorter) :] == shorter:
+                found.append(path)
+        return found
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        found = collections.defaultdict(list)
+        for path in filter(is_image, files_in(self._folder)):
+            for name in (path.name, path.stem):
+                found[composed(name).casefold()].append(path)
+        return found
