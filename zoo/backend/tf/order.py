@@ -51,8 +51,8 @@ def needs_firm(has_loops_or_masks: bool) -> bool:
 
 
 def firmly_after(tensors: list[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-    """The same values, computed after `others` under XLA, which would otherwise make all loops' zeros at once."""
-    return _conditioned_on(others, tensors) if in_xla() else tensors
+    """The same values, computed after `others`. Unlike a control dependency, this holds in a replay and under XLA."""
+    return _conditioned_on(others, tensors) if is_tracing() else tensors
 
 
 def _conditioned_on(others: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:

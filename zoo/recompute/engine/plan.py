@@ -35,14 +35,18 @@ class Replay:
 
     With `keeps_products`, each segment inside is a replay, and what it makes from a convolution or a matrix product is
     kept too. That leaves such tensors as a residual block's sum, which are cheap to compute again from those.
+
+    With `is_tail`, it is no replay itself. It holds the model's last segments, which are kept instead of replayed when
+    a traced backward pass follows them directly.
     """
 
     inside: tuple["Segment", ...]
     keeps_products: bool = False
+    is_tail: bool = False
 
     @property
     def options(self) -> backend.segments.Options:
-        return backend.segments.Options(has_tiles(self.inside), self.keeps_products)
+        return backend.segments.Options(has_tiles(self.inside), self.keeps_products, self.is_tail)
 
     @property
     def start(self) -> int:
@@ -60,6 +64,17 @@ def has_tiles(segments: Sequence[Segment]) -> bool:
     return any(
         has_tiles(s.inside) if isinstance(s, Replay) else s == CompositeSegment(s.start, "memory") for s in segments
     )
+
+
+def as_kept(segments: Sequence[Segment]) -> list[Segment]:
+    """What a tail's segments amount to when they are kept. Replays inside them remain."""
+    kept: list[Segment] = []
+    for each in segments:
+        is_composite = isinstance(each, CompositeSegment)
+        kept += (
+            each.inside if isinstance(each, Replay) else [CompositeSegment(each.start, False) if is_composite else each]
+        )
+    return kept
 
 
 def run(graph: Graph, segments: Sequence[Segment], values: Values) -> Values:

@@ -201,11 +201,11 @@ class _Loops:
         after: Sequence[Tensor],
     ) -> list[Tensor]:
         """Its state starts as zeros of these shapes and types."""
-        with order.not_before(after):  # or a graph would make all loops' zeros, and start on their first tiles, at once
-            # Each is spread from one value that XLA cannot know. Given constants, its compiler builds them on the host.
-            values = order.firmly_after([ops.zeros(1, dtype) for _, dtype in zeros], after)
-            start = [ops.broadcast_to(value[0], shape) for value, (shape, _) in zip(values, zeros, strict=True)]
-            return windows.loop(self.grid.count, lambda index, state: body(Window(self.grid, index), state), start)
+        # Each is spread from one value that waits for `after`, or a graph would make all loops' zeros at once. Given
+        # constants, XLA's compiler would also build them on the host.
+        values = order.firmly_after([ops.zeros(1, dtype) for _, dtype in zeros], after)
+        start = [ops.broadcast_to(value[0], shape) for value, (shape, _) in zip(values, zeros, strict=True)]
+        return windows.loop(self.grid.count, lambda index, state: body(Window(self.grid, index), state), start)
 
 
 def _added(sums: Sequence[Tensor], parts: Gradients) -> list[Tensor]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from zoo.recompute.engine.composite import Cost
 from zoo.recompute.engine.graph import Graph
-from zoo.recompute.engine.plan import CompositeSegment, Keep, Segment
+from zoo.recompute.engine.plan import CompositeSegment, Keep, Segment, as_kept
 from zoo.recompute.planning.cost_analysis import GraphCosts
 
 
@@ -83,6 +83,8 @@ class Estimator:
         if isinstance(segment, CompositeSegment):
             own = (self.node_costs[start].options or {})[segment.policy]
             return Cost(own.held, own.working + float(self._crossing[start] - self.exported[start, stop]), own.extra)
+        if segment.is_tail:
+            return self.cost(as_kept(segment.inside))
         inside = self.cost(segment.inside)
         if segment.keeps_products:
             cheap = sum(cost.work for cost in self.node_costs[start:stop] if not cost.heavy)

@@ -9,7 +9,7 @@ import numpy as np
 
 from zoo.recompute.engine.composite import Cost, LayerPolicy
 from zoo.recompute.engine.errors import KeptLayerWarning
-from zoo.recompute.engine.plan import CompositeSegment, Keep, Replay, Segment
+from zoo.recompute.engine.plan import CompositeSegment, Keep, Replay, Segment, as_kept
 from zoo.recompute.planning import cuts, dynamic_program
 from zoo.recompute.planning.estimate import Estimator
 from zoo.recompute.planning.policy import Policy
@@ -19,6 +19,7 @@ from zoo.recompute.step_spec.workload import StepMemory
 _T = TypeVar("_T")
 _BY_STRENGTH: tuple[Policy, ...] = (False, "speed", True, "memory")
 _CLEARLY = 0.98  # one plan counts as leaner than another below this share of its peak
+_TAIL_SHARE = 0.9  # of the peak, up to which the last segments may be kept
 
 
 def plan(passes: Sequence[Estimator], policy: Policy, memory: StepMemory | None = None) -> list[list[Segment]]:
@@ -35,7 +36,8 @@ def plan(passes: Sequence[Estimator], policy: Policy, memory: StepMemory | None 
     if isinstance(policy, tuple):
         return [_between_names(estimator, cuts.after_names(estimator.graph, policy)) for estimator in passes]
     if memory is None:
-        return [by_name(estimator, policy) for estimator in passes]
+        named = [by_name(estimator, policy) for estimator in passes]
+        return list(map(_with_tail, passes, named)) if policy in (True, "memory") else named
     plans, refusals = [], []
     for estimator in passes:
         try:
@@ -83,6 +85,22 @@ def _own_plan(estimator: Estimator, policy: Policy) -> list[Segment]:
         for span in cuts.spans(estimator, _cuts_for_nesting(estimator))
     ]
     return dynamic_program.lowest_peak(estimator, links, below=estimator.cost(flat).working) or flat
+
+
+def _with_tail(estimator: Estimator, segments: list[Segment]) -> list[Segment]:
+    """Mark as many of the last segments as can be kept without raising the peak. There is a margin for errors."""
+    peak, first = estimator.cost(segments).working, len(segments)
+    while first > 1:
+        before, tail = estimator.cost(segments[: first - 1]), segments[first - 1 :]
+        if isinstance(tail[0], CompositeSegment) and tail[0].policy is not True:
+            break
+        kept, replayed = (before.held + estimator.cost(way).working for way in (as_kept(tail), tail))
+        if _CLEARLY * kept > max(replayed, _TAIL_SHARE * peak):
+            break
+        first -= 1
+    tail = segments[first:]
+    gains = estimator.cost(as_kept(tail)).extra < estimator.cost(tail).extra
+    return [*segments[:first], Replay(tuple(tail), is_tail=True)] if gains else segments
 
 
 def within(estimator: Estimator, memory: StepMemory) -> list[Segment]:

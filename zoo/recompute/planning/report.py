@@ -10,6 +10,7 @@ from zoo.recompute.step_spec.workload import StepMemory
 from zoo.units import format_bytes
 
 ACTIONS = {False: "keep", "speed": "recompute the cheap operations", True: "recompute", "memory": "recompute, nested"}
+_UNLESS_LAST = "or keep if the loss follows directly"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,11 @@ def of(
 
 def rows(estimator: Estimator, segments: Sequence[Segment], depth: int = 0) -> Iterator[Row]:
     for segment in segments:
+        if isinstance(segment, Replay) and segment.is_tail:
+            for row in rows(estimator, segment.inside, depth):
+                is_replay = row.depth == depth and row.action.startswith(ACTIONS[True])
+                yield dataclasses.replace(row, action=f"{row.action}, {_UNLESS_LAST}") if is_replay else row
+            continue
         nodes = estimator.graph.nodes[segment.start : segment.stop]
         layers = " to ".join(dict.fromkeys([nodes[0].name.split(" to ")[0], nodes[-1].name.split(" to ")[-1]]))
         sizes = [estimator.cost([way]).held for way in (Keep(segment.start, segment.stop), segment)]

@@ -38,10 +38,11 @@ def runs_for(graph: Graph, costs: GraphCosts, tiling: Tiling, policy: Policy, wo
     if (stem := _frozen_stem(graph, tiling.tile)) is not None:
         return [stem]
     # An image that is too small to gain from tiles gets those of a larger one, and then has a single tile.
-    for zoom in dict.fromkeys([_zoom(graph, costs, tiling.tile, workload), _large(graph, costs, tiling.tile)]):
+    large = _large(graph, costs, tiling.tile)
+    for zoom in dict.fromkeys([_zoom(graph, costs, tiling.tile, workload), large]):
         if found := choice.chosen(Costing(graph, costs, zoom), tiling.tile, policy):
             return found
-    best = choice.most_saving(Costing(graph, costs, _large(graph, costs, tiling.tile)), tiling.tile)
+    best = choice.most_saving(Costing(graph, costs, large), tiling.tile)
     return [best or _first_run(graph, costs, tiling.tile)]
 
 

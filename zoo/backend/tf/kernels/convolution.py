@@ -15,6 +15,7 @@ from zoo.backend.tf.replay.segments import saved
 from zoo.backend.tf.windows import sizes
 
 SCRATCH_BYTES = 30 * 2**20  # what the kernel's gradient unfolds at once anyway, if images are small
+_MOST_BYTES = 2**28  # that a strided gradient may unfold. Beyond that, it is a slower convolution that unfolds nothing
 
 
 def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
@@ -47,8 +48,8 @@ def upsample(x: Tensor, kernel: Tensor) -> Tensor:
     def backward(dy: Tensor) -> Gradients:
         x, kernel = kept()
         late, dy = _late(x, dy), _wide(dy)
-        of_input, of_kernel = tf.nn.conv2d(dy, _wide(kernel), 2, padding), _correlate(dy, _wide(late), 3, 2, 1)
-        return _narrowed(of_input, of_kernel, x.dtype)
+        of_kernel = _correlate(dy, _wide(late), 3, 2, 1)
+        return _narrowed(tf.nn.conv2d(_after(dy, of_kernel), _wide(kernel), 2, padding), of_kernel, x.dtype)
 
     if devices.targets_gpu():
         y = transposed(x, kernel)
@@ -71,9 +72,10 @@ def _gradients(dy: Tensor, kept: Sequence[Tensor], stride: int, pad: int, wants_
         of_kernel = _correlate(_wide(x), dy, size, stride, pad)
     if not wants_input:
         return [None, tf.cast(of_kernel, x.dtype)]
+    dy = _after(dy, of_kernel)
     if size == 1:
         of_input = tf.reshape(tf.matmul(_rows(dy), _rows(kernel), transpose_b=True), [*sizes(dy)[:3], inputs])
-    elif stride == 1 or order.in_xla_loop():
+    elif stride == 1 or order.in_xla_loop() or (dy.shape[1:3].num_elements() or 0) * size**2 * inputs * 4 > _MOST_BYTES:
         with order.not_before([dy]):  # or a graph transposes every kernel at the start, and keeps them all
             backwards = _transposed(kernel)
         of_input = _convolve(dy if stride == 1 else _spread(dy, x, size, stride), backwards, 1, size - 1 - pad)
@@ -113,7 +115,7 @@ def _correlate(x: Tensor, dy: Tensor, size: int, stride: int, pad: int) -> Tenso
         height = sizes(dy)[1]
         missing = -height % rows
         dy = tf.pad(dy, [[0, 0], [0, missing], [0, 0], [0, 0]])
-        x = tf.pad(x, [[0, 0], [pad, pad + missing * stride], [pad, pad], [0, 0]])
+        x = tf.pad(_after(x, dy), [[0, 0], [pad, pad + missing * stride], [pad, pad], [0, 0]])
         seen = tf.range(0, height, rows)[:, None] * stride + tf.range((rows - 1) * stride + size)
         x = tf.reshape(tf.gather(x, seen, axis=1), [-1, seen.shape[1], sizes(x)[2], shape[2]])
         dy, pad = tf.reshape(dy, [-1, rows, sizes(dy)[2], shape[3]]), 0
@@ -152,10 +154,15 @@ def _late(x: Tensor, dy: Tensor) -> Tensor:
     return order.barrier([x], [dy])[0] if x.dtype.size < 4 else x
 
 
+def _after(x: Tensor, other: Tensor) -> Tensor:
+    """`x` once `other` exists. A graph would run both gradients at once, and hold the scratch space of both."""
+    return x if order.in_xla() else order.barrier([x], [other])[0]
+
+
 def _narrowed(of_input: Tensor, of_kernel: Tensor, dtype: tf.DType) -> Gradients:
-    """The backward pass waits for the kernel's gradient, which holds its input and scratch until it is done."""
+    """In half precision the backward pass waits for the kernel's gradient, which holds wide copies until it is done."""
     of_input, of_kernel = tf.cast(of_input, dtype), tf.cast(of_kernel, dtype)
-    return [of_input if order.in_xla() and dtype.size >= 4 else order.barrier([of_input], [of_kernel])[0], of_kernel]
+    return [order.barrier([of_input], [of_kernel])[0] if dtype.size < 4 else of_input, of_kernel]
 
 
 def _wide(x: Tensor) -> Tensor:

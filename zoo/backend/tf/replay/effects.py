@@ -11,8 +11,15 @@ from tensorflow.python.framework import op_def_registry
 # These are marked as stateless, yet they call Python or exchange tensors with other processes.
 _NEVER = ("PyFunc", "EagerPyFunc", "Horovod", "Nccl", "Collective")
 # These are marked as stateful, yet they only read a variable or check a value.
-_HARMLESS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert", "CheckNumerics"}
-_HARMLESS |= {"DeviceIndex"}
+_HARMLESS = {
+    "ReadVariableOp",
+    "ResourceGather",
+    "ResourceGatherNd",
+    "VariableShape",
+    "Assert",
+    "CheckNumerics",
+    "DeviceIndex",
+}
 # These do whatever their functions do.
 _CALLS = {"If", "Case", "While", "StatefulPartitionedCall"}
 

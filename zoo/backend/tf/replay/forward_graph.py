@@ -31,6 +31,7 @@ class Options:
 
     firm: bool = False  # see `order.barrier`
     keeps_products: bool = False  # what its inner segments make from convolutions and matrix products is not dropped
+    is_tail: bool = False  # it only marks the end of a model: see `rewriting.keep_tails`
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,6 +44,7 @@ class Segment:
     device: str | None = None  # of a replica, since the replicas take turns to add operations to one graph
     slices: list[tuple[Tensor, Tensor, int]] = dataclasses.field(default_factory=list)  # (input, output, first channel)
     enclosing: tuple["Segment", ...] = ()  # from the outermost, and ending with this one
+    is_kept: bool = False  # it orders the backward pass like any other, but drops nothing
 
 
 class ForwardGraph:
@@ -77,9 +79,12 @@ class ForwardGraph:
 
     def owner(self, tensor: Tensor) -> Segment | None:
         if id(tensor) in self._slices:
-            return self._slices[id(tensor)][0]
-        holders = self._holders_of(tensor)
-        return holders[-1] if holders and self._is_recomputed(tensor) else None
+            found = self._slices[id(tensor)][0]
+        elif (holders := self._holders_of(tensor)) and self._is_recomputed(tensor):
+            found = holders[-1]
+        else:
+            return None
+        return None if found.is_kept else found
 
     def trace_back(
         self, segment: Segment, wanted: Iterable[Tensor], known: Collection[int] = ()
@@ -95,7 +100,7 @@ class ForwardGraph:
             seen.add(id(tensor))
             if id(tensor) in self._slices and self.owner(tensor) is segment:
                 sliced.append(tensor)
-            elif self._products.get(id(tensor)) is segment:
+            elif segment.is_kept or self._products.get(id(tensor)) is segment:
                 inputs.append(tensor)
             elif segment in self.segments_of[tensor.op] and self._is_recomputed(tensor):
                 ops.add(tensor.op)
@@ -111,6 +116,12 @@ class ForwardGraph:
 
     def slice_of(self, part: Tensor) -> tuple[Tensor, int]:
         return self._slices[id(part)][1:]
+
+    def leads_to_gradient(self, segment: Segment) -> bool:
+        """Whether a backward pass follows it before any other segment, convolution or matrix product does."""
+        later = (op for op in self.ops[segment.stop :] if op in self.live and segment.device in (None, op.device))
+        weighty = (op for op in later if op in self.gradient_ops or self.segments_of[op] or _PRODUCTS.match(op.type))
+        return next(weighty, None) in self.gradient_ops
 
     def later_writes(self, op: tf.Operation) -> list[tf.Operation]:
         """The operations after this one that change a variable which it reads."""
@@ -208,10 +219,12 @@ class Replay:
         supply: Callable[[Tensor], Tensor],
         after: Sequence[Tensor],
     ) -> None:
-        self._forward, self._segment, self._after = forward, segment, [x.op for x in after]
+        self._forward, self._segment = forward, segment
         self._values = {id(x): supply(x) for x in inputs}
         waiting = [id(x) for x in inputs if order.can_wait(x) and x.op not in forward.static]
         with tf.device(segment.device), tf.name_scope("replay/"):
+            # A barrier counts as done before its results exist, so a control dependency must be on a reader of those.
+            self._after = [tf.identity(x).op for x in after]
             flat = {id(x): x.shape for x in inputs if is_transposed_by_xla(x)}
             early = [tf.reshape(self._values[key], [-1]) if key in flat else self._values[key] for key in waiting]
             for key, late in zip(waiting, order.barrier(early, after, segment.options.firm), strict=True):

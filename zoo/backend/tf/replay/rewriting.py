@@ -62,6 +62,22 @@ def rewrite(forward: ForwardGraph) -> None:
         op._update_input(number, replays[backward_pass, segment].value(op.inputs[number]))
 
 
+def keep_tails(forward: ForwardGraph, tails: Sequence[Segment]) -> None:
+    """A model's last segments would be replayed as soon as they had run, so they may as well be kept.
+
+    Not if the model is only a part of the forward pass, or is differentiated twice: they would then be held for long.
+    """
+    if not (tails := [tail for tail in tails if forward.leads_to_gradient(tail)]):
+        return
+    passes = collections.defaultdict(set)
+    for use in _stages(forward)[1]:
+        passes[use.segment.enclosing[0]].add(use.backward_pass)
+    for tail in tails:
+        inside = [each for each in passes if tail.start <= each.start < tail.stop and each.device == tail.device]
+        for segment in inside:
+            segment.is_kept = segment.stop <= tail.stop and all(len(passes[each]) == 1 for each in inside)
+
+
 def delay_random_draws(forward: ForwardGraph) -> None:
     """A dropout mask depends only on a seed, so a graph would draw the masks of all segments as the step starts."""
     newest_input: dict[Segment, tf.Operation] = {}

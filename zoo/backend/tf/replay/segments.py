@@ -19,7 +19,7 @@ from zoo.backend.tf.replay.forward_graph import ForwardGraph, Options, Segment
 def segment(options: Options) -> Iterator[None]:
     """The code inside runs once, as it would without this. Segments can be nested."""
     if not is_tracing():  # an eager segment cannot keep its products, so then only the segments inside it count
-        with contextlib.nullcontext() if options.keeps_products else eager.segment():
+        with contextlib.nullcontext() if options.keeps_products or options.is_tail else eager.segment():
             yield
         return
     traced = _Traced.of_graph()
@@ -87,7 +87,9 @@ def cut_later(kept: set[int]) -> Iterator[Callable[[Collection[tuple[int, int, O
 
         def nest(ranges: Collection[tuple[int, int, Options]]) -> None:
             kept.clear()
-            kept.update(log.nest([(start, stop) for start, stop, options in ranges if not options.keeps_products]))
+            kept.update(
+                log.nest([(start, stop) for start, stop, own in ranges if not (own.keeps_products or own.is_tail)])
+            )
 
         yield nest
 
@@ -151,10 +153,11 @@ class _Traced(list[Tensor]):
         for each in self.segments:
             if any(each.start <= loop < each.stop for loop in self.loops):
                 each.options = dataclasses.replace(each.options, firm=True)
-        forward = ForwardGraph(self.graph, self.segments)
+        forward = ForwardGraph(self.graph, [each for each in self.segments if not each.options.is_tail])
         rewriting.delay_random_draws(forward)
         if forward.gradient_ops:
             with record.stop_recording():
+                rewriting.keep_tails(forward, [each for each in self.segments if each.options.is_tail])
                 rewriting.rewrite(forward)
         else:
             outside.prepare(forward, self.graph.outputs)

@@ -101,7 +101,7 @@ class Subgraph:
 
     def _leaf(self, x: Tensor, layout: Layout) -> _Node:
         if x.op.type == "Const" and layout.rows is None and x.shape.rank < 2:  # an axis or a size must stay a constant
-            return _Node(lambda *_: _copy(x.op, [])[0])
+            return _Node(lambda *_: autodiff.repeat(x.op, [], {})[0])
         self.whole += [x] * layout.is_matrix
         if not any(x is leaf for leaf in self.leaves):
             self.leaves.append(x)
@@ -169,7 +169,7 @@ class Subgraph:
         def make(tile: Tile, values: list[Tensor]) -> Tensor:
             if is_band:
                 return _band(_positions(tile, layout), *values)
-            result = values[0] if op.type == "EnsureShape" else _copy(op, values, attrs)[x.value_index]
+            result = values[0] if op.type == "EnsureShape" else autodiff.repeat(op, values, attrs)[x.value_index]
             result.set_shape(shape)
             return result
 
@@ -294,7 +294,3 @@ def _is_on_tape_as_usual(op: tf.Operation) -> bool:
     y = op.outputs[0]
     is_cut = op.type in ("StopGradient", "ZerosLike", "OnesLike") or not autodiff.is_differentiable(y)
     return is_cut or autodiff.is_watched(y) == autodiff.is_watched(*filter(autodiff.is_differentiable, op.inputs))
-
-
-def _copy(op: tf.Operation, inputs: Sequence[Tensor], changes: Mapping[str, Any] | None = None) -> list[Tensor]:
-    return autodiff.repeat(op, inputs, changes or {})
