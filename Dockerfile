@@ -1,4 +1,4 @@
-# The default command writes the tables into /results. docs/installing.md has the commands, and what has been verified.
+# The default command writes the tables into /results. docs/tables.md has the commands, and what has been verified.
 ARG BASE=python:3.11.7-slim-bookworm
 
 FROM ${BASE} AS base

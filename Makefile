@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Each worker holds a TensorFlow, and most tests keep just one core busy.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo install horovod jax test test-quick test-slow test-gpu-compiler test-keras-hub test-distributed lint
+.PHONY: demo install horovod jax test test-quick test-slow test-gpu-compiler test-keras-hub test-distributed lint docs
 
 demo: $(VENV)/.runtime
 	$(BIN)/zoo compare bert_tiny --length 1536 --batch-size 2
@@ -51,6 +51,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.readme
+	$(BIN)/python -m docs.reference
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -13,17 +13,16 @@ from benchmarks import page
 from benchmarks.pages import (  # noqa: F401 (they add pages)
     accuracy,
     any_model,
-    bert,
     cyclegan,
-    densenet,
     gpu,
     language_models,
     large_images,
     meter,
     peers,
+    pretrained,
     release,
-    resnet,
     scaling,
+    timeline,
 )
 
 

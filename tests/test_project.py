@@ -1,6 +1,7 @@
 """The project as users get it: installed outside the checkout, with a manual whose examples run."""
 
 import collections
+import os
 import re
 import subprocess
 import sys
@@ -8,15 +9,25 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import nbformat
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import zoo
 from benchmarks import readme
-from tests.manual import ROOT, run_examples
+from docs import reference
+from tests.manual import ROOT, commands_of, examples_of, run_examples
+from training import cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("results/*.md"))]
+EXECUTE = """
+import sys, nbclient, nbformat
+from jupyter_client.manager import AsyncKernelManager
+book = nbformat.read(sys.argv[1], 4)
+nbclient.NotebookClient(book, AsyncKernelManager(transport="ipc")).execute(cleanup_kc=True)
+nbformat.write(book, "run.ipynb")
+"""
 
 
 def anchors_of(page):
@@ -44,27 +55,29 @@ def test_the_readmes_tables_are_those_of_the_results():
     assert readme.updated(re.sub(r"(?m)(?<=-->\n\n)(\|.*\n)+", "|\n", text)) == text
 
 
+def test_the_reference_is_that_of_the_docstrings():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.markdown()
+
+
+def test_the_index_has_every_page_of_results():
+    linked = re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "results/README.md").read_text(encoding="utf-8"))
+    assert sorted([*linked, "README.md"]) == sorted(path.name for path in ROOT.glob("results/*.md"))
+
+
+def test_every_command_in_the_manual_parses():
+    """Those that need a user's data or several GPUs cannot be run here. test_study.py runs the study's."""
+    commands = [words for page in PAGES for words in commands_of(page) if "--resume" not in words]
+    assert len(commands) > 20
+    for words in commands:
+        cli.parse([word.rstrip("'") for word in words])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["bert", "checkpointing", "cyclegan", "language-models", "migrating", "models", "streaming"]
+    "name", ["bert", "checkpointing", "cyclegan", "guide", "language-models", "migrating", "models", "streaming"]
 )
 def test_the_manuals_examples_run(name):
     run_examples(f"docs/{name}.md")
-
-
-@pytest.mark.slow
-def test_the_readmes_example_runs(capsys):
-    shrunk = {
-        "ResNet50(weights=None)": "ResNet50(weights=None, input_shape=(64, 64, 3))",
-        "224, 224": "64, 64",
-        'Budget("6GiB", batch_size=128)': 'Budget("280MiB", batch_size=128), input_shape=(32, 32, 3)',
-    }
-    model = run_examples("README.md", shrunk)["model"]
-    assert "equals the plain pass" in capsys.readouterr().out
-    planned, plain = (
-        zoo.profile(each, 128, optimizer="adam", steps=1) for each in (model, zoo.checkpoint(model, False))
-    )
-    assert planned.peak_bytes <= 280 * 2**20 < plain.peak_bytes
 
 
 @pytest.mark.slow
@@ -88,29 +101,26 @@ def test_the_examples_of_training_run(tiny, write_classes, tmp_path, monkeypatch
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
     def run(*command):
-        return subprocess.run(
-            list(map(str, command)), cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True
-        ).stdout
+        variables = os.environ | {"ZOO_URL": ROOT.as_uri()}
+        return subprocess.check_output(list(map(str, command)), cwd=tmp_path, env=variables, text=True)
 
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # by way of the source archive
-        package = next(tmp_path.glob("*.whl"))
-    elif (ROOT / ".git").exists():
-        package = f"git+{ROOT.as_uri()}"
-    else:
+    if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("this copy is not a git repository")
     environment = tmp_path / "venv"
     venv.create(environment)
     python = environment / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-deps", package)
     # The dependencies are borrowed. Python reads no .pth file in a borrowed folder, so the checkout stays out of sight.
     (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # by way of the source archive
+        run(python, "-m", "pip", "install", "--quiet", "--ignore-installed", "--no-deps", *tmp_path.glob("*.whl"))
+    else:  # the notebook installs it
+        run(python, "-c", EXECUTE, ROOT / "notebooks/gpu.ipynb")
+        table = "".join(output.text for output in nbformat.read(tmp_path / "run.ipynb", 4).cells[-1].outputs)
+        peaks = {name: int(peak) for name, peak in re.findall(r"(?m)^(\S+) +(\d+) +[\d.]+$", table)}
+        assert [*peaks] == ["False", "'speed'", "True", "'memory'"] and min(peaks.values()) > 90  # the weights' MiB
     assert "densenet121" in run(environment / "bin" / "zoo", "list")
-    script = """
-import numpy, zoo
-report = zoo.verify(zoo.densenet_cifar(10, checkpoint=True), numpy.random.rand(2, 32, 32, 3), mode="eager")
-print(zoo.__file__, report.ok)
-"""
-    location, ok = run(python, "-c", script).split()
-    assert Path(location).is_relative_to(environment)
-    assert ok == "True"
+    [example] = examples_of("README.md", "python")
+    printed = run(python, "-c", f"{example}print(zoo.__file__)")
+    assert "equals the plain pass" in printed
+    assert Path(printed.splitlines()[-1]).is_relative_to(environment)

@@ -7,20 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import training
-from benchmarks import prepare_tfds
 from benchmarks.page import Part, Row, page
-from training.recipes import cifar
-from training.settings import Cifar10
 
-BC40: dict[str, Any] = {"model": "densenet_cifar", "depth": 40, "epochs": 3}
-TFDS = Path("runs", "benchmarks", "tfds")
 CIFAR = "the folder that CIFAR-10's official binary archive unpacks to"
 
 
 def trained(recipe: str, name: str, **settings: Any) -> training.Run:
     """The finished run of this name, which goes on from its snapshot if it has one."""
     run = training.Run(Path("runs", "benchmarks", name))
-    training.train(recipe, out=run.folder, resume=run.snapshot_path.exists(), **settings)
+    training.train(recipe, out=run.folder, resume=run.has_snapshot(), **settings)
     return run
 
 
@@ -40,57 +35,11 @@ def by_epoch(run: training.Run) -> list[Row]:
 def cifar10(data: Path) -> Iterator[Part]:
     """DenseNet-BC-40 on CIFAR-10, with `checkpoint=True`.
 
-    Up to three epochs of `zoo train cifar10 --model densenet_cifar --depth 40`, on all 50,000 training images, scored
-    on the 10,000 test images. The data is by Krizhevsky, Nair and Hinton (2009).
-
-    The recipe cuts the learning rate at half of `--epochs`, which is early for so short a run. So there are two runs:
-    a whole schedule of three epochs, and the first 2.75 epochs of a schedule of five. Settings were chosen using this
-    held-out set, so the accuracy may be optimistic.
+    One run of `zoo train cifar10 --model densenet_cifar --depth 40 --epochs 3`, on all 50,000 training images, scored
+    on the 10,000 test images. The data is by Krizhevsky, Nair and Hinton (2009). Three epochs show that the recipe
+    learns, and are far too few for the paper's accuracy.
     """
-
-    def measure(name: str, flags: str, **settings: int) -> list[Row]:
-        run = trained("cifar10", name, data=data, **{**BC40, **settings})
-        return [{"Flags": f"`{flags}`", **row} for row in by_epoch(run)]
-
-    yield "three", lambda: measure("bc40", "--epochs 3")
-    yield "five", lambda: measure("bc40-of-5", "--epochs 5 --max-steps 2150", epochs=5, max_steps=2150)
-
-
-@page("cifar10-large-batch", data=CIFAR)
-def large_batch(data: Path) -> Iterator[Part]:
-    """DenseNet-121 on CIFAR-10 at batch 3,750, with `checkpoint=True`.
-
-    One run of `zoo train cifar10 --model densenet121 --batch-size 3750 --epochs 4 --learning-rate 0.1`, on the data of
-    [the run at batch 64](cifar10.md). That is just 56 steps, too few for the warm-up to the recipe's scaled rate. It
-    shows that such a batch trains, and says nothing of the accuracy that a whole schedule fields.
-    """
-    settings = {"model": "densenet121", "batch_size": 3750, "epochs": 4, "learning_rate": 0.1}
-    yield "run", lambda: by_epoch(trained("cifar10", "large-batch", data=data, **settings))
-
-
-@page("cifar10-losses", data=CIFAR)
-def first_losses(data: Path) -> Iterator[Part]:
-    """The first 20 losses of DenseNet-BC-40 on CIFAR-10.
-
-    The settings of [the full run](cifar10.md), without and with recomputation. The second also reads its data through
-    tensorflow-datasets, from a copy that the library's own builder prepared from the same files. The two start
-    equal. Their graphs round differently, and training at this learning rate magnifies that step by step.
-    """
-
-    def losses(policy: bool, source: Path) -> list[float]:
-        trainer = cifar.Trainer(Cifar10().updated({**BC40, "checkpoint": policy, "data": source}), None)
-        return [trainer.train_step(step)["loss"] for step in range(20)]
-
-    def measure() -> list[Row]:
-        if not TFDS.exists():
-            prepare_tfds.prepare(data, TFDS)
-        pairs = zip(losses(False, data), losses(True, TFDS), strict=True)
-        return [
-            {"Step": step, "False, binary files": f"{plain:.6f}", "True, tensorflow-datasets": f"{recomputed:.6f}"}
-            for step, (plain, recomputed) in enumerate(pairs, 1)
-        ]
-
-    yield "losses", measure
+    yield "run", lambda: by_epoch(trained("cifar10", "bc40", data=data, model="densenet_cifar", depth=40, epochs=3))
 
 
 @page(
@@ -100,12 +49,27 @@ def first_losses(data: Path) -> Iterator[Part]:
 def blood_cells(data: Path) -> Iterator[Part]:
     """Fine-tuning ResNet-50 on white blood cells.
 
-    One run of `zoo train images --model resnet50 --weights timm/resnet50.a1_in1k --image-size 96 --epochs 5`, on 299
-    images in four unbalanced classes, of which 59 are held out. So few make the accuracy a rough figure. Settings were
-    chosen using this held-out set, so the accuracy may be optimistic.
+    One run of `zoo train images --weights timm/resnet50.a1_in1k --image-size 96 --epochs 10 --patience 3 --test 0.2`,
+    and then `zoo evaluate`. The 299 images are in four unbalanced classes. A fifth of them chose the best epoch, and
+    that fifth was also looked at when the recipe's defaults were set. The scores below are of another fifth, the test
+    split, which chose nothing and was scored once.
+
+    So few images make these rough figures. The data names no patients, so cells of one person may be on both sides.
     """
-    settings = {"model": "resnet50", "weights": "timm/resnet50.a1_in1k", "image_size": [96, 96], "epochs": 5}
-    yield "run", lambda: by_epoch(trained("images", "wbc", data=data, **settings))
+
+    def measure() -> list[Row]:
+        settings = {"weights": "timm/resnet50.a1_in1k", "image_size": 96, "epochs": 10, "patience": 3, "test": 0.2}
+        report = training.evaluate(trained("images", "blood-cells", data=data, **settings).folder)
+        whole = {"class": f"All, at epoch {report['epoch']}", "images": report["images"], "auc": report["auc"]}
+        rows = [*report["classes"], {**whole, "accuracy": report["test_accuracy"]}]
+        scores = {"precision": "Precision", "recall": "Recall", "auc": "AUC", "accuracy": "Accuracy"}
+        return [
+            {"Class": row["class"], "Test images": row["images"]}
+            | {title: "" if row.get(key) is None else f"{row[key]:.3f}" for key, title in scores.items()}
+            for row in rows
+        ]
+
+    yield "run", measure
 
 
 @page("horse2zebra", data="a folder with horse2zebra's trainA, trainB, testA and testB")

@@ -1,9 +1,7 @@
 """`zoo.checkpoint` and `zoo.verify` on models that were not written for them."""
 
 import functools
-import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import numpy as np
@@ -11,7 +9,6 @@ from keras import layers
 
 import zoo
 from benchmarks import stock
-from benchmarks.keras_peers import Remat
 from benchmarks.page import Part, Row, mib, page
 from zoo.recompute.step_spec import samples
 
@@ -127,49 +124,3 @@ def budgets() -> Iterator[Part]:
         return rows
 
     return ((str(index), functools.partial(measure, name, *models[name])) for index, name in enumerate(models))
-
-
-@page("planning")
-def planning() -> Iterator[Part]:
-    """The time to plan 1,000 layers.
-
-    `zoo.checkpoint` on 200 residual blocks of five stock layers, in ten widths.
-    """
-
-    def measure() -> list[Row]:
-        x = inputs = keras.Input((64,))
-        for block in range(200):
-            hidden = layers.Activation("gelu")(layers.Dense(64 + 16 * (block % 10))(layers.LayerNormalization()(x)))
-            x = layers.Add()([x, layers.Dense(64)(hidden)])
-        plain, rows = keras.Model(inputs, x), []
-        policies: list[Any] = ["speed", True, "memory", zoo.Budget("1GiB", 8192)]
-        for policy in policies:
-            start = time.perf_counter()
-            zoo.checkpoint(plain, policy)
-            rows.append({"Policy": f"`{policy!r}`", "Seconds": f"{time.perf_counter() - start:.1f}"})
-        return rows
-
-    yield "all", measure
-
-
-@page("verify-control")
-def control() -> Iterator[Part]:
-    """`zoo.verify` catches `tf.recompute_grad`.
-
-    A Dense layer and the one named, under each wrapper, in graph mode. The figures are relative errors against the
-    plain pass. An error of 1 in the state is a second update of the moving statistics or the seed.
-    """
-
-    def measure() -> list[Row]:
-        keras.utils.set_random_seed(0)
-        rows, x = [], np.random.default_rng(0).normal(size=(32, 16)).astype("float32")
-        for inner in (layers.Dropout(0.5), layers.BatchNormalization()):
-            block = keras.Sequential([keras.Input((16,)), layers.Dense(16), inner])
-            for name, wrapper in (("tf.recompute_grad", Remat), ("zoo.Recompute", zoo.Recompute)):
-                report = zoo.verify(keras.Sequential([keras.Input((16,)), wrapper(block)]), x)
-                errors = {"Weight gradients": report.weight_gradients.error, "State": report.state.error}
-                verdict = {"Layer": type(inner).__name__, "Wrapper": name, "verify": "passes" if report.ok else "fails"}
-                rows.append(verdict | {column: f"{error:.2g}" for column, error in errors.items()})
-        return rows
-
-    yield "all", measure

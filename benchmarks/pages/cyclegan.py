@@ -1,47 +1,56 @@
-"""CycleGAN's memory and time."""
+"""CycleGAN at high resolution."""
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import zoo
-from benchmarks import race
-from benchmarks.page import Part, Row, mib, page
+from benchmarks.gpu import export, plans
+from benchmarks.page import VERSIONS, Part, Row, mib, page
 from zoo.memory.child import measure_in_child
 from zoo.memory.trace import trace_step
 
+TILE = 256
+
+
+def _gan(side: int, in_tiles: bool) -> Any:
+    gan = zoo.cyclegan(input_shape=(side, side, 3), checkpoint="memory" if in_tiles else True)
+    return zoo.stream(gan, TILE) if in_tiles else gan
+
+
+def _described(side: int, in_tiles: bool) -> Row:
+    return {"Size": f"{side}×{side}", "Policy": f"`'memory'`, in tiles of {TILE}" if in_tiles else "`True`"}
+
 
 @page("cyclegan")
-def step() -> Iterator[Part]:
-    """A full CycleGAN step at 256×256, batch 1.
+def cyclegan() -> Iterator[Part]:
+    """A whole CycleGAN step at high resolution.
 
-    Six passes through the generators and six through the discriminators, then Adam's update, in float32. The peak
-    counts the weights and Adam's state, which take 324 MiB. The pools are in host memory, and are left out. Times are
-    by the method of [DenseNet-BC-100](densenet-bc100.md). The plain model takes its passes in turns too.
-    """
-    shape = (256, 256, 3)
+    Six passes through the generators and six through the discriminators, then Adam's update, at batch 1 in float32. The
+    pools of earlier translations are in host memory, and are left out.
 
-    def timed() -> list[Row]:
-        gan = zoo.cyclegan(input_shape=shape)
-        return race.run({f"checkpoint={policy}": zoo.checkpoint(gan, policy) for policy in (False, True)}, 1, "plain")
-
-    yield "race", timed
-
-
-@page("cyclegan-1024")
-def large() -> Iterator[Part]:
-    """A full CycleGAN step at 1024×1024, batch 1, under `checkpoint=True`.
-
-    The step of [the smaller size](cyclegan.md), once, in a fresh process whose allocator has a hard cap of 6.5 GiB,
-    which is what an 8 GB card leaves. The process's peak is its resident memory, with TensorFlow and the compiler.
+    A CPU's run is one step in graph mode, in a fresh process whose allocator has a hard cap. The process's peak is its
+    resident memory, with TensorFlow itself. The H100's figure is **a compiler's plan, not a run**, with all passes
+    compiled as one program.
     """
 
-    def measure(xla: bool) -> list[Row]:
-        step = trace_step(zoo.cyclegan(input_shape=(1024, 1024, 3), checkpoint=True), 1, xla=xla)
-        row = {"Mode": "XLA" if xla else "graph", "Cap": "6.5GiB"}
+    def run(side: int, in_tiles: bool, cap: str) -> list[Row]:
+        row = {**_described(side, in_tiles), "Is": f"a CPU's run in {cap}"}
         try:
-            measured = measure_in_child(step, steps=1, cap=row["Cap"], cold=True)
+            measured = measure_in_child(trace_step(_gan(side, in_tiles), 1), steps=1, cap=cap, cold=True)
         except MemoryError:
             return [{**row, "Peak, MiB": "out of memory"}]
         return [{**row, "Peak, MiB": mib(measured.peak_bytes), "Process, MiB": mib(measured.peak_resident_bytes)}]
 
-    return ((name, functools.partial(measure, xla)) for name, xla in (("graph", False), ("xla", True)))
+    def planned(side: int) -> list[Row]:
+        found = plans.of_step(export.exported(lambda: _gan(side, True), 1), ["H100"])
+        row = {
+            **_described(side, True),
+            "Is": "the plan for an H100",
+            "Peak, MiB": mib(found["plans"]["H100"]["bytes"]),
+        }
+        return [{**row, VERSIONS: f"the GPU compiler of JAX {found['jax']}"}]
+
+    yield "1024", functools.partial(run, 1024, False, "6.5GiB")
+    yield "3072", functools.partial(run, 3072, True, "14GiB")
+    yield "plan", functools.partial(planned, 3072)

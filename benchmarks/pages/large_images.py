@@ -1,8 +1,10 @@
 """Very large images and volumes, whole and in tiles."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,6 +13,7 @@ import zoo
 from benchmarks.gpu import export, plans
 from benchmarks.gpu.subjects import SUBJECTS
 from benchmarks.page import VERSIONS, Part, Row, mib, page
+from benchmarks.stage import NORMS, stage
 from training.data.images import finding, images
 from training.data.images.contrast import Contrast
 from zoo.memory.child import measure_in_child
@@ -34,21 +37,20 @@ def mosaic(folder: Path) -> np.ndarray:
 def large_images(data: Path) -> Iterator[Part]:
     """ResNet-50 on one image of 3000×4000.
 
-    A real Adam step from the weights `timm/resnet50.a1_in1k`, in float32, each row in a fresh process whose allocator
-    has a hard cap. Times are taken for the first two rows only, and include optimising the graph. The
-    process's peak is its resident memory, with TensorFlow itself and the compiler. The image is a mosaic of a slide
-    from OpenSlide's test data (Carnegie Mellon University, CC0) and CellProfiler's examples (BSD-3-Clause).
+    **These figures are a CPU's run.** Each row is one Adam step from the weights `timm/resnet50.a1_in1k`, in float32
+    and graph mode, in a fresh process whose allocator has a hard cap. The process's peak is its resident memory, with
+    TensorFlow itself. The image is a mosaic of a slide from OpenSlide's test data (Carnegie Mellon University, CC0) and
+    CellProfiler's examples (BSD-3-Clause). [The time that tiles take](tiles.md) has a page of its own.
     """
 
-    def measure(frozen: bool, policy: bool | str, tile: int | None, cap: str, xla: bool) -> list[Row]:
+    def measure(frozen: bool, policy: bool | str, tile: int | None, cap: str) -> list[Row]:
         model = zoo.resnet50(weights="imagenet", input_shape=(HEIGHT, WIDTH, 3), classes=4)
         model = zoo.checkpoint(zoo.blocks.freeze_norms(model) if frozen else model, policy)
         model = zoo.stream(model, tile) if tile else model
         sample = zoo.preprocessing("resnet50")(mosaic(data)[None]).numpy()
-        step = trace_step(model, 1, sample=sample, optimizer="adam", loss="sparse_categorical_crossentropy", xla=xla)
+        step = trace_step(model, 1, sample=sample, optimizer="adam", loss="sparse_categorical_crossentropy")
         row = {
-            "Mode": "XLA" if xla else "graph",
-            "Batch norm": "frozen" if frozen else "training",
+            "Batch norm": "frozen" if frozen else "live",
             "Policy": f"`{policy!r}`" + (f", streamed in tiles of {tile}" if tile else ""),
             "Cap": cap,
         }
@@ -56,16 +58,13 @@ def large_images(data: Path) -> Iterator[Part]:
             measured = measure_in_child(step, steps=1, cap=cap, cold=True)
         except MemoryError:
             return [{**row, "Peak, MiB": "out of memory"}]
-        peaks = {"Peak, MiB": mib(measured.peak_bytes), "Process, MiB": mib(measured.peak_resident_bytes)}
-        return [{**row, **peaks, "Step, s": f"{measured.step_seconds:.0f}" if policy is True and not xla else ""}]
+        return [{**row, "Peak, MiB": mib(measured.peak_bytes), "Process, MiB": mib(measured.peak_resident_bytes)}]
 
-    settings: dict[str, tuple[bool, bool | str, int | None, str, bool]] = {
-        "streamed": (True, True, TILE, "2.5GiB", False),
-        "true": (True, True, None, "12GiB", False),
-        "memory": (False, "memory", None, "6.5GiB", False),
-        "live": (False, "memory", 256, "3000MiB", False),
-        "streamed-xla": (True, True, TILE, "6.5GiB", True),
-        "memory-xla": (False, "memory", None, "12GiB", True),
+    settings: dict[str, tuple[bool, bool | str, int | None, str]] = {
+        "true": (True, True, None, "12GiB"),
+        "streamed": (True, True, TILE, "2.5GiB"),
+        "memory": (False, "memory", None, "6.5GiB"),
+        "live": (False, "memory", 256, "3000MiB"),
     }
     return ((name, functools.partial(measure, *setting)) for name, setting in settings.items())
 
@@ -125,21 +124,26 @@ def tiles() -> Iterator[Part]:
     yield from ((f"{name}-time", functools.partial(timed, name)) for name in _CASES)
 
 
-@page("cyclegan-3072")
-def cyclegan() -> Iterator[Part]:
-    """A full CycleGAN step at 3072×3072, batch 1, in tiles.
+@page("tiles-exact")
+def exact() -> Iterator[Part]:
+    """Tiles against the whole image, by value.
 
-    The step of [the smaller size](cyclegan.md) with Adam, under `zoo.stream(zoo.checkpoint(gan, "memory"), tile=256)`.
-    **The figure is a compiler's plan, not a run.** All passes are compiled as one program.
+    `zoo.verify` of a streamed network against the same network whole, in float32 on a CPU. The network goes down and up
+    again beside a skip connection, with three live norms. Each row draws its size and its tile from a seed of its own.
+    The figures are relative errors, and "State" is the change in the moving statistics.
     """
 
-    def planned() -> list[Row]:
-        step = export.exported(
-            lambda: zoo.stream(zoo.cyclegan(input_shape=(3072, 3072, 3), checkpoint="memory"), 256), 1
-        )
-        found = plans.of_step(step, ["H100"])
-        return [
-            {"H100, MiB": mib(found["plans"]["H100"]["bytes"]), VERSIONS: f"the GPU compiler of JAX {found['jax']}"}
-        ]
+    def measure(norm: str, axes: int, mode: Any, seed: int) -> list[Row]:
+        random = np.random.default_rng(seed)
+        sides, tile = random.integers(17, 70 if axes == 2 else 26, axes), int(random.integers(6, 13))
+        keras.utils.set_random_seed(seed)
+        plain = stage(NORMS[norm], axes)
+        model, x = zoo.stream(plain, tile, until="last"), random.normal(size=(2, *sides, 2))
+        report = zoo.verify(model, x, reference=plain, mode=mode)
+        row = {"Norm": norm, "Mode": mode, "Size": "×".join(map(str, sides)), "Tile": tile}
+        for kind in ("outputs", "weight_gradients", "input_gradients", "state"):
+            row[kind.replace("_", " ").capitalize()] = f"{getattr(report, kind).error:.0e}"
+        return [{**row, "verify": "passes" if report.ok else "FAILS"}]
 
-    yield "plan", planned
+    cases = itertools.product(NORMS, (2, 3), ("graph", "xla"))
+    return ((str(seed), functools.partial(measure, *case, seed)) for seed, case in enumerate(cases))

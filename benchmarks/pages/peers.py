@@ -17,9 +17,10 @@ from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
 
 STOCK, REMAT, TORCH, TORCH_CHECKPOINT = "stock Keras", "`keras.remat`", "PyTorch", "PyTorch, checkpointed"
-PLAIN, BUDGET = "`checkpoint=False`", "`checkpoint=Budget(…)`"
+PLAIN = "`checkpoint=False`"
 CHECKPOINTED = (REMAT, TORCH_CHECKPOINT)
-ROUNDS = 9
+POLICIES: tuple[bool | str, ...] = (False, "speed", True, "memory")
+ROUNDS = 7
 WRONG = 0.05  # the ceiling of `zoo.verify` in float32; a second mask or update is far above it
 
 Errors = list[float | None]  # of the gradients and of the statistics' update, if there are any
@@ -32,11 +33,10 @@ class Family:
     stock: Callable[[bool], keras.Model]
     batch_size: int
     input_shape: tuple[int, ...]
-    policies: tuple[bool | str, ...] = ("speed", True, "memory")
 
 
 FAMILIES = {
-    "densenet121": Family("DenseNet-121", zoo.densenet121, keras_peers.densenet121, 8, (224, 224, 3), ("speed", True)),
+    "densenet121": Family("DenseNet-121", zoo.densenet121, keras_peers.densenet121, 8, (224, 224, 3)),
     "resnet50": Family("ResNet-50", zoo.resnet50, keras_peers.resnet50, 8, (224, 224, 3)),
     "bert": Family("BERT", functools.partial(zoo.bert, depth=4, classes=2), keras_peers.bert, 4, (512,)),
     "generator": Family("CycleGAN's generator", zoo.cyclegan_generator, keras_peers.generator, 1, (256, 256, 3)),
@@ -47,20 +47,24 @@ FAMILIES = {
 def peers() -> Iterator[Part]:
     """Against the peers: memory, time, and whether the results are right.
 
-    One forward and backward pass in float32: DenseNet-121 and ResNet-50 at batch 8 of 224×224, four blocks of BERT-base
-    at batch 4 of 512 tokens with dropout, and CycleGAN's generator on one image of 256×256. TensorFlow runs in graph
-    mode and PyTorch eagerly. All of a family take turns for nine rounds. The time is the median of the rounds' ratios
-    to stock Keras, with its range. The budget is found by measuring: it starts at 1.5 times the peak of the leaner
-    checkpointed peer, and is lowered until its plan's peak is below that, or it is the smallest budget that has a plan.
+    **These figures are a CPU's run,** with TensorFlow's default kernels for that CPU. Each is one forward and backward
+    pass in float32: DenseNet-121 and ResNet-50 at batch 8 of 224×224, four blocks of BERT-base at batch 4 of 512 tokens
+    with dropout, and CycleGAN's generator on one image of 256×256. TensorFlow runs in graph mode and PyTorch eagerly.
+    All of a family take turns for seven rounds. The time is the median of the rounds' ratios to stock Keras, with its
+    range. The peak is that of each framework's own allocator, with the weights and their gradients. TensorFlow's varies
+    with the order of its operations, and is the highest of the rounds.
 
     `keras.remat` is `tf.recompute_grad`, here on each stem, dense layer (with its concatenation), residual block and
     transformer block. PyTorch's networks are timm's and transformers', with their own switches for checkpointing; its
     generator is cut like Keras's. It runs in the Python that `TORCH_PYTHON` names, or else in this one.
 
-    A peak is that of each framework's own allocator, with the weights and their gradients. Gradients and statistics are
-    compared with those of the same framework's plain model, from the same weights and seeds; the figure is the relative
-    error, and counts as wrong above 0.05. An untrained ResNet magnifies the last digits in which oneDNN's kernels
-    differ. "Beats both" is less memory than either checkpointed peer, in no more time than the faster of them.
+    `checkpoint=False` is the zoo's network with no recomputation. Its distance from stock Keras comes from the zoo's
+    [CPU kernels](../docs/models.md#kernels), and is much smaller on a processor where TensorFlow turns oneDNN on. What
+    recomputation itself costs is the distance from that row.
+
+    Gradients and statistics are compared with those of the same framework's plain model, from the same weights and
+    seeds. The figure is the relative error, and counts as wrong above 0.05. The last column says whether a policy takes
+    less memory than both checkpointed peers in no more time than `keras.remat`.
     """
     return ((name, functools.partial(compare, name)) for name in FAMILIES)
 
@@ -73,7 +77,6 @@ def compare(name: str) -> list[Row]:
     def enter(models: Mapping[str, keras.Model], plain: str) -> None:
         for key, model in models.items():
             steps[key] = trace_step(model, family.batch_size, input_shape=family.input_shape)
-            peaks[key] = steps[key].measure().peak_bytes
             if key != plain:
                 pairs = zip(_results(models[plain], steps[plain]), _results(model, steps[key]), strict=True)
                 errors[key] = [float(np.linalg.norm(b - a) / np.linalg.norm(a)) if a.any() else None for a, b in pairs]
@@ -83,9 +86,10 @@ def compare(name: str) -> list[Row]:
         peaks |= {key: found["peaks"][way] for key, way in ways.items()}
         errors[TORCH_CHECKPOINT] = found["errors"]
         enter({key: _seeded(family.stock, key == REMAT) for key in (STOCK, REMAT)}, STOCK)
-        enter(_ours(family, min(peaks[peer] for peer in CHECKPOINTED)), PLAIN)
+        ours = family.ours()
+        enter({f"`checkpoint={policy!r}`": zoo.checkpoint(ours, policy) for policy in POLICIES}, PLAIN)
         timers = {key: functools.partial(ask, way) for key, way in ways.items()}
-        timers |= {key: functools.partial(_seconds, step, step.batch()) for key, step in steps.items()}
+        timers |= {key: functools.partial(_seconds, step, peaks, key) for key, step in steps.items()}
         for _ in range(ROUNDS):
             for key, timer in timers.items():
                 time.sleep(0.2)  # the threads of the one before spin for a while
@@ -97,7 +101,7 @@ def compare(name: str) -> list[Row]:
             "Peak, MiB": mib(peaks[key]),
             "Time": race.ratio(seconds[key], seconds[STOCK]),
             **dict(zip(("Gradients", "Statistics"), map(_verdict, errors.get(key, [None, None])), strict=True)),
-            "Beats both": _outcome(key, peaks, seconds) if key.startswith("`checkpoint") else "",
+            "Against the peers": _outcome(key, peaks, seconds) if key.startswith("`checkpoint") else "",
         }
         for key in seconds
     ]
@@ -109,34 +113,10 @@ def _seeded(build: Callable[[bool], keras.Model], recomputes: bool) -> keras.Mod
     return build(recomputes)
 
 
-def _ours(family: Family, to_beat: int) -> dict[str, keras.Model]:
-    plain = family.ours()
-    models = {f"`checkpoint={policy!r}`": zoo.checkpoint(plain, policy) for policy in (False, *family.policies)}
-    return {**models, BUDGET: _budgeted(family, plain, to_beat)}
-
-
-def _budgeted(family: Family, plain: keras.Model, to_beat: int) -> keras.Model:
-    size, shape = family.batch_size, family.input_shape
-
-    def within(memory: float) -> keras.Model:
-        return zoo.checkpoint(plain, zoo.Budget(memory, size, input_shape=shape, optimizer="sgd", xla=False))
-
-    memory = 1.5 * to_beat  # a budget also holds a margin and the optimizer's update, which this pass does without
-    while True:
-        try:
-            model = within(memory)
-        except zoo.BudgetError as refusal:
-            return within(refusal.smallest)
-        peak = trace_step(model, size, input_shape=shape).measure().peak_bytes
-        if peak < 0.98 * to_beat:  # or the next measurement might not be below it
-            return model
-        memory *= 0.96 * to_beat / peak
-
-
-def _seconds(step: TracedStep, batch: list) -> float:
-    start = time.perf_counter()
-    step.run(batch)
-    return time.perf_counter() - start
+def _seconds(step: TracedStep, peaks: dict[str, int], key: str) -> float:
+    measured = step.measure(steps=1)
+    peaks[key] = max(peaks.get(key, 0), measured.peak_bytes)
+    return measured.step_seconds
 
 
 def _results(model: keras.Model, step: TracedStep) -> list[np.ndarray]:
@@ -156,5 +136,5 @@ def _verdict(error: float | None) -> str:
 
 def _outcome(key: str, peaks: Mapping[str, int], seconds: Mapping[str, list[float]]) -> str:
     memory = peaks[key] / min(peaks[peer] for peer in CHECKPOINTED)
-    slower = max(statistics.median(np.divide(seconds[key], seconds[peer])) for peer in CHECKPOINTED)
+    slower = statistics.median(np.divide(seconds[key], seconds[REMAT]))
     return f"{'**yes**' if memory < 1 and slower <= 1 else 'no'}: {memory:.2f}× the memory, {slower:.2f}× the time"

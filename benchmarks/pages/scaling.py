@@ -1,4 +1,4 @@
-"""Mixed precision, and two ranks against one."""
+"""Two ranks against one."""
 
 import functools
 import json
@@ -15,46 +15,8 @@ from typing import Any
 import training
 from benchmarks.page import Part, Row, page
 from benchmarks.pages.accuracy import CIFAR
-from benchmarks.pages.bert import without_gradients
-from training import models
-from training.flags import Precision
-from zoo.memory.search import Growth
-from zoo.memory.trace import trace_step
 
 _RECORD_BYTES = 3073  # of an image and its label in CIFAR-10's binary files
-
-# The title, the builder's options, the shape of an example, and the smaller batch.
-FAMILIES: dict[str, tuple[str, dict[str, Any], tuple[int, ...], int]] = {
-    "densenet_cifar": ("DenseNet-BC-100, 32×32", {}, (32, 32, 3), 16),
-    "resnet50": ("ResNet-50, 224×224", {}, (224, 224, 3), 4),
-    "bert_base": ("BERT-base, 256 tokens", {"classes": 2}, (256,), 2),
-    "cyclegan": ("CycleGAN, 32×32", {}, (32, 32, 3), 8),
-}
-
-
-@page("mixed-precision")
-def mixed_precision() -> Iterator[Part]:
-    """Activation memory in mixed precision.
-
-    The growth of a forward and backward pass's peak for each added example, when a small batch is doubled, in graph
-    mode, without recomputation, and with the gradients reduced as for [BERT-base](bert-base.md). bfloat16 has the size
-    of float16. On a CPU each convolution works on float32 copies of its tensors. Recomputation leaves mostly those, so
-    with it the ratio is higher.
-    """
-
-    def each_example(name: str, precision: Precision) -> float:
-        _, options, shape, size = FAMILIES[name]
-        model = models.create_model(name, precision, **options)
-        step = without_gradients(trace_step(model, None, input_shape=shape, update=False))
-        peaks = {batch: step.measure(batch, steps=1, timed=False).peak_bytes for batch in (size, 2 * size)}
-        return Growth(peaks).bytes_per_example / 2**20
-
-    def measure(name: str) -> list[Row]:
-        full, half = each_example(name, "float32"), each_example(name, "float16")
-        sizes = {"float32, MiB": f"{full:.1f}", "float16, MiB": f"{half:.1f}", "Ratio": f"{half / full:.2f}×"}
-        return [{"Model": FAMILIES[name][0], **sizes}]
-
-    return ((name, functools.partial(measure, name)) for name in FAMILIES)
 
 
 @page("two-ranks", data=CIFAR)

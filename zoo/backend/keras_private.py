@@ -91,6 +91,7 @@ def built_in_remat_scope(layer: keras.Layer) -> str | None:
 
 
 def batch_norms(layer: keras.Layer) -> list[keras.Layer]:
+    """The batch norm layers in a layer or a model, at any depth."""
     return [each for each in sublayers(layer) if isinstance(each, keras.layers.BatchNormalization)]
 
 

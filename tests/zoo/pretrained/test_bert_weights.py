@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import zoo
-from benchmarks.pages.bert import PAIRS, TINY
+from benchmarks.pages.pretrained import PAIRS, TINY
 from tests.networks import assert_close, normal
 from tests.pretrained_bert import WORDS, tensors, write
 
@@ -117,7 +117,7 @@ def test_the_casing_is_the_models_own(tmp_path):
 
 @pytest.mark.slow
 def test_hidden_states_equal_those_of_transformers():
-    """The file holds `benchmarks.pages.bert.from_transformers(TINY)`."""
+    """The file holds `benchmarks.pages.pretrained.from_transformers(TINY)`."""
     inputs = zoo.tokenizer(TINY)(PAIRS)
     with np.load(Path(__file__).with_name("bert_tiny_states.npz")) as theirs:
         for name, value in (inputs | zoo.bert_tiny(weights=TINY)(inputs)).items():

@@ -7,25 +7,10 @@ import tensorflow as tf
 from keras import layers, ops
 
 import zoo
+from benchmarks.stage import NORMS, stage
 from tests.networks import assert_close, assert_same, in_mode, normal, outputs_and_gradients, precision
 from zoo.backend import allocator, bytes_of
 from zoo.blocks import BatchNorm, InstanceNorm
-
-NORMS = {
-    "batch": lambda: layers.BatchNormalization(momentum=0.5, gamma_initializer="normal", beta_initializer="normal"),
-    "group": lambda: layers.GroupNormalization(2, gamma_initializer="normal", beta_initializer="normal"),
-    "instance": InstanceNorm,
-}
-
-
-def stage(norm, axes):
-    """Down and up again beside a skip connection, with two norms in a row and one in parallel."""
-    conv, up = getattr(layers, f"Conv{axes}D"), getattr(layers, f"Conv{axes}DTranspose")
-    images = keras.Input((*[None] * axes, 2))
-    skip = ops.tanh(norm()(conv(4, 3, padding="same")(images)))
-    x = ops.tanh(norm()(up(4, 3, 2, "same")(getattr(layers, f"AveragePooling{axes}D")(2, padding="same")(skip))))
-    x = layers.Concatenate()([zoo.blocks.instance.CropLike()(x, skip), skip, norm()(images)])
-    return keras.Model(images, layers.Dense(2, name="last")(x))
 
 
 def is_tiled(model):
