@@ -29,9 +29,10 @@ def cyclegan() -> Iterator[Part]:
     Six passes through the generators and six through the discriminators, then Adam's update, at batch 1 in float32. The
     pools of earlier translations are in host memory, and are left out.
 
-    A CPU's run is one step in graph mode, in a fresh process whose allocator has a hard cap. The process's peak is its
-    resident memory, with TensorFlow itself. The H100's figure is **a compiler's plan, not a run**, with all passes
-    compiled as one program.
+    A CPU's run is one step in graph mode, in a fresh process whose allocator has a hard cap of 6.5 GiB, which is what
+    an 8 GB card leaves. A larger size is not run, because its step would take hours on a few cores. The process's peak
+    is its resident memory, with TensorFlow itself. The H100's figure is **a compiler's plan, not a run**, with all
+    passes compiled as one program.
     """
 
     def run(side: int, in_tiles: bool, cap: str) -> list[Row]:
@@ -52,5 +53,5 @@ def cyclegan() -> Iterator[Part]:
         return [{**row, VERSIONS: f"the GPU compiler of JAX {found['jax']}"}]
 
     yield "1024", functools.partial(run, 1024, False, "6.5GiB")
-    yield "3072", functools.partial(run, 3072, True, "14GiB")
+    yield "2048", functools.partial(run, 2048, True, "6.5GiB")
     yield "plan", functools.partial(planned, 3072)

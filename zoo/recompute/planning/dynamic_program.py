@@ -80,8 +80,7 @@ class Table:
         """The numbers of slots in which something fits without too much repeated work, from the least."""
         tiles = self._estimator.repeated
         most = MAX_EXTRA_PASSES * (self._estimator.work(0, self._links[-1].stop) + tiles) - tiles
-        most += sum(cost.options[False].extra for cost in self._estimator.node_costs if cost.options)  # streamed runs
-        return np.flatnonzero(self.extra(outermost) <= most)
+        return np.flatnonzero(self.extra(outermost) <= most + self._estimator.streamed)
 
     def segments(self, slots: int, outermost: bool) -> list[Segment]:
         return self._solution(0, self._end, slots, outermost)

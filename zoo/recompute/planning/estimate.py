@@ -19,6 +19,7 @@ class Estimator:
     def __init__(self, graph: Graph, costs: GraphCosts) -> None:
         self.graph, self.node_costs = graph, costs.node_costs
         self.repeated = sum(cost.repeated for cost in costs.node_costs)  # by tiles, under any plan
+        self.streamed = sum(cost.options[False].extra for cost in costs.node_costs if cost.options)  # likewise, by runs
         self.count = count = len(graph.nodes)
         kept, self._transient = np.zeros(count), np.zeros(count)
         # exported[start, stop] is the bytes that nodes[start:stop] pass on to later nodes. unsaved[start, stop] is the

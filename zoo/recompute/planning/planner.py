@@ -133,8 +133,12 @@ def budget_links(estimator: Estimator) -> list[dynamic_program.Link]:
 
 
 def _cuts_for_nesting(estimator: Estimator) -> set[int]:
-    """Nested recomputation stores fewer checkpoints at once, so we can split the model into smaller segments."""
-    return cuts.for_lowest_peak(estimator, 1) | cuts.for_lowest_peak(estimator, 0.25)
+    """Nested recomputation stores fewer checkpoints at once, so we can split the model into smaller segments.
+
+    Where tiles have removed the largest stages, a single block can set the peak, so the cuts are finer still.
+    """
+    shares = (1, 0.25, 0.05) if estimator.streamed else (1, 0.25)
+    return set().union(*(cuts.for_lowest_peak(estimator, share) for share in shares))
 
 
 def _cheap_operations(estimator: Estimator, start: int, stop: int) -> list[Segment]:
