@@ -51,7 +51,8 @@ def _signature(name: str, value: Any) -> str:
     """Without annotations, which mostly say Any or name internal types."""
     parameters = list(inspect.signature(value.__init__ if inspect.isclass(value) else value).parameters.values())
     plain = [each.replace(annotation=each.empty) for each in parameters[inspect.isclass(value) :]]
-    return textwrap.fill(f"{name}{inspect.Signature(plain)}", 110, subsequent_indent="    ", break_long_words=False)
+    text = re.sub(r"<function .*? at \w+>", "...", f"{name}{inspect.Signature(plain)}")
+    return textwrap.fill(text, 110, subsequent_indent="    ", break_long_words=False)
 
 
 def _paragraph(text: str) -> str:

@@ -31,9 +31,9 @@ def run_examples(page, shrunk=None, fence="python", **given):
 
 
 def commands_of(page, shrunk=None):
-    """The words after `zoo`, up to a redirection."""
+    """The words after `zoo`, up to a redirection or a closing quote."""
     lines = "".join(examples_of(page, "sh", shrunk)).replace("\\\n", " ").splitlines()
-    found = (re.search(r"(?:^| )zoo ([^>|]*)", line.partition(" #")[0]) for line in lines)
+    found = (re.search(r"(?:^|exec |\d )zoo ([^>|']*)", line.partition(" #")[0]) for line in lines)
     return [shlex.split(match[1]) for match in found if match]
 
 

@@ -69,7 +69,7 @@ def test_every_command_in_the_manual_parses():
     commands = [words for page in PAGES for words in commands_of(page) if "--resume" not in words]
     assert len(commands) > 20
     for words in commands:
-        cli.parse([word.rstrip("'") for word in words])
+        cli.parse(words)
 
 
 @pytest.mark.slow

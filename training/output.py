@@ -67,5 +67,5 @@ def print_csv(rows: Sequence[Mapping[str, Any]], file: TextIO | None = None) -> 
 
 def cell(value: Any) -> Any:
     if isinstance(value, str):  # where the list separator is ; a spreadsheet starts a cell after one, quoted or not
-        return re.sub(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@＝＋－＠])""", r"\1'", value)
+        return re.sub(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@＝＋－＠])""", r"\1'", re.sub("\r(?!\n)", "\n", value))
     return f"{value:.9g}" if isinstance(value, float) else value  # nine digits identify a float32

@@ -42,6 +42,7 @@ class Run:
         self.curves_path = self.folder / "curves.png"
         self.model_path = self.folder / "model.keras"
         self.best_path = self.folder / "best.keras"
+        self.previous_best_path = self.folder / "best.previous.keras"
         self.best_epoch_path = self.folder / "best.json"
         self.held_out_path = self.folder / "held_out.csv"
         self.trained_on_path = self.folder / "trained_on.csv"

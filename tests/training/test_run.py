@@ -35,8 +35,8 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 @pytest.fixture
 def saved(tmp_path):
-    snapshot.save(tmp_path / "snapshot.npz", [keras.Variable([1.0, 2.0])], snapshot.Progress(step=5))
-    return tmp_path / "snapshot.npz"
+    snapshot.save(Run(tmp_path), [keras.Variable([1.0, 2.0])], snapshot.Progress(step=5))
+    return Run(tmp_path)
 
 
 def test_diverged_weights_do_not_replace_a_good_snapshot(saved):
@@ -54,6 +54,6 @@ def test_a_snapshot_of_another_model_is_refused(saved):
 
 @pytest.mark.parametrize("kept", [0, 200])
 def test_a_truncated_snapshot_is_refused(kept, saved):
-    saved.write_bytes(saved.read_bytes()[:kept])
+    saved.snapshot_path.write_bytes(saved.snapshot_path.read_bytes()[:kept])
     with pytest.raises(UserError, match="is damaged"):
         snapshot.restore(saved, [keras.Variable([1.0, 2.0])])

@@ -1,5 +1,6 @@
 """Class names, and the mistakes in them that would make classes of their own."""
 
+import decimal
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -20,8 +21,10 @@ def composed(text: str) -> str:
 
 def plain(name: str) -> str:
     """One spelling for names that differ in their spaces, or as the numbers 1, 01 and 1.0 do."""
-    name = re.sub(r"\.0*$", "", " ".join(unicodedata.normalize("NFKC", name).split()))
-    return re.sub(r"^0+(?=\d+$)", "", name)
+    name = " ".join(unicodedata.normalize("NFKC", name).split())
+    if not _NUMBER.fullmatch(name) or re.search(r",\d{3}$", name):  # 1,000 may be a thousand
+        return name.removesuffix(".")
+    return format(decimal.Decimal(name.replace(",", ".")).normalize(decimal.Context(prec=len(name))), "f")
 
 
 def check(labels: set[str], data: str) -> None:
@@ -37,7 +40,9 @@ def check(labels: set[str], data: str) -> None:
 
     marks = sorted(label for label in labels if label.casefold() in _MISSING or _SPREADSHEET_ERROR.fullmatch(label))
     rest = labels - {*marks}
-    is_numbered = len(rest) > 1 and all(map(_NUMBER.fullmatch, rest))
+    numbers = rest - {"None"}  # which among names is a usual class
+    if is_numbered := len(numbers) > 1 and all(map(_NUMBER.fullmatch, numbers)):
+        marks, rest = sorted(labels - numbers), numbers
     if marks and (is_numbered or any(mark.startswith("#") for mark in marks)):
         raise UserError(
             f"{data} has the label {_named(marks)} beside {_named(sorted(rest)[:5])}, and that marks a missing value. "

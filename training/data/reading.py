@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from training.data import labels
 from training.data.splits import TEST, TRAIN, VALIDATION
@@ -21,6 +22,7 @@ _SPLIT_WORDS = {
 }
 _MORE_SPLIT_WORDS = {"validate": VALIDATION, "development": VALIDATION, "eval": VALIDATION, "evaluation": VALIDATION}
 _MORE_SPLIT_WORDS |= {"trainval": TRAIN, "holdout": TEST, "heldout": TEST}
+_MOST_NAMES = 20  # in a column that may hold the split
 _FILLER = r"(set|data|dataset|split|images?|imgs?|files|folder|dir)*"
 
 
@@ -48,6 +50,18 @@ class Reading:
         found = {known[word] for word in known for part in parts if re.fullmatch(word + _FILLER, part.lower())}
         return found.pop() if len(found) == 1 else None
 
+    def splits_called(self, names: Iterable[str], loosely: bool = False) -> dict[str, str | None]:
+        """For names that stand side by side. A loose one, such as train_masks, gives way to a plain one."""
+        found = {name: self.split_called(name) for name in sorted({*names})}
+        if (
+            len(evaluations := [name for name, split in found.items() if split and name.lower().startswith("eval")])
+            == 1
+        ):
+            beside = {split for name, split in found.items() if name not in evaluations}
+            found[evaluations[0]] = TEST if VALIDATION in beside else VALIDATION
+        loose = {name: self.split_called(name, loosely) for name, split in found.items() if not split}
+        return found | {name: split for name, split in loose.items() if split not in found.values()}
+
     def check_labels(self, found: set[str], data: str) -> None:
         if not self.as_released:
             labels.check(found, data)
@@ -69,7 +83,8 @@ class Reading:
             wanted |= {key: dataclasses.replace(wanted[key], required=False) for key in wanted.keys() - columns.keys()}
         rows = table.rows(wanted, header)
         unnamed = None if "split" in rows[0].cells or self.split or self.as_released else self._split_among(table, rows)
-        names, kept = {name: self.split_called(name) for name in {_split_cell(row, unnamed) for row in rows}}, []
+        names, kept = self.splits_called((_split_cell(row, unnamed) for row in rows), loosely=True), []
+        note_merged(names, table.path)
         for row in rows:
             if (split := names[_split_cell(row, unnamed)]) is None:
                 raise UserError(
@@ -89,18 +104,26 @@ class Reading:
         return kept
 
     def _split_among(self, table: Table, rows: Sequence[Row]) -> str | None:
-        """The column, under any heading, that mostly holds the names of splits."""
+        """The column, under any heading, that mostly holds the names of splits, or that marks only the test rows."""
         found = []
         for heading in rows[0].others:
             cells = [row.others[heading] for row in rows]
-            splits = {name: self.split_called(name) for name in distinct} if len(distinct := {*cells}) <= 20 else {}
-            if {TRAIN} < {*splits.values()} - {None} and 2 * sum(bool(splits[cell]) for cell in cells) > len(cells):
+            splits = self.splits_called(cells, loosely=True) if len({*cells}) <= _MOST_NAMES else {}
+            named = {*splits.values()} - {None}
+            is_mostly = {TRAIN} < named and 2 * sum(bool(splits[cell]) for cell in cells) > len(cells)
+            if is_mostly or (named - {TRAIN} and [name for name in splits if not self.split_called(name)] == [""]):
                 found.append(heading)
         if found[1:]:
             raise UserError(f"{found[0]!r} and {found[1]!r} in {table.path} each hold a split. Give --split-column.")
         if found:
             console.print(f"Note: the column {found[0]!r} of {table.path} gives the split (see --split-column).")
         return next(iter(found), None)
+
+
+def note_merged(splits: Mapping[str, str | None], place: Path) -> None:
+    for split in (VALIDATION, TEST, TRAIN):
+        if len(names := {name.casefold(): repr(name) for name in splits if splits[name] == split}) > 1:
+            console.print(f"Note: {' and '.join(names.values())} in {place} are together the {split} split.")
 
 
 def _split_cell(row: Row, heading: str | None) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import math
 import os
 import shlex
@@ -16,7 +15,7 @@ import rich.progress
 
 from training.cluster import capacity
 from training.errors import Interrupted, UserError, WriteError
-from training.loop import snapshot
+from training.loop import best_model, snapshot
 from training.loop.history import History
 from training.loop.snapshot import Progress
 from training.output import console, describe
@@ -47,8 +46,8 @@ class Loop:
         for name, content in trainer.files.items():
             with replacing(run.folder / name) as path:
                 path.write_text(content, encoding="utf-8", errors="backslashreplace", newline="")
-        if progress.best:  # a crash may have come just after the snapshot
-            self._write_best(progress)
+        if progress.step and isinstance(self._settings, Classifier):
+            best_model.update(run, trainer.model, progress)
         return dataclasses.asdict(progress)
 
     def train(self) -> dict[str, float]:
@@ -156,21 +155,13 @@ class Loop:
         # The snapshot goes first, because the other files can be made again from it.
         snapshot.save(self._run, self._trainer.variables, self._progress)
         if isinstance(self._settings, Classifier):
-            self._write_best(self._progress)
+            best_model.update(self._run, self._trainer.model, self._progress)
         with replacing(self._run.model_path) as path:
             self._trainer.model.save(path)
         if self._progress.epochs:
             self._history.write_epochs(self._progress.epochs)
         if (picture := self._trainer.samples()) is not None:
             self._history.add_samples(self._progress.step, picture)
-
-    def _write_best(self, progress: Progress) -> None:
-        """Until an epoch has been chosen, the best model is the last."""
-        if not progress.best or progress.best["step"] == progress.step:
-            with replacing(self._run.best_path) as path:
-                self._trainer.model.save(path)
-        with replacing(self._run.best_epoch_path) as path:
-            path.write_text(json.dumps(progress.best, indent=2) + "\n")
 
 
 def _progress_bar() -> rich.progress.Progress:

@@ -13,7 +13,7 @@ from training.data.images import cifar
 from training.data.images.feed import ArrayFeed, Examples
 from training.errors import UserError
 from training.flags import SplitChoice
-from training.recipes.common import classifier, runtime, study, trainer
+from training.recipes.common import classifier, held_out, runtime, study, trainer
 from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.common.schedule import StepSchedule
 from training.recipes.common.scores import Report
@@ -74,7 +74,7 @@ class Trainer(trainer.Trainer):
 
 def evaluate(run: Run, settings: Cifar10, model_path: Path, data: str | None, split: SplitChoice | None) -> Report:
     resolved, arrays = run.config().resolved, cifar.load(settings.recipe, data)
-    name, records = study.to_score(run, data, arrays.records(), split, lambda _: arrays.digest(), "images")
+    name, records = held_out.to_score(run, data, arrays.records(), split, lambda _: arrays.digest(), "images")
     batches = _test_feed(arrays.chosen(records), resolved["batch_size"]).in_order()
     model, standardize = models.of_run(model_path), Preprocessing.of(resolved).standardize
     return classifier.report(model, standardize, batches, resolved["class_names"], "images") | {"split": name}

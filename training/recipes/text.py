@@ -15,7 +15,7 @@ from training.data.text import buckets, sentences
 from training.errors import UserError, explained
 from training.flags import SplitChoice
 from training.output import console
-from training.recipes.common import classifier, runtime, study, trainer
+from training.recipes.common import classifier, held_out, runtime, study, trainer
 from training.recipes.common.schedule import CosineSchedule, adam_scale
 from training.recipes.common.scores import Report
 from training.run import Run
@@ -94,7 +94,7 @@ class Trainer(trainer.Trainer):
 def evaluate(run: Run, settings: Text, model_path: Path, data: str | None, split: SplitChoice | None) -> Report:
     resolved = run.config().resolved
     found, names = sentences.load(data, study.reading(settings, resolved, data)), resolved["class_names"]
-    name, examples = study.to_score(run, data, found, split, sentences.digest, "examples")
+    name, examples = held_out.to_score(run, data, found, split, sentences.digest, "examples")
     texts = [example.texts for example in examples]
     _require_like_training(texts, resolved, str(data))
     batches = _batches(run, texts, _numbers(examples, names))

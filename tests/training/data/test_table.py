@@ -79,6 +79,7 @@ def test_a_named_column_and_an_optional_one(read):
         ("path,label\na,1.png,cat\n", "line 2: there are 3 cells under 2 headings"),
         ('path,label\na,1\nb,"2\nc,3\n', "line 3: a quoted cell does not end"),
         ("PK\x03\x04", "is not an .xlsx file"),
+        ('"path","label"\n"a","cat","Ann"\n"b","dog","Bo"\n', "line 2: there are 3 cells under 2 headings"),
         ("GIF89a\0\0", "not a text table"),
     ],
 )
@@ -130,10 +131,20 @@ def test_a_workbook(tmp_path, capsys, monkeypatch):
     [
         ('path\na\n""\nc\n""\n', ["a", "", "c", ""]),
         ("path\r\na\r\n\r\nc\r\n\r\n", ["a", "", "c"]),
-        ("id,path\n1,\n,\n\n3,c\n,\n", ["", "", "c"]),
+        ("id,path\n1,\n,\n\n3,c\n,\n", ["", "", "", "c"]),
     ],
 )
 def test_empty_rows_can_be_kept(text, paths, tmp_path):
     (tmp_path / "t.csv").write_bytes(text.encode())
     rows = table.Table(tmp_path / "t.csv").rows({"path": COLUMNS["path"]}, keep_empty=True)
     assert [row.cells["path"] for row in rows] == paths
+
+
+def test_a_bad_byte_on_the_only_line_with_accents(tmp_path):
+    (tmp_path / "t.csv").write_bytes("path,label\ncafé".encode() + b"\x96,a\n")
+    with pytest.raises(UserError, match="damaged at line 2"):
+        table.Table(tmp_path / "t.csv")
+
+
+def test_two_headings_are_not_taken_for_one(read):
+    assert read("path,id\na.png,1\n", columns={"path": table.Column(("path", "path id"))}) == [{"path": "a.png"}]

@@ -55,10 +55,10 @@ def test_a_non_finite_loss_ends_the_run_and_leaves_the_folder_free(tiny, tmp_pat
 def test_running_out_of_memory(tiny_command, start_zoo, tmp_path):
     words = [*tiny_command, "--out", tmp_path, "--growth-rate", 64, "--batch-size", 6000, "--checkpoint", "false"]
     process = start_zoo(*words, TF_CPU_ALLOCATOR_USE_BFC="true", TF_CPU_BFC_MEM_LIMIT_IN_MB="48")
-    lines = process.communicate()[1].splitlines()
+    lines = [line for line in process.communicate()[1].splitlines() if not line.startswith("Note:")]
     assert process.returncode == 1
-    assert [line.split()[0] for line in lines] == ["Note:", "A", "Training", "Learning", "error:"]
-    assert "batch 100," in lines[2]
+    assert [line.split()[0] for line in lines] == ["A", "Training", "Learning", "error:"]
+    assert "batch 100," in lines[1]
     assert lines[-1].startswith("error: Out of memory. Try --checkpoint memory")
 
 

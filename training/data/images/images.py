@@ -25,7 +25,8 @@ CRUSHED = "have a channel that keeps only a few gray levels (--levels each scale
 PARTIAL = "have pages or channels that are not read (see --channels)"
 TRANSPARENT = "are partly transparent, and are read over white (see --channels)"
 
-_PICTURE = (None, "rgb")
+AS_RELEASED: Any = "first page"  # like "rgb", but an array of (height, width, 5) is its first row, as in version 0.1.0
+_PICTURE = (None, "rgb", AS_RELEASED)
 _CHOOSE = "Train with --channels all, or a list such as --channels 0,1,2,"
 _FEW_LEVELS = 8
 _PNG_DEPTH = 24  # the offset of the byte that holds the bits in a sample
@@ -80,7 +81,7 @@ def _check_size(width: int, height: int, unpacked: int = 0) -> None:
 
 def _read_tiff(path: Path, contrast: Contrast, channels: Channels) -> Decoded:
     with tifffile.TiffFile(path) as file:
-        picture = tiff.Picture(file, as_channels=channels not in _PICTURE)
+        picture = tiff.Picture(file, as_channels=channels not in _PICTURE, by_rows=channels != AS_RELEASED)
         _check_size(picture.page.imagewidth, picture.page.imagelength, picture.unpacked_bytes)
         in_doubt = channels is None and picture.has_doubtful_alpha
         planes = picture.planes() if in_doubt or not picture.suits_pillow else None

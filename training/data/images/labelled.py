@@ -11,7 +11,7 @@ from pathlib import Path
 from training.data import tfds
 from training.data.images import finding
 from training.data.labels import composed
-from training.data.reading import LABEL, Reading
+from training.data.reading import LABEL, Reading, note_merged
 from training.data.splits import TRAIN, Splits
 from training.data.tables.table import Column, Table
 from training.errors import UserError, listed
@@ -93,27 +93,40 @@ def _places(root: Path, found: set[_Folders], reading: Reading) -> dict[_Folders
     tops = _splits_among((folders[0] for folders in found if folders), reading, loosely=bool(deep))
     # Otherwise, among folders that name no split, it is a class that is called train.
     if TRAIN in tops.values() and (all(tops.values()) or any(tops[folders[0]] for folders in deep)):
-        if others := sorted(top for top, split in tops.items() if not split):
-            console.print(f"Skipping {', '.join(others)} in {root}: not called train, val or test.")
+        _tell(tops, root)
         doubled = {each for each in deep if each[0] == each[1] and each[2:] and not reading.as_released}  # by unzipping
         return {each: (tops[each[0]] if each else None, each[1 + (each in doubled) :]) for each in found}
-    seconds = _splits_among((folders[1] for folders in deep), reading)
-    if {TRAIN} < {*seconds.values()} and len(tops) > 1 and not reading.as_released:  # CLASS/train and CLASS/test
-        return {each: (seconds[each[1]] or TRAIN if each[1:] else TRAIN, each[:1]) for each in found}
-    if len(tops) > 1 and len(seconds) > 1 and len({each[:2] for each in found if each}) == len(tops) * len(seconds):
+    if len(tops) < 2 or reading.as_released:
+        return {each: (TRAIN, each) for each in found}
+    inside = {top: _splits_among((each[1] for each in deep if each[0] == top), reading, loosely=True) for top in tops}
+    is_split = all(TRAIN in own.values() for own in inside.values()) and any(
+        {TRAIN} < {*own.values()} - {None} for own in inside.values()
+    )  # as CLASS/train and CLASS/test
+    below = [{each[1 + is_split] for each in deep if each[0] == top and each[1 + is_split :]} for top in tops]
+    if len(below[0]) > 1 and all(own == below[0] for own in below):
         console.print(
-            f"Note: the classes are {', '.join(sorted(tops)[:5])}, and each holds {', '.join(sorted(seconds)[:5])}. "
-            "If those are the classes, call the folders above them train, val and test."
+            f"Note: the classes are {', '.join(sorted(tops)[:5])}, and each holds {', '.join(sorted(below[0])[:5])}. "
+            "If those are the classes, put them in folders called train, val and test, and give --data their parent."
         )
-    return {each: (TRAIN, each) for each in found}
+    if not is_split:
+        return {each: (TRAIN, each) for each in found}
+    for top, own in inside.items():
+        _tell(own, root / top)
+    return {each: (inside[each[0]][each[1]] if each[1:] else TRAIN, each[:1]) for each in found}
 
 
 def _splits_among(names: Iterable[str], reading: Reading, loosely: bool = False) -> dict[str, str | None]:
-    """Names such as seg_train count only if every folder has one, since train_station may be a class."""
-    loose = {name: reading.split_called(name, loosely) for name in {*names}}
+    """Names such as seg_train count only among folders that are all named so, since train_station may be a class."""
+    loose = reading.splits_called(names, loosely)
     prefixes = {name.lower().partition("train")[0] for name, split in loose.items() if split == TRAIN} - {""}
     is_family = all(loose.values()) or any(all(name.lower().startswith(each) for name in loose) for each in prefixes)
-    return loose if is_family and len({*loose.values()} - {None}) > 1 else {n: reading.split_called(n) for n in loose}
+    return loose if is_family and len({*loose.values()} - {None}) > 1 else reading.splits_called(loose)
+
+
+def _tell(splits: dict[str, str | None], folder: Path) -> None:
+    note_merged(splits, folder)
+    if others := [name for name, split in splits.items() if not split]:
+        console.print(f"Skipping {', '.join(others)} in {folder}: not called train, val or test.")
 
 
 def _from_table(path: Path, reading: Reading) -> dict[str, list[Item]]:

@@ -25,17 +25,18 @@ class Planes(NamedTuple):
 class Picture:
     """The file's first full-size image: one page, or a page for each channel as ImageJ and OME-TIFF store them.
 
-    With `as_channels`, an axis that the file does not name is taken for the channels.
+    With `as_channels`, an axis that the file does not name is taken for the channels. With `by_rows`, a
+    short last one always is.
     """
 
-    def __init__(self, file: tifffile.TiffFile, as_channels: bool = False) -> None:
+    def __init__(self, file: tifffile.TiffFile, as_channels: bool = False, by_rows: bool = True) -> None:
         if not len(file.pages):
             raise ValueError("it is truncated")
         self._series = series = next((each for each in file.series if not each.keyframe.is_reduced), file.series[0])
         self.page: Any = series.keyframe
         # tifffile writes an array of (height, width, 5) as a page for each row.
-        self.is_by_rows = series.axes == "QYX" and series.shape[2] < min(series.shape[:2])
-        axis = series.axes.find("C") if not as_channels or series.axes not in ("QYX", "IYX") else 0
+        self.is_by_rows = by_rows and series.axes == "QYX" and series.shape[2] < min(series.shape[:2])
+        axis = 0 if self.is_by_rows or (as_channels and series.axes in ("QYX", "IYX")) else series.axes.find("C")
         self._numbers = [0]
         if axis >= 0 and self.page.samplesperpixel == 1 and len(series) > 1:
             stride = math.prod(series.shape[axis + 1 :]) // self.page.size
@@ -68,7 +69,7 @@ class Picture:
 
     def _as_light(self, colour: np.ndarray) -> np.ndarray:
         """From a palette's numbers, from inks, or from fewer than 8 bits."""
-        if self.page.photometric == PHOTOMETRIC.PALETTE:
+        if self.page.photometric == PHOTOMETRIC.PALETTE and not self._numbers[1:]:  # ImageJ has one just for display
             return (self.page.colormap.T >> 8).astype(np.uint8)[colour[..., 0].astype(int)]
         if self.page.photometric == PHOTOMETRIC.SEPARATED and colour.dtype == np.uint8 and colour.shape[-1] == 4:
             return np.asarray(Image.frombytes("CMYK", colour.shape[1::-1], colour.tobytes()).convert("RGB"))

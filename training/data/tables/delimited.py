@@ -9,6 +9,7 @@ from pathlib import Path
 from training.data.tables import text_file
 from training.data.tables.workbook import Record
 from training.errors import UserError
+from training.output import console
 
 _DELIMITERS = "\t,;|"
 
@@ -30,7 +31,9 @@ def body(path: Path, text: str, delimiter: str, header_line: int, width: int) ->
     """The rows below a header of `width` cells. An empty line has no cells."""
     *above, below = [*itertools.islice(lines := io.StringIO(text, newline=None), header_line), lines.read()]
     records = _quoted_or_literal(path, below, delimiter, header_line + 1, width)
-    if _has_row_names([cells for _, cells in records if cells], width, is_quoted="".join(above[-1:]).startswith('"')):
+    like_r = delimiter in "\t " and "".join(above[-1:]).startswith('"')
+    if _has_row_names([cells for _, cells in records if cells], width, like_r):
+        console.print(f"Note: the first column of {path} has no heading, and is taken for the names of the rows.")
         return [(line, cells[1:]) for line, cells in records]
     return records
 
@@ -54,12 +57,12 @@ def _quoted_or_literal(path: Path, text: str, delimiter: str, first_line: int, w
     return literal if literal and swallowed else quoted
 
 
-def _has_row_names(rows: list[list[str]], width: int, is_quoted: bool) -> bool:
+def _has_row_names(rows: list[list[str]], width: int, like_r: bool) -> bool:
     """R starts each row with a name of its own, and gives that column no heading."""
     if not rows or any(len(cells) != width + 1 for cells in rows) or not any(cells[-1] for cells in rows):
         return False
     names = {cells[0] for cells in rows}
-    return len(names) == len(rows) and (is_quoted or all(name.isdecimal() for name in names))
+    return len(names) == len(rows) and (like_r or all(name.isdecimal() for name in names))
 
 
 def _records(text: str, delimiter: str, first_line: int = 1, strict: bool = True) -> Iterator[Record]:

@@ -101,7 +101,17 @@ class Table:
     def _header(self, columns: Columns) -> _Header:
         if not (candidates := self._possible_headers()):
             raise UserError(f"{self.path} is empty.")
-        part, line, header = min(candidates, key=lambda c: (n := len(_lacks(c[2], columns)), -len(c[2]) if n else 0))
+
+        def rank(candidate: _Header) -> tuple[int, int, int]:
+            """The first line that has every column, cut into the most cells; or else the nearest to that."""
+            lacking = len(_lacks(candidate[2], columns))
+            return (
+                lacking,
+                0 if lacking or self._sheets else candidate[1],
+                -len(candidate[2]) * bool(lacking or not self._sheets),
+            )
+
+        part, line, header = min(candidates, key=rank)
         if missing := _lacks(header, columns):
             column, cells = columns[missing[0]], ", ".join(repr(cell[:40]) for cell in header[:12])
             way_out = f"Name it with {column.flag}, or add" if column.flag else "Add"
@@ -141,11 +151,11 @@ class Table:
 
 
 def _kept(records: list[Record], width: int, keep_empty: bool) -> list[Record]:
-    """In a table of one column, an empty line is an empty cell. Spreadsheets add empty rows at the end."""
+    """Empty lines at the end never count, nor do the empty rows that spreadsheets add there."""
     if not keep_empty:
         return [record for record in records if any(record[1])]
     last = max((line for line, cells in records if any(cells) or (cells and width == 1)), default=0)
-    return [(line, cells) for line, cells in records if line <= last and (cells or width == 1)]
+    return [(line, cells) for line, cells in records if line <= last]
 
 
 def _lacks(cells: list[str], columns: Columns) -> list[str]:

@@ -59,9 +59,10 @@ def _unpacked(path: Path) -> bytes:
 
 
 def _is_partly_utf8(content: bytes) -> bool:
-    """Whether some line is UTF-8 and not mere ASCII. In Windows-1252, its accents would be garbled."""
-    decoded = (line.decode(errors="replace") for line in content.splitlines() if not line.isascii())
-    return content.startswith(codecs.BOM_UTF8) or any("\ufffd" not in line for line in decoded)
+    """Whether its accents are mostly UTF-8's, or all of some line's are. Windows-1252 would garble those."""
+    lines = [line.decode(errors="replace") for line in content.splitlines() if not line.isascii()]
+    bad, accents = (sum(len(re.findall(pattern, line)) for line in lines) for pattern in ("\ufffd", "[^\0-\x7f]"))
+    return content.startswith(codecs.BOM_UTF8) or accents >= 2 * bad or any("\ufffd" not in line for line in lines)
 
 
 def json_objects(path: Path, text: str) -> list[tuple[int, dict[str, Any]]]:

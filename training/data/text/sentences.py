@@ -118,7 +118,7 @@ def _from_folder(folder: Path, reading: Reading) -> dict[str, list[Example]]:
         raise UserError(f"{folder} has no train.tsv, train.csv or train.jsonl. Give --data such a folder, or one file.")
     if reading.as_released and VALIDATION in files:
         files.pop(TEST, None)
-    splits = {}
+    splits = collections.defaultdict(list)
     for split, (path, *others) in files.items():
         if others:
             raise UserError(f"{path} and {others[0]} could each be the {split} split. Move one away.")
@@ -126,7 +126,9 @@ def _from_folder(folder: Path, reading: Reading) -> dict[str, list[Example]]:
         if split == TEST and not _is_labelled(file, reading):
             console.print(f"{path} has no labels, so it is not used.")
         else:
-            splits[split] = [example for part in _from_table(file, reading).values() for example in part]
+            rules = reading if split == TRAIN or reading.as_released else dataclasses.replace(reading, split="none")
+            for own, examples in _from_table(file, rules).items():  # the training file may mark rows to hold out
+                splits[own if split == TRAIN and not reading.as_released else split] += examples
     return splits
 
 

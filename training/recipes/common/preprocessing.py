@@ -32,7 +32,7 @@ class Preprocessing:
     resize: bool = True
     """Whether images are resized to the one shape, or padded to the first that holds them."""
     contrast: Contrast = dataclasses.field(default_factory=Contrast)
-    read_channels: flags.Channels = "rgb"
+    read_channels: flags.Channels = images.AS_RELEASED
     """For `images.read`. A run of version 0.1.0 stores none."""
     channel_count: int = 3
     """Of what that gives."""

@@ -19,7 +19,7 @@ from training.data.images.labelled import Item
 from training.data.sampler import Sampler
 from training.errors import UserError
 from training.flags import SplitChoice
-from training.recipes.common import runtime, study, trainer
+from training.recipes.common import example_lists, runtime, study, trainer
 from training.recipes.common.schedule import FlatSchedule, adam_scale
 from training.recipes.cyclegan import translating
 from training.recipes.cyclegan.translating import export, predict, to_bytes, to_floats
@@ -45,7 +45,7 @@ class Trainer(trainer.Trainer):
         self._data = data = domains.load(settings.data, study.reading(settings, resolved))
         self._crop = _cropper(settings, resolved, data.everything)
         study.require_same(data, data.digest(), resolved, "images")
-        self.files = study.lists(data)
+        self.files = example_lists.contents(data)
         paths = [domains.paths_of(data.train, domain) for domain in domains.DOMAINS]
         count, shape = max(map(len, paths)), (*self._crop.crop_size, 3)
 

@@ -32,7 +32,7 @@ def generator(gan: Any, direction: str) -> keras.Model:
 
 
 def channels(settings: CycleGan, resolved: dict[str, Any] | None) -> Channels:
-    return "rgb" if study.is_released(resolved) else settings.channels
+    return images.AS_RELEASED if study.is_released(resolved) else settings.channels
 
 
 def to_floats(pixels: Any) -> Any:

@@ -18,7 +18,7 @@ from training.data.images.labelled import Item
 from training.data.splits import Splits
 from training.errors import UserError
 from training.flags import Flip, SplitChoice
-from training.recipes.common import classifier, study, trainer
+from training.recipes.common import classifier, held_out, study, trainer
 from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.common.schedule import CosineSchedule
 from training.recipes.common.scores import Report
@@ -74,7 +74,7 @@ class Trainer(trainer.Trainer):
 def evaluate(run: Run, settings: Images, model_path: Path, data: str | None, split: SplitChoice | None) -> Report:
     resolved = run.config().resolved
     found, preprocessing = labelled.load(data, study.reading(settings, resolved, data)), Preprocessing.of(resolved)
-    name, items = study.to_score(run, data, found, split, Splits.digest, "images")
+    name, items = held_out.to_score(run, data, found, split, Splits.digest, "images")
     shapes = inspection.inspect([item.path for item in items], preprocessing.contrast, preprocessing.read_channels)
     model, batches = models.of_run(model_path), _feed(items, shapes, resolved).in_order()
     report = classifier.report(model, preprocessing.standardize, batches, resolved["class_names"], "images")

@@ -70,7 +70,7 @@ def rows(estimator: Estimator, segments: Sequence[Segment], depth: int = 0) -> I
         if isinstance(segment, Replay) and segment.is_tail:
             for row in rows(estimator, segment.inside, depth):
                 is_replay = row.depth == depth and row.action.startswith(ACTIONS[True])
-                yield dataclasses.replace(row, action=f"{row.action}, {_UNLESS_LAST}") if is_replay else row
+                yield dataclasses.replace(row, action=f"{row.action} ({_UNLESS_LAST})") if is_replay else row
             continue
         nodes = estimator.graph.nodes[segment.start : segment.stop]
         layers = " to ".join(dict.fromkeys([nodes[0].name.split(" to ")[0], nodes[-1].name.split(" to ")[-1]]))

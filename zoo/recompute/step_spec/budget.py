@@ -34,8 +34,14 @@ class Budget(StepSpec):
 
     It counts weights, gradients, optimizer state, the batch, the loss and metrics, activations and kernels' scratch
     space, from shapes. Only if no plan fits by that estimate are real steps taken, to see whether one fits after all.
-    The optimizer, loss and XLA setting are the compiled ones unless given. With no optimizer, it leaves room for Adam.
-    Where the model leaves sizes open, give `input_shape` (of one example) or `sample` (a batch of any length).
+    The arguments that are not listed here describe the steps of `zoo train`.
+
+    Args:
+        memory: Bytes, or text such as "6GiB" or "500MB". It is for tensors, so leave room for CUDA itself.
+        batch_size: On one device.
+        input_shape, sample: The shape of one example, or a batch of any length, if the model leaves sizes open.
+        targets, sample_weight: A batch of each, as for `zoo.profile`.
+        optimizer, loss, xla: In place of the compiled ones. With no optimizer at all, room is left for Adam.
 
     >>> Budget("6GiB", batch_size=32).memory
     6442450944

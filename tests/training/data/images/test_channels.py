@@ -111,3 +111,15 @@ def test_the_unpacked_size_is_taken_from_the_header(tmp_path):
 def test_all_files_need_the_same_channels(write):
     with pytest.raises(UserError, match=r"b\.tif has 1 and .*a\.tif has 3"):
         inspection.inspect([write(RGB), write(RGB[..., 0], "b.tif")], Contrast(), "all")
+
+
+def test_a_stacks_colour_map_is_only_for_display(write):
+    red = np.uint16([np.arange(256) * 257, np.zeros(256), np.zeros(256)])
+    path = write(np.moveaxis(RGB, 2, 0), imagej=True, colormap=red, metadata={"axes": "CYX"})
+    np.testing.assert_array_equal(images.read(path, Contrast()).pixels, RGB)
+
+
+def test_the_picture_of_an_unnamed_array_and_what_a_released_run_saw(write):
+    path = write(np.dstack([RGB, RGB[..., :2]]))
+    np.testing.assert_array_equal(images.read(path, Contrast(), "rgb").pixels, RGB)
+    assert images.read(path, Contrast(), images.AS_RELEASED).pixels.shape == (32, 5, 3)

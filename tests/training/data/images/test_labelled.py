@@ -133,6 +133,7 @@ def test_a_name_in_tensorflow_datasets(served, synthetic, write_layout, tmp_path
         ("trainset/{}", "hold-out/{}"),
         ("training_set/training_set/{}", "test_set/test_set/{}"),
         ("{}/train", "{}/test"),
+        ("{0}/{0}_train", "{0}/external_test"),
     ],
 )
 def test_split_folders_under_other_names(train, test, write_classes, tmp_path):
@@ -154,3 +155,11 @@ def test_unknown_folders_above_the_classes_get_a_note(write_classes, tmp_path, c
 def test_a_released_run_keeps_its_reading(write_classes, tmp_path):
     write_classes(tmp_path, {"train_set/cat": 2, "test_set/cat": 2})
     assert names(prepare(tmp_path, as_released=True)) == ["test_set", "train_set"]
+
+
+@pytest.mark.parametrize("layout", ["{top}/{name}", "{name}/{top}"])
+def test_folders_beside_the_splits_are_skipped(layout, write_classes, tmp_path, capsys):
+    tops = ("train", "test", "train_masks", "test_masks")
+    data = prepare(write_classes(tmp_path, {layout.format(top=top, name=name): 1 for top in tops for name in "ab"}))
+    assert [len(part) for part in data.parts.values()] == [2, 0, 2]
+    assert "Skipping test_masks, train_masks" in capsys.readouterr().err

@@ -85,6 +85,9 @@ def test_a_folder_holds_out_its_dev_set_or_else_a_share(load, tmp_path):
         ("a.csv", "text,label,set\na,0,train\nb,1,test\nc,1,\n", "line 4: the split is ''"),
         ("a.csv", "text,label,x,y\na,0,train,val\nb,1,test,train\n", "each hold a split. Give --split-column"),
         ("a.csv", 'text,label\n"a\nb",1\nc,\n', "line 4: 'label' is empty"),
+        ("a.csv", "text,label,set\na,0,\nb,1,\nc,1,test\n", "line 2: the split is ''"),
+        ("a.csv", "text,label\na,0\nb,1\nc,None\n", "the label 'None'"),
+        ("a.csv", "text,label\na,0.5\nb,0.50\n", "Spell them alike"),
         ("a.jsonl", "7\n", "line 1 is not an object"),
     ],
 )
@@ -139,3 +142,9 @@ def test_a_released_run_keeps_its_odd_classes(load):
         "1",
         "#N/A",
     }
+
+
+@pytest.mark.parametrize("last", ["external test", "evaluation"])
+def test_a_folders_training_file_may_mark_rows_to_hold_out(last, load, tmp_path):
+    load(f"text,label,set\na,0,train\nb,1,train\nc,0,val\nd,1,{last}\n", "train.csv")
+    assert [len(part) for part in sentences.load(str(tmp_path), Reading()).parts.values()] == [2, 1, 1]

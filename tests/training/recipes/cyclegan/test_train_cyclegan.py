@@ -15,6 +15,7 @@ from PIL import Image
 import training
 from training import Run, UserError, cli
 from training.data.images import domains
+from training.data.reading import Reading
 from training.data.sampler import Share
 from training.settings import settings_for
 
@@ -83,7 +84,7 @@ def test_predict_keeps_sizes_and_overwrites_nothing(run, tmp_path, capsys):
 
 
 def test_each_domain_is_gone_through_whole_and_shared_without_overlap(data):
-    paths = [domains.paths_of(domains.load(str(data)).train, domain) for domain in "AB"]
+    paths = [domains.paths_of(domains.load(str(data), Reading()).train, domain) for domain in "AB"]
 
     def batches(share, first=0):
         stream = domains.Pairs(paths, lambda path, _: np.full((1, 1), int(path.stem)), 2, share, 0, (1,)).from_step(
@@ -102,8 +103,8 @@ def test_each_domain_is_gone_through_whole_and_shared_without_overlap(data):
 def test_folders_as_people_name_them(name, data, tmp_path):
     for domain in "AB":
         shutil.copytree(data / f"train{domain}", tmp_path / name.format(domain))
-    assert [file.sha256 for file in domains.load(str(tmp_path)).train] == [
-        file.sha256 for file in domains.load(str(data)).train
+    assert [file.sha256 for file in domains.load(str(tmp_path), Reading()).train] == [
+        file.sha256 for file in domains.load(str(data), Reading()).train
     ]
 
 
@@ -121,7 +122,7 @@ def test_a_name_in_tensorflow_datasets(data, tmp_path, monkeypatch):
         monkeypatch.setitem(cycle_gan._DL_URLS, "horse2zebra", f"http://127.0.0.1:{server.server_port}/horse2zebra.zip")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
-            found = domains.load("cycle_gan/horse2zebra")
+            found = domains.load("cycle_gan/horse2zebra", Reading())
         finally:
             server.shutdown()
     assert [len(domains.paths_of(files, domain)) for files in (found.train, found.held_out) for domain in "AB"] == [
@@ -158,6 +159,6 @@ def test_bad_input_is_named(data, finished, tmp_path):
     for name in ("one", "two"):
         shutil.copytree(data, tmp_path / "sets" / name)
     with pytest.raises(UserError, match="several data sets"):
-        domains.load(str(tmp_path / "sets"))
+        domains.load(str(tmp_path / "sets"), Reading())
     with pytest.raises(UserError, match="Only a CycleGAN has a direction"):
         training.predict(finished.folder, data, direction="AtoB")

@@ -133,9 +133,12 @@ def test_a_changed_copy_is_scored_on_the_same_images_or_refused(run, moved):
 def test_a_converted_copy_is_not_taken_for_new_images(study, run, moved):
     for path in (moved / "images").iterdir():
         tifffile.imwrite(path, tifffile.imread(path), photometric="rgb", compression="zlib")
+    book = openpyxl.load_workbook(moved / "cells.xlsx")
+    book.active.delete_rows(2)
+    book.save(moved / "cells.xlsx")
     with pytest.raises(UserError, match="give --split all"):
         training.evaluate(run.folder, data=moved / "cells.xlsx")
-    assert training.evaluate(run.folder, data=moved / "cells.xlsx", split="all")["images"] == 73
+    assert training.evaluate(run.folder, data=moved / "cells.xlsx", split="all")["images"] == 72
 
 
 def test_a_table_gives_a_row_for_each_row(study, run, tmp_path, capsys):
