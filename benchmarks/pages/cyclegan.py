@@ -13,13 +13,12 @@ from zoo.memory.trace import trace_step
 TILE = 256
 
 
-def _gan(side: int, in_tiles: bool) -> Any:
-    gan = zoo.cyclegan(input_shape=(side, side, 3), checkpoint="memory" if in_tiles else True)
-    return zoo.stream(gan, TILE) if in_tiles else gan
+def _gan(side: int) -> Any:
+    return zoo.stream(zoo.cyclegan(input_shape=(side, side, 3), checkpoint="memory"), TILE)
 
 
-def _described(side: int, in_tiles: bool) -> Row:
-    return {"Size": f"{side}×{side}", "Policy": f"`'memory'`, in tiles of {TILE}" if in_tiles else "`True`"}
+def _described(side: int, kind: str) -> Row:
+    return {"Size": f"{side}×{side}", "Policy": f"`'memory'`, in tiles of {TILE}", "Is": kind}
 
 
 @page("cyclegan")
@@ -35,23 +34,21 @@ def cyclegan() -> Iterator[Part]:
     passes compiled as one program.
     """
 
-    def run(side: int, in_tiles: bool, cap: str) -> list[Row]:
-        row = {**_described(side, in_tiles), "Is": f"a CPU's run in {cap}"}
+    def run(side: int, cap: str) -> list[Row]:
+        row = _described(side, f"a CPU's run in {cap}")
         try:
-            measured = measure_in_child(trace_step(_gan(side, in_tiles), 1), steps=1, cap=cap, cold=True)
+            measured = measure_in_child(trace_step(_gan(side), 1), steps=1, cap=cap, cold=True)
         except MemoryError:
             return [{**row, "Peak, MiB": "out of memory"}]
         return [{**row, "Peak, MiB": mib(measured.peak_bytes), "Process, MiB": mib(measured.peak_resident_bytes)}]
 
     def planned(side: int) -> list[Row]:
-        found = plans.of_step(export.exported(lambda: _gan(side, True), 1), ["H100"])
+        found = plans.of_step(export.exported(lambda: _gan(side), 1), ["H100"])
         row = {
-            **_described(side, True),
-            "Is": "the plan for an H100",
+            **_described(side, "the plan for an H100"),
             "Peak, MiB": mib(found["plans"]["H100"]["bytes"]),
         }
         return [{**row, VERSIONS: f"the GPU compiler of JAX {found['jax']}"}]
 
-    yield "1024", functools.partial(run, 1024, False, "6.5GiB")
-    yield "2048", functools.partial(run, 2048, True, "6.5GiB")
+    yield "2048", functools.partial(run, 2048, "6.5GiB")
     yield "plan", functools.partial(planned, 3072)

@@ -146,4 +146,6 @@ def exact() -> Iterator[Part]:
         return [{**row, "verify": "passes" if report.ok else "FAILS"}]
 
     cases = itertools.product(NORMS, (2, 3), ("graph", "xla"))
-    return ((str(seed), functools.partial(measure, *case, seed)) for seed, case in enumerate(cases))
+    return (
+        (str(seed), functools.partial(measure, norm, axes, mode, seed)) for seed, (norm, axes, mode) in enumerate(cases)
+    )

@@ -118,7 +118,7 @@ def _from_folder(folder: Path, reading: Reading) -> dict[str, list[Example]]:
         raise UserError(f"{folder} has no train.tsv, train.csv or train.jsonl. Give --data such a folder, or one file.")
     if reading.as_released and VALIDATION in files:
         files.pop(TEST, None)
-    splits = collections.defaultdict(list)
+    splits: dict[str, list[Example]] = collections.defaultdict(list)
     for split, (path, *others) in files.items():
         if others:
             raise UserError(f"{path} and {others[0]} could each be the {split} split. Move one away.")
