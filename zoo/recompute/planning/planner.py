@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from zoo.backend import devices
 from zoo.recompute.engine.composite import Cost, LayerPolicy
 from zoo.recompute.engine.errors import KeptLayerWarning
 from zoo.recompute.engine.plan import CompositeSegment, Keep, Replay, Segment, as_kept
@@ -37,7 +38,9 @@ def plan(passes: Sequence[Estimator], policy: Policy, memory: StepMemory | None 
         return [_between_names(estimator, cuts.after_names(estimator.graph, policy)) for estimator in passes]
     if memory is None:
         named = [by_name(estimator, policy) for estimator in passes]
-        return list(map(_with_tail, passes, named)) if policy in (True, "memory") else named
+        # The estimates for a GPU's fused kernels are too rough for "memory", whose whole point is the lowest peak.
+        has_tail = policy is True or (policy == "memory" and not devices.targets_gpu())
+        return list(map(_with_tail, passes, named)) if has_tail else named
     plans, refusals = [], []
     for estimator in passes:
         try:
@@ -95,6 +98,8 @@ def _with_tail(estimator: Estimator, segments: list[Segment]) -> list[Segment]:
         if isinstance(tail[0], CompositeSegment) and tail[0].policy is not True:
             break
         kept, replayed = (before.held + estimator.cost(way).working for way in (as_kept(tail), tail))
+        if devices.targets_gpu() and not isinstance(tail[0], CompositeSegment):
+            replayed = 0  # XLA holds more for kept layers than for their replay, so they must stay clear of the peak
         if _CLEARLY * kept > max(replayed, _TAIL_SHARE * peak):
             break
         first -= 1
