@@ -98,6 +98,7 @@ def test_the_examples_of_training_run(tiny, write_classes, tmp_path, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
     def run(*command):
