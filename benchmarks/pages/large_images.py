@@ -41,6 +41,9 @@ def large_images(data: Path) -> Iterator[Part]:
     and graph mode, in a fresh process whose allocator has a hard cap. The process's peak is its resident memory, with
     TensorFlow itself. The image is a mosaic of a slide from OpenSlide's test data (Carnegie Mellon University, CC0) and
     CellProfiler's examples (BSD-3-Clause). [The time that tiles take](tiles.md) has a page of its own.
+
+    With live batch norm in tiles, the peak is below 3,000 MiB, yet the step seldom fits under that cap. The second
+    stage's output and its gradient each need 732 MiB in one piece, and the free memory is usually in smaller pieces.
     """
 
     def measure(frozen: bool, policy: bool | str, tile: int | None, cap: str) -> list[Row]:
@@ -64,6 +67,7 @@ def large_images(data: Path) -> Iterator[Part]:
         "true": (True, True, None, "12GiB"),
         "streamed": (True, True, TILE, "2.5GiB"),
         "memory": (False, "memory", None, "6.5GiB"),
+        "live-roomy": (False, "memory", 256, "3.5GiB"),
         "live": (False, "memory", 256, "3000MiB"),
     }
     return ((name, functools.partial(measure, *setting)) for name, setting in settings.items())
