@@ -36,6 +36,9 @@ def test_a_run_resumes_to_the_recorded_result(recipe):
     training.train(recipe, out=run.folder, resume=True, max_steps=99)
     assert_rows(run.steps(), recorded("steps"))
     assert_rows(run.metrics(), recorded("metrics"))
+    if recipe == "text":  # now that it has its lists, it still scores other data that has no split
+        Path("other.csv").write_text(f"text,label\nunseen,{run.config().resolved['class_names'][0]}\n")
+        assert training.evaluate("run", data="other.csv")["split"] == "all"
 
 
 def test_a_runs_model_has_the_recorded_score(recipe):

@@ -12,7 +12,7 @@ from training.errors import UserError
 from training.output import cell, console
 from training.recipes.common import example_lists
 from training.recipes.common.example_lists import Row, key, key_of_row
-from training.recipes.common.study import is_released, shares
+from training.recipes.common.study import shares
 from training.run import Run
 from training.settings import Classifier
 
@@ -29,8 +29,7 @@ def to_score(
     if split == "all":
         name, chosen = split, found.everything
     elif listed:
-        is_first = is_released(config.resolved) and any(row["split"] == VALIDATION for row in listed)
-        name, chosen = _by_lists(listed, is_own, found, split or (VALIDATION if is_first else None), noun)
+        name, chosen = _by_lists(listed, is_own, found, split, noun)
     else:
         name, chosen = _by_digest(config.settings, config.resolved, is_own, found, split, digest, noun)
     labels.require_known((example.label for example in chosen), config.resolved["class_names"], noun)

@@ -48,7 +48,8 @@ def begin(
     """Split a classifier's examples, as the run did before if it resumes."""
     drawn = shares(found, settings, resolved)
     data = found.drawn(*drawn, settings.seed, noun)
-    require_same(data, digest(data), resolved, noun)
+    sha256 = digest(data)
+    require_same(data, sha256, resolved, noun)
     data.check(class_names, noun)
     if not data.validation and settings.patience:
         raise UserError("--patience needs a validation split, and this run began without one. Start a new run.")
@@ -57,7 +58,7 @@ def begin(
     return Study(
         data,
         class_names,
-        {"class_names": class_names, "data_sha256": digest(data), SHARES: drawn},
+        {"class_names": class_names, "data_sha256": sha256, SHARES: drawn},
         example_lists.contents(data),
     )
 
