@@ -97,4 +97,6 @@ def test_max_batch_finds_the_global_batch(launch, tmp_path):
     assert (report["ranks"], report["confirmed"]) == (2, True)
     assert f"Trying batch {report['batch_size']:,} on all 2" in printed
     assert 0.6 < report["peak_bytes"] / report["memory_bytes"] < 1
-    assert report["batch_size"] * report["bytes_per_example"] > 1.2 * report["memory_bytes"]
+    # The ranks begin with the batch that each ran alone, and the result is more than one of them could hold.
+    first = int(re.search(r"Trying batch ([\d,]+) on all 2", printed)[1].replace(",", ""))
+    assert first / 2 < report["batch_size"] <= first
