@@ -7,6 +7,7 @@ from pathlib import Path
 from training import cli
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("results/*.md"))]
 
 
 def examples_of(page, fence, shrunk=None):

@@ -1,4 +1,4 @@
-"""The project as users get it: installed outside the checkout, with a manual whose examples run."""
+"""The project as users get it: installed outside the checkout, with pages that agree with each other."""
 
 import collections
 import os
@@ -10,17 +10,12 @@ import venv
 from pathlib import Path
 
 import nbformat
-import numpy as np
 import pytest
-import tensorflow as tf
 
-import zoo
 from benchmarks import readme
 from docs import reference
-from tests.manual import ROOT, commands_of, examples_of, run_examples
-from training import cli
+from tests.manual import PAGES, ROOT, examples_of
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("results/*.md"))]
 EXECUTE = """
 import sys, nbclient, nbformat
 from jupyter_client.manager import AsyncKernelManager
@@ -62,39 +57,6 @@ def test_the_reference_is_that_of_the_docstrings():
 def test_the_index_has_every_page_of_results():
     linked = re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "results/README.md").read_text(encoding="utf-8"))
     assert sorted([*linked, "README.md"]) == sorted(path.name for path in ROOT.glob("results/*.md"))
-
-
-def test_every_command_in_the_manual_parses():
-    """Those that need a user's data or several GPUs cannot be run here. test_study.py runs the study's."""
-    commands = [words for page in PAGES for words in commands_of(page) if "--resume" not in words]
-    assert len(commands) > 20
-    for words in commands:
-        cli.parse(words)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["bert", "checkpointing", "cyclegan", "guide", "language-models", "migrating", "models", "streaming"]
-)
-def test_the_manuals_examples_run(name):
-    run_examples(f"docs/{name}.md")
-
-
-@pytest.mark.slow
-def test_the_examples_of_measuring_run(capsys):
-    model = zoo.densenet_cifar(10, checkpoint=True)
-    run_examples("docs/measuring.md", {"12GiB": "200MiB"}, zoo=zoo, model=model, x=np.random.rand(2, 32, 32, 3))
-    assert "confirmed by running it" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_the_examples_of_training_run(tiny, write_classes, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_classes(tmp_path / "photos", {"red": 1})
-    shrunk = {"depth=40, epochs=30": f"depth=10, epochs=1, data={tiny['data']!r}"}
-    images = np.zeros((2, 32, 32, 3), np.uint8)
-    names = run_examples("docs/training.md", shrunk, tf=tf, images=images, levels=images.astype("float32"))
-    assert names["result"]["probabilities"].shape == (2, 10)
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from training.errors import UserError, WriteError
 from training.settings import Settings, settings_for
 
 FORMAT = 1
+HELD_OUT_FILE, TRAINED_ON_FILE = "held_out.csv", "trained_on.csv"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Run:
         self.best_path = self.folder / "best.keras"
         self.previous_best_path = self.folder / "best.previous.keras"
         self.best_epoch_path = self.folder / "best.json"
-        self.held_out_path = self.folder / "held_out.csv"
-        self.trained_on_path = self.folder / "trained_on.csv"
+        self.held_out_path = self.folder / HELD_OUT_FILE
+        self.trained_on_path = self.folder / TRAINED_ON_FILE
         self.samples_folder = self.folder / "samples"
         self.snapshot_path = self.folder / "snapshot.npz"
         self.previous_snapshot_path = self.folder / "snapshot.previous.npz"

@@ -9,7 +9,6 @@ from typing import Any
 import training
 from benchmarks.page import Part, Row, page
 
-BC40: dict[str, Any] = {"model": "densenet_cifar", "depth": 40, "epochs": 3}
 CIFAR = "the folder that CIFAR-10's official binary archive unpacks to"
 
 
@@ -36,20 +35,12 @@ def by_epoch(run: training.Run) -> list[Row]:
 def cifar10(data: Path) -> Iterator[Part]:
     """DenseNet-BC-40 on CIFAR-10, with `checkpoint=True`.
 
-    Up to three epochs of `zoo train cifar10 --model densenet_cifar --depth 40`, on all 50,000 training images, scored
-    on the 10,000 test images. The data is by Krizhevsky, Nair and Hinton (2009).
-
-    The recipe cuts the learning rate at half of `--epochs`, which is early for so short a run. So there are two runs:
-    a whole schedule of three epochs, and the first 2.75 epochs of a schedule of five. Settings were chosen using this
-    held-out set, so the accuracy may be optimistic.
+    One run of `zoo train cifar10 --model densenet_cifar --depth 40 --epochs 3`, on all 50,000 training images, scored
+    on the 10,000 test images. The data is by Krizhevsky, Nair and Hinton (2009). The paper trains for 300 epochs, so
+    this only shows that the recipe learns. The recipe's settings were chosen while looking at these test images, so the
+    accuracy may be optimistic.
     """
-
-    def measure(name: str, flags: str, **settings: int) -> list[Row]:
-        run = trained("cifar10", name, data=data, **{**BC40, **settings})
-        return [{"Flags": f"`{flags}`", **row} for row in by_epoch(run)]
-
-    yield "three", lambda: measure("bc40", "--epochs 3")
-    yield "five", lambda: measure("bc40-of-5", "--epochs 5 --max-steps 2150", epochs=5, max_steps=2150)
+    yield "run", lambda: by_epoch(trained("cifar10", "bc40", data=data, model="densenet_cifar", depth=40, epochs=3))
 
 
 @page(

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import shlex
+import shutil
 import signal
 import threading
 import time
@@ -47,7 +49,7 @@ class Loop:
             with replacing(run.folder / name) as path:
                 path.write_text(content, encoding="utf-8", errors="backslashreplace", newline="")
         if progress.step and isinstance(self._settings, Classifier):
-            best_model.update(run, trainer.model, progress)
+            best_model.update(run, trainer.model.save, progress)
         return dataclasses.asdict(progress)
 
     def train(self) -> dict[str, float]:
@@ -155,10 +157,10 @@ class Loop:
     def _write(self) -> None:
         # The snapshot goes first, because the other files can be made again from it.
         snapshot.save(self._run, self._trainer.variables, self._progress)
-        if isinstance(self._settings, Classifier):
-            best_model.update(self._run, self._trainer.model, self._progress)
         with replacing(self._run.model_path) as path:
             self._trainer.model.save(path)
+        if isinstance(self._settings, Classifier):
+            best_model.update(self._run, functools.partial(shutil.copyfile, self._run.model_path), self._progress)
         if self._progress.epochs:
             self._history.write_epochs(self._progress.epochs)
         if (picture := self._trainer.samples()) is not None:

@@ -11,7 +11,7 @@ from training.data.splits import TEST, TRAIN, VALIDATION, E, Example, Splits
 from training.data.text import sentences
 from training.errors import UserError
 from training.output import cell, print_csv
-from training.run import Run
+from training.run import HELD_OUT_FILE, TRAINED_ON_FILE, Run
 
 Row = Mapping[str, str]
 
@@ -19,7 +19,7 @@ Row = Mapping[str, str]
 def contents(data: Splits[E]) -> dict[str, str]:
     """The contents of held_out.csv and trained_on.csv."""
     files = {}
-    for name, splits in (("held_out.csv", (VALIDATION, TEST)), ("trained_on.csv", (TRAIN,))):
+    for name, splits in ((HELD_OUT_FILE, (VALIDATION, TEST)), (TRAINED_ON_FILE, (TRAIN,))):
         if rows := [_row(example, split) for split in splits for example in data.parts[split]]:
             print_csv(rows, text := io.StringIO())
             files[name] = "\ufeff" + text.getvalue()  # by which Excel knows UTF-8

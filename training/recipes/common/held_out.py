@@ -25,15 +25,15 @@ def to_score(
     """What `evaluate` scores of `found`, and what to call that: the run's held-out examples, or those of other data."""
     config, listed = run.config(), example_lists.read(run)
     is_own = Path(data or "").resolve() == Path(config.settings.data or "").resolve()
+    trained = {row["sha256"] for row in listed if row["split"] == TRAIN}
     assert isinstance(config.settings, Classifier)
     if split == "all":
         name, chosen = split, found.everything
     elif listed:
-        name, chosen = _by_lists(listed, is_own, found, split, noun)
+        name, chosen = _by_lists(listed, trained, is_own, found, split, noun)
     else:
         name, chosen = _by_digest(config.settings, config.resolved, is_own, found, split, digest, noun)
     labels.require_known((example.label for example in chosen), config.resolved["class_names"], noun)
-    trained = {row["sha256"] for row in listed if row["split"] == TRAIN}
     if seen := [example.source for example in chosen if example.sha256 in trained]:
         console.print(f"Note: {len(seen):,} of the {len(chosen):,} {noun} were trained on, such as {seen[0]}.")
     if name == VALIDATION and run.best():
@@ -42,7 +42,7 @@ def to_score(
 
 
 def _by_lists(
-    listed: Sequence[Row], is_own: bool, found: Splits[E], split: str | None, noun: str
+    listed: Sequence[Row], trained: set[str], is_own: bool, found: Splits[E], split: str | None, noun: str
 ) -> tuple[str, list[E]]:
     name = split or (TEST if any(row["split"] == TEST for row in listed) else VALIDATION)
     rows = [row for row in listed if row["split"] == name]
@@ -67,13 +67,11 @@ def _by_lists(
             f"has changed. Give --data the original {noun} or new ones only; or give --split all to score everything."
         )
     name, chosen = _own_split(found, split, noun)
-    used = [row for row in listed if row["split"] != TEST]
-    trained = {row["sha256"] for row in used if row["split"] == TRAIN}
     if not (new := [example for example in chosen if example.sha256 not in trained]):
         raise UserError(f"The run was trained on all of these {noun}. Give --split all to score them anyway.")
     if len(new) < len(chosen):
         console.print(f"Note: {len(chosen) - len(new):,} of them were trained on, and are left out (see --split all).")
-    groups = {group_key(row["group"]) for row in used} - {""}
+    groups = {group_key(row["group"]) for row in listed if row["split"] != TEST} - {""}
     if shared := [example.group for example in new if group_key(cell(example.group)) in groups]:
         console.print(f"Note: {len(shared):,} of them are of groups that the run has seen, such as {shared[0]!r}.")
     return name, new
