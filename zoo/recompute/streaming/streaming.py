@@ -15,7 +15,7 @@ from zoo.recompute.streaming import choice, norms, receptive_field
 from zoo.recompute.streaming.choice import Costing, Tiled
 from zoo.recompute.streaming.run import Run, Streamed
 
-_MOST_OVERLAP = 0.27  # of the side of a tile, which adds about 60% to the work
+_MOST_OVERLAP = 0.28  # of the side of a tile, which adds about 60% to the work
 _OWN_TILES = {4: 256, 5: 32}  # that a budget takes by itself, by the rank of the input
 
 

@@ -165,3 +165,9 @@ def test_a_norm_may_be_unfrozen_later_unless_it_is_in_a_dense_block():
 def test_full_size_networks(build):
     plain = frozen(build(weights=None, include_top=False, pooling="avg"))
     assert_same(zoo.stream(zoo.checkpoint(plain), 128), normal(1, 301, 262, 3), reference=plain)
+
+
+@pytest.mark.slow
+def test_a_frozen_resnet_is_streamed_as_far_as_in_the_release():
+    """Each block that the run leaves out holds another 184 MiB of an image of 3000×4000."""
+    assert zoo.stream(zoo.checkpoint(frozen(zoo.resnet50())), 768).plan.rows[0].layers.endswith("conv4_block4_out")
