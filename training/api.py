@@ -24,7 +24,7 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
 
     The other keywords are the flags of `zoo train`. With `resume`, those left out come from the run.
     """
-    run = Run(Path("runs", recipe) if out is None else out)
+    run = run_of(recipe, out)
     mode = settings_for(recipe, given).distribute
     if resume and "distribute" not in given and run.config_path.is_file():
         mode = run.config().settings.distribute
@@ -52,6 +52,10 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
         with _recipe(config.settings) as module, study.naming_changes(run):
             trainer = build_trainer.build(module.Trainer, config, cluster)
         return loop.Loop(trainer, run).train()
+
+
+def run_of(recipe: str, out: PathLike | None) -> Run:
+    return Run(Path("runs", recipe) if out is None else out)
 
 
 def evaluate(

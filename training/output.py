@@ -26,10 +26,14 @@ def silenced(quiet: bool = True) -> Iterator[None]:
         console.quiet = before
 
 
-def describe(values: Mapping[str, Any]) -> str:
-    """One line of names and values, such as "test loss 0.6931, images 100"."""
+def describe(values: Mapping[str, Any], split: str = "test") -> str:
+    """One line of names and values, such as "test loss 0.6931, images 100".
+
+    The keys of held-out metrics begin with `test_` whichever split they are of, so the line names that `split` instead.
+    """
+    prefix = "" if split == "all" else f"{split} "
     return ", ".join(
-        f"{name.replace('_', ' ')} {format(value, '.4g' if isinstance(value, float) else '')}"
+        f"{re.sub('^test_', prefix, name).replace('_', ' ')} {format(value, '.4g' if isinstance(value, float) else '')}"
         for name, value in values.items()
     )
 
@@ -42,7 +46,8 @@ def print_json(report: Any) -> None:
 
 def print_scores(report: Mapping[str, Any]) -> None:
     """Print the overall figures, then a row for each class with its row of the confusion matrix."""
-    print(describe({name: value for name, value in report.items() if not isinstance(value, list | None)}))
+    overall = {name: value for name, value in report.items() if not isinstance(value, list | None)}
+    print(describe(overall, report.get("split", "test")))
     if "classes" not in report:
         return
     print()

@@ -1,6 +1,7 @@
 """`zoo.checkpoint`: a model under a policy. A budget is planned from shapes, and measured before it is refused."""
 
 import dataclasses
+import logging
 
 import keras
 
@@ -11,6 +12,8 @@ from zoo.recompute.api.model import with_policy
 from zoo.recompute.planning.policy import Policy
 from zoo.recompute.step_spec.budget import Budget, BudgetError, Measured
 from zoo.recompute.step_spec.workload import resolved
+
+_log = logging.getLogger(__name__)
 
 # The faster of the two lean ones comes first. "speed" can beat both where kernels' scratch space sets the peak.
 _TRIED_POLICIES: tuple[bool | str, ...] = (True, "memory", "speed")
@@ -59,9 +62,10 @@ def _may_fit(model: keras.Model, budget: Budget, refusal: BudgetError) -> bool:
 
 def _measured(model: keras.Model, budget: Budget, refusal: BudgetError) -> Budget:
     """The budget, tied to a named policy whose step was seen to fit in it."""
-    smallest = float(refusal.smallest)
+    smallest, tried = float(refusal.smallest), []
     spec = dataclasses.replace(budget, optimizer=budget.optimizer or (None if model.compiled else "adam"))
     for policy in _TRIED_POLICIES:
+        _log.warning("No plan fits %r by the estimate, so real steps are taken under %r.", budget, policy)
         try:
             step = trace_step(with_policy(model, policy, warn=False), budget.batch_size, spec)
             peak = profiling.measured(step, _STEPS).peak_bytes
@@ -73,5 +77,6 @@ def _measured(model: keras.Model, budget: Budget, refusal: BudgetError) -> Budge
             return dataclasses.replace(
                 found, workload=dataclasses.replace(found.workload, measured=Measured(policy, peak))
             )
+        tried.append(Measured(policy, peak))
         smallest = min(smallest, peak * _MARGIN**2)  # it is measured again when the user takes this figure
-    raise BudgetError(budget, smallest, refusal.fixed) from None
+    raise BudgetError(budget, smallest, refusal.fixed, tried) from None

@@ -76,6 +76,7 @@ def test_the_manuals_gpt2_trains_generates_and_saves_a_preset_that_needs_no_zoo(
     names = run_examples("docs/language-models.md", fence="py")
     plan, text = str(names["model"].plan), names["text"]
     assert "attention in tiles" in plan and "logits in tiles" in plan
+    assert names["report"].ok, names["report"]
     own, plain = (each.evaluate(TEXTS, verbose=0) for each in (names["model"], names["plain"]))
     np.testing.assert_allclose(own, plain, rtol=1e-4)
     script = f"""

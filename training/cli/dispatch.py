@@ -48,7 +48,10 @@ def _train(command: commands.Train) -> None:
         environment.meter()  # for the trial steps
     metrics = api.train(command.settings.recipe, out=command.out, resume=command.resume, **given)
     if launch.is_chief():
-        _report(metrics, command.json)
+        from training.recipes.common import example_lists
+
+        splits = example_lists.splits(api.run_of(command.settings.recipe, command.out)).values()
+        _report(metrics, command.json, "validation" if "validation" in splits else "test")
 
 
 def _predict(command: commands.Predict) -> None:
@@ -70,8 +73,8 @@ def _predict(command: commands.Predict) -> None:
         raise UserError(f"{len(errors)} of {len(rows)} files were not {done}. {errors[0]}")
 
 
-def _report(values: Mapping[str, Any], as_json: bool) -> None:
+def _report(values: Mapping[str, Any], as_json: bool, split: str = "test") -> None:
     if as_json:
         print_json(values)
     else:
-        print(describe(values))
+        print(describe(values, split))

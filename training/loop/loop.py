@@ -146,7 +146,7 @@ class Loop:
         counts = self._trainer.validates and steps == self._trainer.steps_per_epoch
         if counts and row["test_loss"] < (progress.best["test_loss"] if progress.best else math.inf):
             progress.best = row
-        shown = describe(metrics).replace("test ", "validation " if self._trainer.validates else "test ")
+        shown = describe(metrics, "validation" if self._trainer.validates else "test")
         console.print(f"Epoch {epoch}/{self._settings.epochs}: {shown}")
 
     def _save(self) -> None:

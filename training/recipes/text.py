@@ -15,7 +15,7 @@ from training.data.text import buckets, sentences
 from training.errors import UserError, explained
 from training.flags import SplitChoice
 from training.output import console
-from training.recipes.common import classifier, held_out, runtime, study, trainer
+from training.recipes.common import classifier, example_lists, held_out, runtime, study, trainer
 from training.recipes.common.schedule import CosineSchedule, adam_scale
 from training.recipes.common.scores import Report
 from training.run import Run
@@ -112,10 +112,11 @@ def predict(run: Run, settings: Text, model_path: Path, inputs: Sequence[str]) -
     for batch, chosen in batches:
         logits.update(zip(chosen.tolist(), infer(batch), strict=False))
     headings, names = ("text", "pair")[: 1 + resolved["is_paired"]], resolved["class_names"]
-    return [
-        classifier.prediction(dict(zip(headings, (*texts, ""), strict=False)), logits.get(at), None, names, others)
-        for at, (texts, others) in enumerate(rows)
-    ]
+    splits, predictions = example_lists.splits(run), []
+    for at, (texts, others) in enumerate(rows):
+        cells, split = dict(zip(headings, (*texts, ""), strict=False)), splits.get(sentences.Example(texts, "").sha256)
+        predictions.append(classifier.prediction(cells, logits.get(at), None, names, split, others))
+    return predictions
 
 
 def export(run: Run, model_path: Path, target: Path) -> None:

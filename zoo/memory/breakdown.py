@@ -8,6 +8,7 @@ import keras
 
 from zoo.backend import bytes_of, inventory, keras_private
 from zoo.memory.step import TracedStep
+from zoo.recompute.api.model import is_streamed, policy_of
 from zoo.units import format_bytes
 
 _NAMED = 3  # of the largest tensors
@@ -16,10 +17,14 @@ _ADVICE = {
     "with less state.",
     "batch": "Most of it is the batch itself. Feed it in a smaller type, such as uint8, or take a smaller one.",
     "activations": "Most of it is activations. A stronger policy, or a zoo.Budget, keeps fewer of them.",
-    "loss": "Most of it is the model's outputs and their loss, which no policy changes. Metrics add copies of them, "
-    "so compute those in `evaluate` instead.",
-    "working": 'Most of it is what a few layers need while they work. Try the policy "memory" or mixed precision, or '
-    "zoo.stream for large images.",
+    "loss": 'Most of it is the model\'s outputs and their loss. For a large vocabulary, the policy "memory" computes '
+    "them a few rows at a time. Metrics add copies of them, so compute those in `evaluate` instead.",
+    "working": 'Most of it is what a few layers need while they work. Try the policy "memory" or mixed precision.',
+}
+_ADVICE_UNDER_MEMORY = {
+    "activations": "Most of it is activations that no policy can drop. Try mixed precision or a smaller batch.",
+    "loss": "Most of it is the model's outputs and their loss. Compute metrics in `evaluate`, or take a smaller batch.",
+    "working": "Most of it is what a few layers need while they work. Try mixed precision or a smaller batch.",
 }
 
 
@@ -89,11 +94,19 @@ def break_down(model: keras.Model, step: TracedStep, batch_size: int, peak_bytes
         "loss": loss,
         "working": rest - loss - kept - gradients,
     }
-    advice = _ADVICE[max(causes, key=causes.__getitem__)]
+    advice = _advice(model, step, max(causes, key=causes.__getitem__))
     sizes = (weights, step.held_bytes - weights, batch, kept, loss, rest - loss - kept)
     return Breakdown(
         *sizes, _largest(found, [name for x in found for name in x.scopes if not is_outside(name)], names), advice
     )
+
+
+def _advice(model: keras.Model, step: TracedStep, cause: str) -> str:
+    """It suggests nothing that is on already."""
+    advice = (_ADVICE | _ADVICE_UNDER_MEMORY if policy_of(model) == "memory" else _ADVICE)[cause]
+    if cause in ("activations", "working") and any(x.ndim > 3 for x in step.examples):
+        advice += " Smaller tiles need less." if is_streamed(model) else " For a large image or volume, try zoo.stream."
+    return advice
 
 
 def _largest(found: Sequence[inventory.Activation], layers: Sequence[str], names: set[str]) -> tuple[LargeTensor, ...]:

@@ -49,7 +49,8 @@ class Difference:
     def __str__(self) -> str:
         if not self.ok:
             return f"{self.error:.1e}  {self.problem}"
-        return f"{self.error:.1e}  worst: {self.worst} ({self.worst_error:.1e})" if self.error else "identical"
+        worst = f"worst: {self.worst} ({self.worst_error:.1e}, which rounding explains)"
+        return f"{self.error:.1e}  {worst}" if self.error else "identical"
 
 
 def difference(actual: Arrays, expected: Arrays, precision: Precision, nudged: Sequence[Arrays] = ()) -> Difference:

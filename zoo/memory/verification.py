@@ -29,6 +29,7 @@ Results = dict[str, Arrays]
 
 _KINDS = ("outputs", "weight_gradients", "input_gradients", "losses", "state")
 _NUDGES = 3
+_LARGEST_NUDGE = 16  # times the usual one
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -125,13 +126,12 @@ def verify(
             plain = _Pass(models[-1], theirs, x, mode, training, snapshot)
             expected = plain.run(values)
             nudged: list[Results] = []
-            while True:
+            found = _differences(actual, expected, precision, nudged)
+            while not all(each.ok for each in found.values()) and len(nudged) < _NUDGES:
+                size = _nudge_size(found["outputs"].error, expected, nudged, precision)
+                nudged.append(plain.run(_nudged(values, size, seed=len(nudged))))
                 found = _differences(actual, expected, precision, nudged)
-                if all(each.ok for each in found.values()) or len(nudged) == _NUDGES:
-                    return Verification(
-                        model=model.name, mode=mode, replayed_segments=len(replayed), note=remat, **found
-                    )
-                nudged.append(plain.run(_nudged(values, precision, seed=len(nudged))))
+    return Verification(model=model.name, mode=mode, replayed_segments=len(replayed), note=remat, **found)
 
 
 class _Pass:
@@ -253,11 +253,23 @@ def _paired(own: dict[str, keras.Variable], model: keras.Layer, reference: keras
     return {name: partners.get(id(variable), variable) for name, variable in own.items()}
 
 
-def _nudged(values: dict[str, np.ndarray], precision: Precision, seed: int) -> dict[str, np.ndarray]:
+def _nudge_size(output_error: float, expected: Results, nudged: list[Results], precision: Precision) -> float:
+    """After the first, a nudge moves the outputs further than the model's own rounding did, if that was slight.
+
+    Tiles add up a norm's statistics in another order. In a large image, that tips a few ReLUs and poolings that were
+    on the edge, and each of them changes the gradients far more than the outputs. The nudges must tip some too.
+    """
+    if not nudged or output_error > precision.tolerance:
+        return precision.nudge
+    moved = difference(nudged[0]["outputs"], expected["outputs"], precision).error
+    return precision.nudge * min(max(3 * output_error / moved, 1), _LARGEST_NUDGE) if moved else precision.nudge
+
+
+def _nudged(values: dict[str, np.ndarray], size: float, seed: int) -> dict[str, np.ndarray]:
     random = np.random.default_rng(seed)
 
     def nudged(value: np.ndarray) -> np.ndarray:
-        return (value * (1 + precision.nudge * random.uniform(-1, 1, value.shape))).astype(value.dtype)
+        return (value * (1 + size * random.uniform(-1, 1, value.shape))).astype(value.dtype)
 
     return {name: nudged(value) if "float" in value.dtype.name else value for name, value in values.items()}
 

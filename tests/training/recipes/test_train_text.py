@@ -57,6 +57,7 @@ def test_predict_takes_sentences_lines_and_tables(run, tmp_path, capsys):
     rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
     assert [row["text"] for row in rows] == [f"'{long}", "bad film", "", "good", "", "bad"]
     assert [row["label"] for row in rows[1:]] == ["down", "", "'=up", "", "down"]
+    assert [bool(row["run_split"]) for row in rows[:2]] == [False, True]
     assert [row["index"] for row in rows] == ["", "", "", "", "0", "7"]
     assert float(rows[-1]["probability_down"]) + float(rows[-1]["probability_=up"]) == pytest.approx(1)
     with pytest.raises(UserError, match=r"missing\.csv is not a file"):

@@ -72,12 +72,13 @@ def test_a_budget_that_the_estimate_refuses_is_tried_and_saved(tmp_path):
     with pytest.raises(zoo.BudgetError) as tried:
         zoo.checkpoint(plain, zoo.Budget(0.85 * memory, 4))
     assert tried.value.smallest < 1.1 * memory
+    assert "Real steps peaked at" in str(tried.value)
 
 
 @pytest.mark.parametrize(
     ("build", "batch_size", "part", "advice"),
     [
-        (language_model, 4, "loss", "outputs and their loss"),
+        (language_model, 4, "loss", 'the policy "memory" computes'),
         (lambda: chain(8), 4096, "activations", "stronger policy"),
         (lambda: mlp(2, 1024), 1, "weights", "Freeze some layers"),
     ],
@@ -88,6 +89,15 @@ def test_the_peak_is_explained(build, batch_size, part, advice):
     assert sum(parts.values()) == report.peak_bytes
     assert parts[part] > 0.4 * report.peak_bytes
     assert advice in str(report)
+
+
+def test_the_advice_is_not_to_do_what_was_done():
+    parts = [layers.Conv2D(16, 1), layers.Activation("tanh"), layers.Conv2D(1, 1, name="last")]
+    plain = keras.Sequential([keras.Input((64, 64, 1)), *parts])
+    done = zoo.stream(zoo.checkpoint(plain, "memory"), 64, "last")
+    before, after = (zoo.profile(model, 4, steps=1).breakdown.advice for model in (plain, done))
+    assert "zoo.stream" in before
+    assert "Smaller tiles" in after and "zoo.stream" not in after and '"memory"' not in after
 
 
 def test_the_largest_tensors_are_named():

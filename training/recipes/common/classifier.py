@@ -89,7 +89,12 @@ def class_weights(given: ClassWeights, labels: Sequence[str], names: Sequence[st
 
 
 def prediction(
-    given: Mapping[str, str], logits: Any, error: str | None, names: Sequence[str], others: Mapping[str, str]
+    given: Mapping[str, str],
+    logits: Any,
+    error: str | None,
+    names: Sequence[str],
+    split: str | None,
+    others: Mapping[str, str],
 ) -> dict[str, Any]:
     """A row of `zoo predict`. It ends with the user's `others`, with `input_` before any heading that is taken."""
     each = [None] * len(names) if logits is None else tf.nn.softmax(logits).numpy().tolist()
@@ -97,6 +102,7 @@ def prediction(
     if logits is not None:
         row.update(label=names[best := int(np.argmax(logits))], probability=each[best])
     row |= {f"probability_{name}": value for name, value in zip(names, each, strict=True)}
+    row["run_split"] = split
     for heading, cell in others.items():
         while heading in row:
             heading = f"input_{heading}"

@@ -44,6 +44,11 @@ def read(run: Run) -> list[Row]:
     return rows
 
 
+def splits(run: Run) -> dict[str, str]:
+    """The split of each example, by its hash. One that has a copy in the training split counts as trained on."""
+    return {row["sha256"]: row["split"] for row in reversed(read(run))}
+
+
 def key(example: Example) -> tuple[str, str]:
     return cell(example.label), example.sha256
 

@@ -14,14 +14,14 @@ from training.cluster import capacity
 from training.data.images import finding, inspection, labelled
 from training.data.tables import table
 from training.errors import UserError
-from training.recipes.common import classifier
+from training.recipes.common import classifier, example_lists
 from training.recipes.common.preprocessing import Preprocessing
 from training.run import Run
 from training.settings import Images, Settings
 
 
 def predict(run: Run, settings: Settings, model_path: Path, inputs: Sequence[str]) -> list[dict[str, Any]]:
-    resolved = run.config().resolved
+    resolved, splits = run.config().resolved, example_lists.splits(run)
     wanted = [each for given in inputs for each in _images(Path(given).expanduser(), settings)]
     preprocessing, rows, remarks = Preprocessing.of(resolved), [], dict[Path, set[str]]()
     # An image that is larger than every trained shape keeps its size. An open signature avoids a trace for each.
@@ -29,16 +29,17 @@ def predict(run: Run, settings: Settings, model_path: Path, inputs: Sequence[str
     logits_of = classifier.logits_of(models.of_run(model_path), preprocessing.standardize)
     infer = tf.function(logits_of, input_signature=None if preprocessing.resize else any_size, autograph=False)
     for name, find, others in wanted:
-        logits, error = None, None
+        logits, error, split = None, None, None
         try:
             if name:
                 path = find()
                 pixels, remarks[path] = preprocessing.read(path)
+                split = splits.get(labelled.Item("", path).sha256)
                 with capacity.explaining_memory(f"{path} is too large for this device. Crop it, or leave it out."):
                     logits = infer(preprocessing.sized(pixels)[None])[0]
         except UserError as refusal:  # one bad file must not cost the other results
             error = str(refusal)
-        rows.append(classifier.prediction({"path": name}, logits, error, resolved["class_names"], others))
+        rows.append(classifier.prediction({"path": name}, logits, error, resolved["class_names"], split, others))
     inspection.tell(remarks, preprocessing.contrast)
     return rows
 

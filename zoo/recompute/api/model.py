@@ -153,6 +153,15 @@ def _applied_to(model: keras.Model) -> _Applied:
     return model._applied if isinstance(model, Checkpointed) else _Applied()
 
 
+def policy_of(model: keras.Model) -> Policy:
+    """False for a plain model, whose own `policy` attribute may be anything."""
+    return _applied_to(model).policy
+
+
+def is_streamed(model: keras.Model) -> bool:
+    return _applied_to(model).tiling is not None
+
+
 def _planned(model: keras.Model, policy: Policy, tiling: streaming.Tiling | None) -> keras.Model:
     if not isinstance(model, keras.Model):
         raise TypeError(f"Expected a keras.Model, not {type(model).__name__}. For a layer, use zoo.Recompute.")

@@ -134,6 +134,7 @@ def of_operations(
     usage = costs.usage(ops, xla, tiles.sizes if tiles else None)
     boundary = {usage.buffer(end): index for index, end in reversed(list(enumerate(ends))) if end}
     no_temporaries = {*boundary, *usage.overwritten, *(tiles.sizes if tiles else ())}
+    logits = [end for end in ends if end and tiles and end.number in tiles.logits and usage.buffer(end) in usage.made]
     return NodeCost(
         work=work(usage.multiplications - usage.repeated, sum(usage.made.values()) - usage.rewritten),
         heavy=usage.multiplications > 0,
@@ -143,7 +144,7 @@ def of_operations(
         in_loop=usage.in_loop,
         notes=_notes(ops, tiles) if tiles else (),
         pinned=usage.pinned,
-        in_tiles=usage.in_tiles,
+        in_tiles=usage.in_tiles + sum(usage.made[usage.buffer(end)] for end in logits),
         repeated=work(usage.repeated, usage.rewritten),
         needs=tuple(boundary[buffer] for buffer in usage.saved if buffer in boundary),
         why_kept="runs a loop that changes state" if any(op.is_kept_loop for op in ops) else None,

@@ -32,6 +32,7 @@ class Plan:
     peak_bytes: int | None = None  # of the whole training step, under a Budget
     share_of_plain: float | None = None  # the estimated peak of the activations, over that with no recomputation
     measured_at: int | None = None  # the batch at which that peak was measured, if it is not an estimate
+    open_size: int | None = None  # that the estimates take for a length or a side that the model leaves open
 
     def __repr__(self) -> str:
         cells = [("layers", "plain", "held", "action")]
@@ -43,7 +44,10 @@ class Plan:
         if self.extra_passes is not None:
             peak = f", with a peak of {format_bytes(self.peak_bytes)} for the whole step" if self.peak_bytes else ""
             peak += f", measured at batch {self.measured_at}" if self.measured_at else ""
-            lines.append(f"Estimated at batch {self.batch_size}: {self.extra_passes:.2f} extra forward passes{peak}.")
+            sizes_taken = f"batch {self.batch_size}" + f" and {self.open_size} for each open size" * bool(
+                self.open_size
+            )
+            lines.append(f"Estimated at {sizes_taken}: {self.extra_passes:.2f} extra forward passes{peak}.")
         return "\n".join(lines)
 
 
@@ -70,7 +74,12 @@ def rows(estimator: Estimator, segments: Sequence[Segment], depth: int = 0) -> I
         if isinstance(segment, Replay) and segment.is_tail:
             for row in rows(estimator, segment.inside, depth):
                 is_replay = row.depth == depth and row.action.startswith(ACTIONS[True])
-                yield dataclasses.replace(row, action=f"{row.action} ({_UNLESS_LAST})") if is_replay else row
+                action, separator, notes = row.action.partition("; ")
+                yield (
+                    dataclasses.replace(row, action=f"{action} ({_UNLESS_LAST}){separator}{notes}")
+                    if is_replay
+                    else row
+                )
             continue
         nodes = estimator.graph.nodes[segment.start : segment.stop]
         layers = " to ".join(dict.fromkeys([nodes[0].name.split(" to ")[0], nodes[-1].name.split(" to ")[-1]]))

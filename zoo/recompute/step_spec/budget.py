@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from zoo.recompute.step_spec.spec import StepSpec
@@ -63,11 +64,13 @@ class Budget(StepSpec):
 class BudgetError(ValueError):
     """No plan fits. `smallest` is the least memory, in bytes, for which one does."""
 
-    def __init__(self, budget: Budget, smallest: float, fixed: float) -> None:
+    def __init__(self, budget: Budget, smallest: float, fixed: float, tried: Sequence[Measured] = ()) -> None:
         mebibytes = math.ceil(smallest / 2**20)  # rounded up, so that the figure in the message works as it stands
         self.smallest, self.fixed = mebibytes * 2**20, fixed
+        peaks = ", ".join(f"{format_bytes(each.peak_bytes)} under {each.policy!r}" for each in tried)
         super().__init__(
             f"No plan fits a step at batch {budget.batch_size} in {format_bytes(budget.memory)}. The smallest budget "
             f"that works is {mebibytes}MiB, of which {format_bytes(fixed)} holds the weights, the optimizer's state "
             "and the batch. Allow that much, or use a smaller batch."
+            + (f" Real steps peaked at {peaks}. That varies between runs, so a budget needs a margin." if tried else "")
         )

@@ -43,6 +43,11 @@ def as_arrays(batch: Any, name: str, declared: Any = None) -> Any:
     """A user's batch as arrays, in the declared types where those are known."""
 
     def converted(x: Any, like: Any = None) -> np.ndarray:
+        if isinstance(x, str):
+            raise ValueError(
+                f"{name}= takes what the model itself is called with, not the text {x!r}. Tokenize it first, as "
+                "KerasHub's model.preprocessor(texts) does. If the model takes strings, give an array of them."
+            )
         if tensors.is_composite(x) or not np.shape(x) or not len(x):
             raise ValueError(f"{name}= takes dense arrays whose first axis is the batch, not {x!r}.")
         x = np.asarray(x)

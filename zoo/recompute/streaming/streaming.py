@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from zoo.backend import costs as backend_costs
 from zoo.recompute.engine.composite import Cost, LayerPolicy
 from zoo.recompute.engine.graph import Graph, Node
+from zoo.recompute.engine.plan import Keep
 from zoo.recompute.planning import cuts
 from zoo.recompute.planning.cost_analysis import GraphCosts, NodeCost
 from zoo.recompute.planning.policy import Policy
@@ -67,7 +68,8 @@ def merged(
             Node((run.name,), Streamed(run, piece.tile), None, run.graph.inputs, run.graph.outputs, weights=weights)
         ]
         options: dict[LayerPolicy, Cost] = dict.fromkeys((False, "speed", True), costing.cost(piece))
-        node_costs[span] = [NodeCost(costing.estimator.work(run.start, run.stop), heavy=True, options=options)]
+        work, whole = costing.estimator.work(run.start, run.stop), costing.estimator.cost([Keep(run.start, run.stop)])
+        node_costs[span] = [NodeCost(work, heavy=True, options=options, in_tiles=whole.held - options[False].held)]
     shorter = dataclasses.replace(graph, nodes=tuple(nodes))
     return shorter, GraphCosts.of(shorter, node_costs, costs.sizes, workload)
 

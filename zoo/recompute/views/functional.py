@@ -1,11 +1,12 @@
 """Checkpointing a Functional or Sequential model, whose graph of layers is known before it runs."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from zoo.backend import keras_private, keras_views
+from zoo.backend import costs, keras_private, keras_views
 from zoo.recompute.engine import plan, row_tiles, sweep
 from zoo.recompute.engine.graph import graph_of
 from zoo.recompute.planning import cuts, planner, report
@@ -29,19 +30,21 @@ def planned(
         cuts.require_names(policy, cuts.ends_by_name(whole))
 
     def attempt(in_tiles: bool) -> tuple[Estimator, list[plan.Segment]]:
-        graph, costs = whole, analyse(whole, workload, in_tiles)
+        graph, found = whole, analyse(whole, workload, in_tiles)
         if tiling is not None:
-            runs = streaming.runs_for(graph, costs, tiling, policy, workload)
+            runs = streaming.runs_for(graph, found, tiling, policy, workload)
         else:
-            runs = streaming.runs_for_budget(graph, costs, policy) if memory and in_tiles else []
+            runs = streaming.runs_for_budget(graph, found, policy) if memory and in_tiles else []
         if runs:
-            graph, costs = streaming.merged(graph, costs, runs, workload)
-        estimator = Estimator(graph, costs)
+            graph, found = streaming.merged(graph, found, runs, workload)
+        estimator = Estimator(graph, found)
         return estimator, planner.plan([estimator], streaming.renamed(policy, graph), memory)[0]
 
     (estimator, segments), in_tiles = planner.with_tiles_if_needed(attempt, policy)
     graph, outputs = estimator.graph, keras_private.functional_of(plain).output
     chosen = report.of([estimator], [segments], graph.symbols[graph.inputs[0]].shape[0] or NOMINAL_BATCH, memory)
+    if memory is None and any(None in graph.symbols[t].shape[1:] for t in graph.inputs):
+        chosen = dataclasses.replace(chosen, open_size=costs.NOMINAL_SIZE)
     has_tiles = tiling is not None or in_tiles or plan.has_tiles(segments)
 
     def run(inputs: list[Any], wrap: Callable[[Any], Any] | None) -> Any:

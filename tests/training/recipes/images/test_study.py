@@ -72,11 +72,19 @@ def test_it_stops_early_and_keeps_the_best_epoch(run, capsys):
     assert f"best.keras: epoch {best['epoch']}" in capsys.readouterr().err
 
 
+def test_a_validation_score_is_never_printed_as_a_test_score(run, capsys):
+    for words in (["train", "--resume", "--out"], ["evaluate", "--split", "validation"]):
+        assert cli.main([*words, str(run.folder)]) == 0
+        printed = capsys.readouterr().out
+        assert "validation loss" in printed and "test" not in printed
+
+
 def test_the_scores_are_scikit_learns(study, run):
     tested = {row["path"] for row in rows_of(run.held_out_path) if row["split"] == "test"}
     every = rows_of(study / "predictions.csv")
     assert [row["sample"] for row in every] == [f"{at:03}" for at in range(1, 74)]
-    rows, report = [row for row in every if str(study / row["path"]) in tested], training.evaluate(run.folder)
+    rows, report = [row for row in every if row["run_split"] == "test"], training.evaluate(run.folder)
+    assert {str(study / row["path"]) for row in rows} == tested
     true, predicted = [row["input_label"] for row in rows], [row["label"] for row in rows]
     probabilities = [[float(row[f"probability_{name}"]) for name in CLASSES] for row in rows]
     assert (report["split"], report["images"]) == ("test", len(rows))

@@ -119,7 +119,8 @@ def test_evaluate_is_tiled_and_a_call_still_returns_logits():
     plain = model_with()
     assert not logits(compare(plain, lambda: {"loss": entropy(), "metrics": ["accuracy"]}, step="test_step"))
     model, x = zoo.checkpoint(plain, "memory"), batch()[0]
-    assert "logits in tiles" in str(model.plan)
+    [row] = (row for row in model.plan.rows if "logits in tiles" in row.action)
+    assert row.plain_bytes > 2 * row.held_bytes
     np.testing.assert_allclose(model.predict_on_batch(x), plain(x), atol=1e-6)
 
 

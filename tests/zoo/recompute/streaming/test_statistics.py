@@ -137,3 +137,24 @@ def test_errors_name_the_layer_and_the_way_out():
     plain = keras.Model(images, layers.BatchNormalization(name="norm")(images, training=False))
     with pytest.raises(ValueError, match="'norm': it is called with its own `training`"):
         zoo.stream(plain, until="norm")
+
+
+def test_verify_passes_tiles_whose_rounding_tips_a_relu():
+    def block(x, width):
+        return layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(width, 3, padding="same")(x)))
+
+    keras.utils.set_random_seed(0)
+    image = keras.Input((None, None, 1))
+    skip = block(block(image, 8), 8)
+    deep = layers.UpSampling2D()(block(layers.MaxPooling2D()(skip), 16))
+    plain = keras.Model(image, layers.Conv2D(2, 1)(block(layers.Concatenate()([skip, deep]), 8)))
+    report = zoo.verify(zoo.stream(plain, 64), np.random.default_rng(0).random((1, 384, 384, 1), dtype="float32"))
+    assert report.ok, report
+
+
+def test_the_plan_shows_what_a_run_would_hold_whole():
+    parts = [layers.Conv2D(16, 1), layers.Activation("tanh"), layers.Conv2D(1, 1, name="last")]
+    plan = zoo.stream(keras.Sequential([keras.Input((None, None, 1)), *parts]), 64, "last").plan
+    [row], channel = plan.rows, 32 * 256 * 256 * 4
+    assert (row.plain_bytes, row.held_bytes) == (17 * channel, channel)
+    assert "at batch 32 and 256 for each open size" in str(plan)
