@@ -34,8 +34,11 @@ def computed(function):
 
 
 def attention_matrices(function):
-    """With open sizes, a matrix has three of them: the batch and two lengths."""
-    shapes = ((y, y.shape.as_list()) for y in computed(function))
+    """With open sizes, a matrix has three of them: the batch and two lengths.
+
+    The loss and the metrics have none, though their features look like one after a `tensordot` has hidden the width.
+    """
+    shapes = ((y, y.shape.as_list()) for y in computed(function) if not y.name.startswith(("compile_loss", "ArgMax")))
     return [y for y, shape in shapes if shape.count(LENGTH) > 1 or (shape.count(None) > 2 and None in shape[-1:])]
 
 
