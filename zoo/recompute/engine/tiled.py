@@ -205,7 +205,8 @@ class _Loops:
         # constants, XLA's compiler would also build them on the host.
         values = order.firmly_after([ops.zeros(1, dtype) for _, dtype in zeros], after)
         start = [ops.broadcast_to(value[0], shape) for value, (shape, _) in zip(values, zeros, strict=True)]
-        return windows.loop(self.grid.count, lambda index, state: body(Window(self.grid, index), state), start)
+        with order.not_before(after):  # or every loop would make what its first tile needs of no input, such as a mask
+            return windows.loop(self.grid.count, lambda index, state: body(Window(self.grid, index), state), start)
 
 
 def _added(sums: Sequence[Tensor], parts: Gradients) -> list[Tensor]:

@@ -12,6 +12,7 @@ from zoo.recompute.engine.composite import Cost, LayerPolicy
 from zoo.recompute.engine.errors import KeptLayerWarning
 from zoo.recompute.engine.plan import CompositeSegment, Keep, Replay, Segment, as_kept
 from zoo.recompute.planning import cuts, dynamic_program
+from zoo.recompute.planning.cost_analysis import TILED_LOGITS
 from zoo.recompute.planning.estimate import Estimator
 from zoo.recompute.planning.policy import Policy
 from zoo.recompute.step_spec.budget import BudgetError
@@ -92,6 +93,8 @@ def _own_plan(estimator: Estimator, policy: Policy) -> list[Segment]:
 
 def _with_tail(estimator: Estimator, segments: list[Segment]) -> list[Segment]:
     """Mark as many of the last segments as can be kept without raising the peak. There is a margin for errors."""
+    if any(TILED_LOGITS in cost.notes for cost in estimator.node_costs):
+        return segments  # the loss's loop comes between the passes, and at a small batch it is the peak
     peak, first = estimator.cost(segments).working, len(segments)
     while first > 1:
         before, tail = estimator.cost(segments[: first - 1]), segments[first - 1 :]

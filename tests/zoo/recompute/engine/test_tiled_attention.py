@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import zoo
+from tests.networks import outputs_and_gradients
 from tests.tiles import LENGTH, assert_close, attention_matrices, from_same_state, small_tiles, traced  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
@@ -189,3 +190,12 @@ def test_an_open_size_is_not_followed_through_a_whole_unrolled_loop():
 
     model, x = keras.Sequential([keras.Input((2,)), Unrolled()]), tf.ones((3, 2))
     np.testing.assert_array_equal(traced(zoo.checkpoint(model, "memory"), x, open_axes=1)(x), model(x))
+
+
+def test_no_backward_loop_starts_before_its_gradient():
+    """A causal mask needs no input, so each loop would otherwise make its first tile's at once, and hold it."""
+    x = keras.Input((LENGTH, 8))
+    model = zoo.checkpoint(keras.Model(x, layers.MultiHeadAttention(2, 4)(x, x, use_causal_mask=True)), "memory")
+    graph = traced(lambda x: outputs_and_gradients(model, x), tf.zeros((2, LENGTH, 8))).graph
+    loops = [op for op in graph.get_operations() if "While" in op.type and "gradient_tape" in op.name]
+    assert loops and all(op.inputs[0].op.control_inputs for op in loops)  # which is its counter

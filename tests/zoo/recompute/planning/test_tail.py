@@ -53,3 +53,9 @@ def test_how_often_the_last_layer_is_replayed(loss, replays, plain):
     first, last = (sum(f"/{plain.layers[at].name}" in name for name in copies) for at in (0, -2))
     assert (first > 0, last) == (True, replays)
     assert "or keep if the loss follows directly" in model.plan.rows[-1].action
+
+
+def test_nothing_is_kept_beside_the_loop_over_logits():
+    parts = [layers.Embedding(4000, 8), layers.Dense(64, "gelu"), layers.Dense(8), layers.Dense(4000)]
+    plan = str(zoo.checkpoint(keras.Sequential([keras.Input((None,), dtype="int32"), *parts]), "memory").plan)
+    assert "logits in tiles" in plan and "or keep" not in plan
