@@ -74,11 +74,9 @@ def rows(estimator: Estimator, segments: Sequence[Segment], depth: int = 0) -> I
         if isinstance(segment, Replay) and segment.is_tail:
             for row in rows(estimator, segment.inside, depth):
                 is_replay = row.depth == depth and row.action.startswith(ACTIONS[True])
-                action, separator, notes = row.action.partition("; ")
+                action, separator, rest = row.action.partition("; ")
                 yield (
-                    dataclasses.replace(row, action=f"{action} ({_UNLESS_LAST}){separator}{notes}")
-                    if is_replay
-                    else row
+                    dataclasses.replace(row, action=f"{action} ({_UNLESS_LAST}){separator}{rest}") if is_replay else row
                 )
             continue
         nodes = estimator.graph.nodes[segment.start : segment.stop]
