@@ -44,10 +44,9 @@ class Plan:
         if self.extra_passes is not None:
             peak = f", with a peak of {format_bytes(self.peak_bytes)} for the whole step" if self.peak_bytes else ""
             peak += f", measured at batch {self.measured_at}" if self.measured_at else ""
-            sizes_taken = f"batch {self.batch_size}" + f" and {self.open_size} for each open size" * bool(
-                self.open_size
-            )
-            lines.append(f"Estimated at {sizes_taken}: {self.extra_passes:.2f} extra forward passes{peak}.")
+            open_size = f" and {self.open_size} for each open size" if self.open_size else ""
+            passes = f"{self.extra_passes:.2f} extra forward passes"
+            lines.append(f"Estimated at batch {self.batch_size}{open_size}: {passes}{peak}.")
         return "\n".join(lines)
 
 
@@ -74,10 +73,9 @@ def rows(estimator: Estimator, segments: Sequence[Segment], depth: int = 0) -> I
         if isinstance(segment, Replay) and segment.is_tail:
             for row in rows(estimator, segment.inside, depth):
                 is_replay = row.depth == depth and row.action.startswith(ACTIONS[True])
-                action, separator, rest = row.action.partition("; ")
-                yield (
-                    dataclasses.replace(row, action=f"{action} ({_UNLESS_LAST}){separator}{rest}") if is_replay else row
-                )
+                action, *rest = row.action.split("; ")
+                marked = "; ".join([f"{action} ({_UNLESS_LAST})", *rest])
+                yield dataclasses.replace(row, action=marked) if is_replay else row
             continue
         nodes = estimator.graph.nodes[segment.start : segment.stop]
         layers = " to ".join(dict.fromkeys([nodes[0].name.split(" to ")[0], nodes[-1].name.split(" to ")[-1]]))
