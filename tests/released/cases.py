@@ -15,7 +15,8 @@ from zoo import blocks
 
 MODEL_FILES = Path(__file__).parent / "models"
 STOPPED_RUNS = Path(__file__).parent / "stopped"
-RECIPES = ("cifar10", "images", "text", "cyclegan")
+# The recipe of each stopped run, by the name of its folder.
+RECIPES = {name: name for name in ("cifar10", "images", "text", "cyclegan")} | {"study": "images", "reviews": "text"}
 # Keras writes options into every .keras file that its earlier versions refuse, such as an initializer's `input_axes`.
 KERAS_READS_CONFIGS = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 
@@ -110,13 +111,33 @@ def subclassed():
     return model
 
 
+def unet():
+    return zoo.unet((None, None, 2), classes=3, filters=4, depth=2, norm="group")
+
+
+def volume_unet():
+    return zoo.unet((None, None, None, 1), filters=2, depth=1)
+
+
+def language_model():
+    """Long and wide enough for its attention and its logits to run in tiles."""
+    tokens = keras.Input((None,), dtype="int32", name="tokens")
+    x = layers.Embedding(1024, 8)(tokens)
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 4, dropout=0.3)(x, x, use_causal_mask=True))
+    return keras.Model({"tokens": tokens}, layers.Dense(1024)(x))
+
+
+def masked_bert():
+    return zoo.bert(depth=1, width=8, heads=2, hidden=12, vocabulary_size=20, max_length=80, masked_lm=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     plain: Callable[[], keras.Model]
     inputs: Any
     """The shapes of a batch, nested as the model takes it."""
     policy: Any = False
-    tiling: tuple[int, str] | None = None
+    tiling: tuple[int, str | None] | None = None
     has_gradients: bool = True
     has_config: bool = True
     """Whether the whole model can be saved, and not only its weights."""
@@ -144,6 +165,11 @@ CASES = {
     "subclassed": Case(subclassed, (6, 8), True),
     "subclassed_budget": Case(subclassed, (6, 8), zoo.Budget("150MiB", 65536, input_shape=(8,))),
     "streamed": Case(frozen_residual, (2, 21, 18, 3), True, tiling=(8, "block1_out")),
+    "unet": Case(unet, (2, 13, 10, 2), True),
+    "streamed_unet": Case(volume_unet, (1, 19, 10, 9, 1), tiling=(8, None)),
+    "streamed_live": Case(residual, (2, 21, 18, 3), True, tiling=(8, "block0_out")),
+    "language_memory": Case(language_model, {"tokens": (1, 140)}, "memory"),
+    "masked_bert": Case(masked_bert, _TOKENS, "memory"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Model files of version 0.1.0 load to the outputs and gradients that they had then."""
+"""Model files of the released commits load to the outputs and gradients that they had then."""
 
 import functools
 import lzma
@@ -17,7 +17,7 @@ WHOLE = [name for name, case in CASES.items() if case.has_config]
 REGISTERED = {
     *("Conv", "UpConv", "MaxPooling2D", "Dense", "BatchNorm", "LayerNormalization", "InstanceNorm"),
     *("ReflectionPadding", "CropLike", "DenseBlock", "Attention", "FeedForward", "TransformerBlock"),
-    *("PositionEmbedding", "Recompute", "Checkpointed", "CycleGAN"),
+    *("PositionEmbedding", "Recompute", "Checkpointed", "CycleGAN", "Transform", "Bias"),
 }
 TOLERANCE = 1e-4
 
@@ -99,6 +99,8 @@ def test_a_weights_file_loads_into_a_new_model(name, stored):
         ("policy_budget", "memory"),
         ("subclassed", False),
         ("streamed", False),
+        ("streamed_live", False),
+        ("language_memory", False),
     ],
 )
 def test_a_weights_file_loads_under_another_policy(name, policy, stored):

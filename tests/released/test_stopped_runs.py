@@ -16,7 +16,7 @@ TOLERANCE = 2e-4
 def recipe(request, tmp_path, monkeypatch):
     """Works in a copy of the recipe's folder, to which the paths in its config.json are relative."""
     monkeypatch.chdir(shutil.copytree(cases.STOPPED_RUNS / request.param, tmp_path / "copy"))
-    return request.param
+    return cases.RECIPES[request.param]
 
 
 def recorded(part):
@@ -36,7 +36,9 @@ def test_a_run_resumes_to_the_recorded_result(recipe):
     training.train(recipe, out=run.folder, resume=True, max_steps=99)
     assert_rows(run.steps(), recorded("steps"))
     assert_rows(run.metrics(), recorded("metrics"))
-    if recipe == "text":  # now that it has its lists, it still scores other data that has no split
+    if (
+        recipe == "text" and not run.config().settings.test
+    ):  # now that it has its lists, it still scores other data that has no split
         Path("other.csv").write_text(f"text,label\nunseen,{run.config().resolved['class_names'][0]}\n")
         assert training.evaluate("run", data="other.csv")["split"] == "all"
 

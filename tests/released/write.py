@@ -1,16 +1,16 @@
-"""Wrote the files in this folder, once: `python -m tests.released.write`. See README.md."""
+"""Writes the files that this folder lacks, and no others: `python -m tests.released.write`. See README.md."""
 
 import contextlib
 import json
 import lzma
 import math
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
 import keras
 import numpy as np
+import tifffile
 from PIL import Image
 
 import training
@@ -27,6 +27,10 @@ RUNS = {  # each stops inside its second epoch
     | {"validation": 0.2, "checkpoint": "memory"},
     "cyclegan": {"filters": 2, "depth": 1, "dropout": 0.3, "crop_size": 24, "pool_size": 2, "epochs": 3}
     | {"max_steps": 4},
+    "study": {**DENSENET, "batch_size": 4, "epochs": 4, "max_steps": 6, "learning_rate": 0.01, "image_size": 16}
+    | {"group_column": "patient", "test": 0.2, "channels": "all", "augment": "flip,turn", "patience": 3},
+    "reviews": {"weights": "bert", "batch_size": 4, "epochs": 3, "max_steps": 5, "learning_rate": 0.01}
+    | {"validation": 0.2, "test": 0.2},
 }
 
 
@@ -47,6 +51,8 @@ def made_up_inputs(shapes, random):
     if not isinstance(shapes, dict):
         shape = (len(shapes), *shapes[0]) if isinstance(shapes, list) else shapes
         return {"x": random.uniform(-1, 1, shape).astype(np.float32)}
+    if "tokens" in shapes:
+        return {"tokens": random.integers(0, 1024, shapes["tokens"], np.int32)}
     shape = shapes["token_ids"]
     arrays = random.integers(0, 20, shape), random.integers(0, 2, shape), np.arange(shape[1]) < [[shape[1]], [41]]
     return {name: array.astype(np.int32) for name, array in zip(shapes, arrays, strict=True)}
@@ -80,9 +86,20 @@ def picture(height, width, random):
     return random.integers(0, 256, (height, width, 3), np.uint8).repeat(4, 0).repeat(4, 1)[:height, :width]
 
 
-def write_data(recipe, random):
+def write_study(data, random):
+    """A sheet of 12 patients with two files each, in 16 bits and four channels."""
+    rows = ["file,label,patient"]
+    for index in range(24):
+        pixels = random.integers(100, 900 + 2000 * (index // 2 % 2), (4, 4, 4), np.uint16).repeat(4, 1).repeat(4, 2)
+        tifffile.imwrite(data / f"{index}.tif", pixels, photometric="minisblack", metadata={"axes": "CYX"})
+        rows.append(f"{index}.tif,{('healthy', 'infected')[index // 2 % 2]},P{index // 2}")
+    (data / "cells.csv").write_text("\n".join([*rows, ""]), encoding="utf-8")
+    return data / "cells.csv"
+
+
+def write_data(name, random):
     """Write it into the working folder, and return its path."""
-    data = Path("data")
+    data, recipe = Path("data"), cases.RECIPES[name]
     if recipe == "text":
         pretrained_bert.write(Path("bert"), hidden_dropout_prob=0.3, attention_probs_dropout_prob=0.3)
         words = ["good", "bad", "films", "a", "the", "Café", "unknown"]
@@ -90,13 +107,15 @@ def write_data(recipe, random):
         data.with_suffix(".csv").write_text("\n".join(["text,label", *rows, ""]), encoding="utf-8")
         return data.with_suffix(".csv")
     data.mkdir()
+    if name == "study":
+        return write_study(data, random)
     if recipe == "cifar10":
-        for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
+        for batch in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
             records = [
                 bytes([label]) + picture(32, 32, random).transpose(2, 0, 1).tobytes()
                 for label in random.integers(0, 10, 4)
             ]
-            (data / f"{name}.bin").write_bytes(b"".join(records))
+            (data / f"{batch}.bin").write_bytes(b"".join(records))
         (data / "batches.meta.txt").write_text("".join(f"class{label}\n" for label in range(10)))
         return data
     counts, sizes = {
@@ -110,14 +129,14 @@ def write_data(recipe, random):
     return data
 
 
-def write_run(recipe, random):
-    folder = cases.STOPPED_RUNS / recipe
+def write_run(name, random):
+    folder, recipe = cases.STOPPED_RUNS / name, cases.RECIPES[name]
     folder.mkdir()
     with contextlib.chdir(folder):
-        training.train(recipe, out="run", data=write_data(recipe, random), **RUNS[recipe])
+        training.train(recipe, out="run", data=write_data(name, random), **RUNS[name])
     # The command stores absolute paths. Making them relative is the only edit to what it wrote.
-    config = folder / "run" / "config.json"
-    config.write_text(config.read_text().replace(f"{folder.resolve()}/", ""))
+    for file in [folder / "run" / "config.json", *(folder / "run").glob("*.csv")]:
+        file.write_bytes(file.read_bytes().replace(f"{folder.resolve()}/".encode(), b""))
     (folder / "run" / ".lock").unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(shutil.copytree(folder, Path(scratch, "copy"))):
         stopped = training.evaluate("run")
@@ -127,17 +146,14 @@ def write_run(recipe, random):
 
 
 def main():
-    for folder in (cases.MODEL_FILES, cases.STOPPED_RUNS):
-        if folder.exists():
-            sys.exit(f"{folder} exists. Its files stand for those that users have, and are never written again.")
-    cases.MODEL_FILES.mkdir()
-    cases.STOPPED_RUNS.mkdir()
     random = np.random.default_rng(0)
     for name, case in cases.CASES.items():
-        keras.utils.set_random_seed(0)
-        write_model(name, case, random)
-    for recipe in cases.RECIPES:
-        write_run(recipe, random)
+        if not (cases.MODEL_FILES / f"{name}.npz").exists():
+            keras.utils.set_random_seed(0)
+            write_model(name, case, random)
+    for name in cases.RECIPES:
+        if not (cases.STOPPED_RUNS / name).exists():
+            write_run(name, random)
 
 
 if __name__ == "__main__":
