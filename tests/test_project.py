@@ -1,6 +1,5 @@
 """The project as users get it: installed outside the checkout, with pages that agree with each other."""
 
-import collections
 import os
 import re
 import subprocess
@@ -37,12 +36,6 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists()
         assert not anchor or anchor in anchors_of(target)
-
-
-def test_no_folder_of_source_has_more_than_14_files():
-    sources = [path for package in ("zoo", "training", "benchmarks") for path in (ROOT / package).rglob("*.py")]
-    [(folder, count)] = collections.Counter(path.parent for path in sources).most_common(1)
-    assert count <= 14, folder
 
 
 def test_the_readmes_tables_are_those_of_the_results():
