@@ -107,6 +107,11 @@ def own_trainable_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [weight for weight in layer._trainable_variables if weight.trainable]
 
 
+def logits_behind(x: Any) -> Any:
+    """The input of the sigmoid or the softmax that made this tensor, or None. Cross-entropies use it in its place."""
+    return getattr(x, "_keras_logits", None)
+
+
 def has_call(model: keras.Layer) -> bool:
     """A VAE or a GAN may have only a `train_step`."""
     return type(model).call is not keras.Model.call

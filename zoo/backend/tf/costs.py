@@ -45,7 +45,7 @@ class Usage:
     scratch: float = 0  # the most that the gradient kernels of one operation take for themselves, on a CPU
     workspace: float = 0  # the same for cuDNN, on a GPU
     in_loop: float = 0  # the most that a loop over tiles takes for itself
-    pinned: float = 0  # bytes of their results, which are kept under any plan
+    pinned: float = 0  # bytes of their results, and of what cannot be repeated, which are kept under any plan
     in_tiles: float = 0  # bytes that would be saved, were they not made in such loops
     multiplications: float = 0  # in convolutions and matrix products
     repeated: float = 0  # those of them that the loops repeat in the backward pass
@@ -104,6 +104,8 @@ def usage(ops: Sequence[Op], xla: bool = False, tiles: Mapping[int, float] | Non
             found.pinned += 0 if op.outputs[0].number in tiles else bytes_of(op.outputs[0])
             found.repeated += multiplications(op)
             found.rewritten += sum(map(bytes_of, op.outputs))
+        elif op.is_kept:
+            found.pinned += sum(map(bytes_of, op.outputs))
     found.in_tiles = sum(found.made.get(buffer, 0) for buffer in found.saved & tiles.keys())
     found.saved -= tiles.keys()
     return found

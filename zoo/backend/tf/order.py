@@ -63,6 +63,7 @@ def _conditioned_on(others: Sequence[Tensor], tensors: list[Tensor]) -> list[Ten
     if not (others := [x for x in others if is_differentiable(x)]):
         return tensors
     never = tf.square(sum(tf.reduce_sum(tf.cast(tf.reshape(x, [-1])[:1], tf.float32)) for x in others)) < -1
+    never.op.is_certain = True  # and so no choice: a replay works it out again, and waits for its own `others`
     return [tf.where(never, tf.ones((), x.dtype), x) if can_wait(x) else x for x in tensors]
 
 

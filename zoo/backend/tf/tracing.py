@@ -13,7 +13,7 @@ from tensorflow.python.framework import op_callbacks
 from zoo.backend import compatibility
 from zoo.backend.tf import autodiff
 from zoo.backend.tf.autodiff import Tensor
-from zoo.backend.tf.replay import effects
+from zoo.backend.tf.replay import choices, effects
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Op:
     outputs: Sequence[Symbol]
     is_strided: bool
     in_own_kernel: bool  # its gradient is one of the zoo's own
-    is_kept_loop: bool  # a loop that cannot be recomputed, because it changes state
+    is_kept: bool  # it cannot be repeated, so no replay drops its results
     is_gradient: bool  # a tape is tracing it
 
 
@@ -51,19 +51,22 @@ class Op:
 def watch(observe: Callable[[Op], None]) -> Iterator[None]:
     """A context that shows each operation to `observe`, also those in the bodies of branches, loops and functions."""
     thread = threading.get_ident()  # the threads of a strategy's replicas share their callbacks
+    made = choices.Choices(outside=choices.Origin.ROUNDED)
 
     def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
         if not outputs:
             return None
         is_traced, op_type = autodiff.is_tracing(), tf.compat.as_str(op_type)
         if threading.get_ident() == thread:
+            inputs = [x for x in tf.nest.flatten(inputs) if isinstance(x, tf.Tensor)]
             op = Op(
                 op_type,
-                [Symbol.of(x) for x in tf.nest.flatten(inputs) if isinstance(x, tf.Tensor)],
+                [Symbol.of(x) for x in inputs],
                 [Symbol.of(y) for y in outputs],
                 is_strided=op_type.startswith("Conv2D") and _strides(attrs, outputs[0])[1] > 1,
                 in_own_kernel=autodiff.in_own_kernel.get(),
-                is_kept_loop=op_type == "While" and not effects.only_reads(outputs[0].op),
+                is_kept=made.is_made_by(op_type, inputs, outputs)
+                or (is_traced and not effects.only_reads(outputs[0].op)),
                 is_gradient=is_traced and "gradient_tape" in outputs[0].name,
             )
             observe(op)

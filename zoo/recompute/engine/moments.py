@@ -20,6 +20,7 @@ class Norm:
 
     key: Any  # of its statistics, among the step's inputs
     source: Any  # of that tensor, among the step's results
+    level: int  # it depends only on norms of lower levels
     channels: int
     dtype: str  # of the moments: at least float32
     pool: Callable[[Tensor], Tensor]  # from the moments to its statistics, which may span examples, groups and replicas

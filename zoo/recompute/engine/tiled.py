@@ -38,15 +38,15 @@ def tiled(
     shape: Sequence[Size],
     dtype: str,
     shared: Tensors | None = None,
-    norms: Sequence[Sequence[Norm]] = (),
+    norms: Sequence[Norm] = (),
 ) -> Tensor:
     """`step` on `inputs`, tile by tile. Its output has this shape and type.
 
     Every tile also gets the whole of the `shared` tensors, whose gradients are summed as the weights' are.
     The step may read the `weights`. It may not change state or add losses, which it would do once for each tile.
 
-    Each list of `norms` depends only on the lists before it. The step gets the statistics that are known so far, and
-    returns the tensors that it can compute from those.
+    The `norms` are in the order of their calls, in which their moving statistics are updated. The step gets the
+    statistics that are known so far, and returns the tensors that it can compute from those.
     """
     loops = _Loops(step, weights, inputs, grid, shared or {}, norms)
     output = loops.forward(shape, dtype)
@@ -68,10 +68,11 @@ class _Loops:
         inputs: Tensors,
         grid: Grid,
         shared: Tensors,
-        norms: Sequence[Sequence[Norm]],
+        norms: Sequence[Norm],
     ) -> None:
         self.step, self.weights, self.inputs, self.grid, self.shared = step, weights, inputs, grid, shared
-        self.levels, self.norms = norms, [norm for level in norms for norm in level]
+        self.norms = norms
+        self.levels = [[norm for norm in norms if norm.level == at] for at in sorted({norm.level for norm in norms})]
         self.moments: Tensors = {}
         self.statistics: Tensors = {}
 
@@ -145,6 +146,9 @@ class _Loops:
         late, count = order.barrier(self._kept(), after), len(self._keys)
         inputs, reads = dict(zip(self._keys, late, strict=False)), late[count:]
         given = None if upstream is None else after[0]
+        is_reached: list[
+            bool
+        ] = []  # for each source. An optimizer skips a weight with no gradient, but decays on zeros
 
         def add_to_statistics(level: Sequence[Norm], window: Window, sums: list[Tensor]) -> list[Tensor]:
             found = self._pull_back(window, inputs, reads, given, of_moments, lambda x, _: [x[n.key] for n in level])
@@ -155,6 +159,7 @@ class _Loops:
                 return [*(values[i] for i in self._summed), *(own[key] for key in self._wanted)]
 
             found, first = self._pull_back(window, inputs, reads, given, of_moments, sources), len(self._summed)
+            is_reached[:] = [part is not None for part in found]
             parts = zip(self._wanted, sums[first:], found[first:], strict=True)
             large = [total if part is None else window.add(key, total, part) for key, total, part in parts]
             return [*_added(sums[:first], found[:first]), *large]
@@ -167,7 +172,8 @@ class _Loops:
         zeros = [(windows.sizes(reads[i]), _at_least_float32(reads[i])) for i in self._summed]
         zeros += [(windows.sizes(inputs[key]), windows.type_for_adding(inputs[key].dtype)) for key in self._wanted]
         like = [*(reads[i] for i in self._summed), *(inputs[key] for key in self._wanted)]
-        return [ops.cast(total, x.dtype) for total, x in zip(self._loop(add_tile, zeros, after), like, strict=True)]
+        totals = zip(self._loop(add_tile, zeros, after), like, is_reached, strict=True)
+        return [ops.cast(total, x.dtype) if reached else None for total, x, reached in totals]
 
     def _pull_back(
         self,

@@ -20,6 +20,7 @@ from zoo.recompute.step_spec.budget import Workload
 
 NOMINAL_BATCH = 32
 TILED_ATTENTION, TILED_LOGITS, WHOLE_ATTENTION = "attention in tiles", "logits in tiles", "attention whole"
+_KEPT_LOOP = "runs a loop that changes state or makes a choice"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,7 @@ class NodeCost:
     options: dict[LayerPolicy, Cost] | None = None  # for a Composite
     notes: tuple[str, ...] = ()  # on its attention and logits, where tiles are asked for
     in_loop: float = 0  # what its loops over tiles take for themselves
-    pinned: float = 0  # their results, which no replay drops
+    pinned: float = 0  # their results, and others that no replay drops
     in_tiles: float = 0  # what its backward pass would need besides, without tiles
     repeated: float = 0  # the work of its tiles, which is not in `work`: it is repeated once under any plan
 
@@ -147,7 +148,7 @@ def of_operations(
         in_tiles=usage.in_tiles + sum(usage.made[usage.buffer(end)] for end in logits),
         repeated=work(usage.repeated, usage.rewritten),
         needs=tuple(boundary[buffer] for buffer in usage.saved if buffer in boundary),
-        why_kept="runs a loop that changes state" if any(op.is_kept_loop for op in ops) else None,
+        why_kept=_KEPT_LOOP if any(op.is_kept and "While" in op.type for op in ops) else None,
     )
 
 

@@ -21,13 +21,14 @@ def is_live(layer: Any, training: bool | None) -> bool:
     return bool(training and layer.trainable) if isinstance(layer, layers.BatchNormalization) else is_norm(layer)
 
 
-def described(layer: keras.Layer, key: Any, source: Any, channels: int) -> Norm:
+def described(layer: keras.Layer, key: Any, source: Any, level: int, channels: int) -> Norm:
     """Its statistics are a mean and a variance, stacked as (2, batch or 1, channels)."""
     dtype = "float64" if layer.compute_dtype == "float64" else "float32"
     if isinstance(layer, layers.BatchNormalization):
-        return Norm(key, source, channels, dtype, functools.partial(_of_batch, layer), functools.partial(_track, layer))
+        pool, track = functools.partial(_of_batch, layer), functools.partial(_track, layer)
+        return Norm(key, source, level, channels, dtype, pool, track)
     pool = functools.partial(_of_groups, getattr(layer, "groups", channels))
-    return Norm(key, source, channels, dtype, pool, lambda _: None)
+    return Norm(key, source, level, channels, dtype, pool, lambda _: None)
 
 
 def applied(layer: keras.Layer, x: Tensor, statistics: Tensor) -> Tensor:

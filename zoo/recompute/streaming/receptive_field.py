@@ -12,8 +12,9 @@ from zoo.recompute.engine.composite import Composite
 from zoo.recompute.engine.graph import Graph, Node, is_foreign
 from zoo.recompute.streaming import norms
 
+_ACTIVATION_LAYERS = (layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU)
 _POINTWISE = (
-    *(layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity, layers.Rescaling, layers.Dense),
+    *(*_ACTIVATION_LAYERS, layers.Identity, layers.Rescaling, layers.Dense),
     *(layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Minimum, layers.Dropout),
 )
 _ALONG_AN_AXIS = (
@@ -24,6 +25,17 @@ _ARITHMETIC = {
     *("Add", "Subtract", "Multiply", "TrueDivide", "Divide", "Cast"),
     *("Relu", "Relu6", "LeakyRelu", "Sigmoid", "Silu", "Gelu", "Tanh"),
 }
+# Activations that treat each position apart, and whose results do not jump.
+_ACTIVATIONS = [
+    getattr(module, name)
+    for module in (keras.activations, keras.ops)
+    for name in (
+        *("linear", "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "hard_silu", "glu"),
+        *("sigmoid", "hard_sigmoid", "log_sigmoid", "tanh", "hard_tanh", "softplus", "softsign", "squareplus"),
+        *("exponential", "soft_shrink", "tanh_shrink", "sparse_plus", "sparse_sigmoid", "softmax", "log_softmax"),
+    )
+    if hasattr(module, name)
+]
 _CONVOLUTIONS = (layers.Conv2D, layers.Conv3D, layers.DepthwiseConv2D, layers.SeparableConv2D)
 _POOLS = (layers.MaxPooling2D, layers.AveragePooling2D, layers.MaxPooling3D, layers.AveragePooling3D)
 
@@ -77,11 +89,11 @@ def field_of(node: Node, axes: int) -> Fields | None:
     operation: Any = node.operation
     if node.is_entry:
         return [ReceptiveField()] * axes
+    if not _is_as_known(operation, axes) or (norms.is_norm(operation) and node.inputs[1:]):  # the second is a mask
+        return None
     if isinstance(operation, Composite):
         radius = operation.radius
         return None if radius is None else [ReceptiveField(1, radius, radius)] * axes
-    if is_foreign(operation) or getattr(operation, "data_format", "channels_last") != "channels_last":
-        return None
     if isinstance(operation, (*_CONVOLUTIONS, layers.Conv2DTranspose, layers.Conv3DTranspose)):
         pairs = zip(operation.kernel_size, operation.dilation_rate, strict=True)
         kind = _sliding if isinstance(operation, _CONVOLUTIONS) else _transposed
@@ -101,6 +113,25 @@ def field_of(node: Node, axes: int) -> Fields | None:
 
 def is_padding(graph: Graph, node: Node) -> bool:
     return not node.is_entry and _padding(node, len(graph.symbols[node.outputs[0]].shape) - 2) is not None
+
+
+def _is_as_known(operation: Any, axes: int) -> bool:
+    """Whether it does what its class is known for, with no option that could look further or make a result jump."""
+    if is_foreign(operation) or getattr(operation, "data_format", "channels_last") != "channels_last":
+        return False
+    if getattr(operation, "quantization_mode", None) or getattr(operation, "threshold", 0):
+        return False
+    activation = getattr(operation, "activation", None)
+    if not isinstance(activation, keras.Layer):
+        return activation is None or activation in _ACTIVATIONS
+    is_pointwise = isinstance(activation, _ACTIVATION_LAYERS) or (
+        isinstance(activation, layers.Softmax) and _is_along_channels(activation, axes)
+    )
+    return is_pointwise and not activation.activity_regularizer and _is_as_known(activation, axes)
+
+
+def _is_along_channels(operation: Any, axes: int) -> bool:
+    return all(axis in (-1, axes + 1) for axis in keras.tree.flatten(operation.axis))
 
 
 def _sliding(size: int, stride: int, padding: str) -> ReceptiveField:
@@ -136,7 +167,7 @@ def _is_pointwise(node: Node, axes: int) -> bool:
     """A norm counts, since each tile gets the whole image's statistics."""
     operation = node.operation
     if isinstance(operation, _ALONG_AN_AXIS) or type(operation).__name__ == "Concatenate":
-        return all(axis in (-1, axes + 1) for axis in keras.tree.flatten(operation.axis))
+        return _is_along_channels(operation, axes)
     if isinstance(operation, layers.Rescaling):
         constants = [operation.scale, operation.offset]
     elif isinstance(operation, keras.Layer):

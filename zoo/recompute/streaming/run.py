@@ -3,17 +3,16 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 import keras
 
-from zoo.backend import Size, windows
+from zoo.backend import Size, keras_private, windows
 from zoo.recompute.engine.errors import NotReplayableError
 from zoo.recompute.engine.graph import Graph, Node
 from zoo.recompute.engine.grid import Axis, Grid
-from zoo.recompute.engine.moments import Norm
 from zoo.recompute.engine.sweep import Tensors
 from zoo.recompute.engine.tiled import KEY, tiled
 from zoo.recompute.engine.weights import Weights
@@ -85,7 +84,11 @@ class Streamed(keras.Layer):
     def __init__(self, run: Run, tile: int) -> None:
         super().__init__(autocast=False, dtype=run.graph.symbols[run.graph.outputs[0]].dtype, name="streamed")
         self.run, self.tile, self.built = run, tile, True
+        self.supports_masking = True
         self.action = f"stream in tiles of {tile}, which overlap by {run.overlap}"
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        """The output already carries the mask that the run's last layer gave it."""
 
     def call(self, *images: Any, training: bool | None = None, policy: Any = False) -> Any:
         graph, extents = self.run.graph, self.run.extents
@@ -94,6 +97,10 @@ class Streamed(keras.Layer):
             if reason := next(iter(reasons), None) or _training_is_unclear(graph):
                 raise NotReplayableError(f"Cannot stream {reason}.")
         inputs = dict(zip(graph.inputs, images, strict=True))
+        if _reads_mask(graph, inputs):
+            for node in graph.nodes:
+                inputs.update(node.run(inputs))
+            return inputs[graph.outputs[0]]
         sides = {t: windows.sizes(x)[1:-1] for t, x in inputs.items()}
         axes = [
             own.axis(functools.reduce(windows.least, (sides[t][at] // own.periods[t] for t in inputs)), self.tile)
@@ -102,20 +109,23 @@ class Streamed(keras.Layer):
         periods: dict[Any, list[int]] = {t: [own.periods[t] for own in extents] for t in extents[0].periods}
         grid = Grid(axes, {**periods, KEY: periods[graph.outputs[0]]})
         shape = [windows.sizes(images[0])[0], *self._output_sides(sides), graph.symbols[graph.outputs[0]].shape[-1]]
-        levels: dict[int, list[Norm]] = {}
-        for node, level in zip(graph.nodes, self.run.levels(training), strict=True):
-            if norms.is_live(node.operation, training):
-                source = node.inputs[0]
-                norm = norms.described(node.operation, _statistics(node), source, graph.symbols[source].shape[-1])
-                levels.setdefault(level, []).append(norm)
+        live = [
+            norms.described(node.operation, _statistics(node), source, level, graph.symbols[source].shape[-1])
+            for node, level in zip(graph.nodes, self.run.levels(training), strict=True)
+            for source in node.inputs[: norms.is_live(node.operation, training)]
+        ]
         layers = [node.operation for node in graph.nodes if isinstance(node.operation, keras.Layer)]
-        step, weights = functools.partial(self._on_window, training), Weights(layers, graph.nodes[-1].name)
-        return tiled(
-            step, weights, inputs, grid, shape, self.compute_dtype, norms=[levels[at] for at in sorted(levels)]
-        )
+        activation: list[Callable[[Any], Any]] = []
+        step = functools.partial(self._on_window, training, activation)
+        output = tiled(step, Weights(layers, graph.nodes[-1].name), inputs, grid, shape, self.compute_dtype, norms=live)
+        return activation[0](output) if activation else output
 
-    def _on_window(self, training: bool | None, given: Tensors) -> Tensors:
-        """Every tensor that can be computed with the statistics that are given."""
+    def _on_window(self, training: bool | None, activation: list[Callable[[Any], Any]], given: Tensors) -> Tensors:
+        """Every tensor that can be computed with the statistics that are given.
+
+        Keras's cross-entropies look for the logits behind a sigmoid or a softmax. So if the run ends in one, the tiles
+        give the logits, and that function is left in `activation` for the whole of them.
+        """
         graph, values = self.run.graph, dict(given)
         for node in (node for node in graph.nodes if values.keys() >= set(node.inputs)):
             if not norms.is_live(node.operation, training):
@@ -124,18 +134,38 @@ class Streamed(keras.Layer):
                 values[node.outputs[0]] = norms.applied(
                     node.operation, values[node.inputs[0]], values[_statistics(node)]
                 )
-        return {**values, KEY: values.get(graph.outputs[0])}
+        output = values.get(graph.outputs[0])
+        if (logits := keras_private.logits_behind(output)) is None:
+            return {**values, KEY: output}
+        maker = next(node for node in graph.nodes if values[node.outputs[0]] is output)
+        activation[:] = [keras.ops.softmax if _is_softmax(maker.operation) else keras.ops.sigmoid]
+        return {**values, KEY: logits}
 
     def _output_sides(self, given: Mapping[int, list[Size]]) -> list[Size]:
         sides = dict(given)
         for node, fields in zip(self.run.graph.nodes, self.run.fields, strict=True):
-            source = sides[node.inputs[-1 if receptive_field.crops_to_second_input(node) else 0]]
+            sources = node.inputs[-1:] if receptive_field.crops_to_second_input(node) else node.inputs
+            # An open side may turn out to be 1, and be broadcast.
+            source = [functools.reduce(windows.most, own) for own in zip(*map(sides.get, sources), strict=True)]
             pairs = zip(source, fields, strict=True)
             made = sides[node.outputs[0]] = [(side * own.up + own.growth) // own.stride for side, own in pairs]
             if any(isinstance(side, int) and side < 1 for side in made):
                 size = "×".join(map(str, next(iter(given.values()))))
                 raise ValueError(f"An image of {size} is too small for {node.name!r}.")
         return sides[self.run.graph.outputs[0]]
+
+
+def _reads_mask(graph: Graph, inputs: Tensors) -> bool:
+    """Whether a caller's mask reaches a layer that takes masks. Tiles would lose it, so the run is then left whole."""
+    masked = {t for t, x in inputs.items() if keras_private.get_keras_mask(x) is not None}
+    users = (node for node in graph.nodes if not masked.isdisjoint(node.inputs))
+    return any(node.is_entry or getattr(node.operation, "supports_masking", False) for node in users)
+
+
+def _is_softmax(operation: Any) -> bool:
+    while hasattr(operation, "activation"):
+        operation = operation.activation
+    return isinstance(operation, keras.layers.Softmax) or getattr(operation, "__name__", None) == "softmax"
 
 
 def _statistics(node: Node) -> tuple[str, int]:

@@ -30,6 +30,8 @@ class Tiling:
     def __post_init__(self) -> None:
         if isinstance(self.tile, bool) or not isinstance(self.tile, int) or self.tile < 1:
             raise ValueError(f"tile must be a whole number of pixels above 0, not {self.tile!r}.")
+        if not isinstance(self.until, str | None):
+            raise ValueError(f"until must be the name of one layer, not {self.until!r}.")
 
 
 def runs_for(graph: Graph, costs: GraphCosts, tiling: Tiling, policy: Policy, workload: Workload | None) -> list[Tiled]:

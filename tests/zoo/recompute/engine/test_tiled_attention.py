@@ -32,9 +32,18 @@ class Written(layers.Layer):
         return (*shape[:2], 4)
 
 
-def window(scores):
+def band(scores):
     length = tf.shape(scores)[-1]
-    return scores - 1e9 * (1 - tf.linalg.band_part(tf.ones((length, length)), 4, 1))
+    return tf.linalg.band_part(tf.ones((length, length)), 4, 1)
+
+
+def window(scores):
+    return scores - 1e9 * (1 - band(scores))
+
+
+def to_parents(scores):
+    length = tf.shape(scores)[-1]
+    return scores + 3 * tf.transpose(tf.one_hot(tf.range(length) // 2, length))
 
 
 def by_distance(scores):
@@ -54,6 +63,9 @@ TILED = {
     "cross": lambda x: layers.MultiHeadAttention(2, 4)(x, ops.flip(x, 1)),
     "dot product": lambda x: layers.Attention(use_scale=True, dropout=0.2)([x, x * 2], use_causal_mask=True),
     "sliding window": lambda x: Written(window)(x),
+    "the last row for all": lambda x: Written(lambda scores: scores + 3 * band(scores)[-1:])(x),
+    "the first row for all": lambda x: Written(lambda scores: scores + 3 * band(scores)[:1])(x),
+    "classes as rows": lambda x: Written(to_parents)(x),
     "bias by distance": lambda x: Written(by_distance)(x),
     "renormalised": lambda x: Written(after=lambda w: w**2 / tf.reduce_sum(w**2, -1, keepdims=True))(x),
 }
@@ -61,6 +73,7 @@ WHOLE = {
     "rows are mixed": lambda x: Written(lambda scores: scores - tf.reduce_mean(scores, -2, keepdims=True))(x),
     "transposed": lambda x: Written(after=lambda weights: weights + tf.linalg.matrix_transpose(weights))(x),
     "unknown operation": lambda x: Written(tf.math.atan)(x),
+    "a choice": lambda x: Written(after=lambda weights: weights * tf.cast(weights > 0.02, weights.dtype))(x),
     "own gradient": lambda x: Written(after=doubling_the_gradient)(x),
 }
 
@@ -122,6 +135,26 @@ def test_dropout_keeps_the_plain_masks_under_xla_and_in_half_precision(policy, x
     plain = model_with(lambda x: layers.MultiHeadAttention(2, 4, dropout=0.5, dtype=policy)(x, x))
     own = compare(plain, xla=xla, open_axes=1, tolerance=2e-5 if policy == "float32" else 3e-2)
     assert not attention_matrices(own)
+
+
+def test_what_gets_no_gradient_in_the_plain_model_gets_none_in_tiles():
+    """With zeros in their place, an optimizer would decay the weights."""
+
+    class Frozen(layers.Layer):
+        def build(self, shape):
+            self.keys, self.values = layers.Dense(8, name="keys"), layers.Dense(8)
+
+        def call(self, x):
+            scores = tf.matmul(x, self.keys(x), transpose_b=True)
+            return tf.matmul(tf.nn.softmax(tf.stop_gradient(scores)), self.values(x))
+
+    plain = model_with(Frozen())
+    own = compare(plain)
+    assert not attention_matrices(own)
+    without = [
+        w.path.split("/")[-2] for w, g in zip(plain.trainable_weights, own(tokens())[1], strict=True) if g is None
+    ]
+    assert without == ["keys", "keys"]
 
 
 def test_a_subclassed_model_is_tiled_with_and_without_a_gradient():

@@ -19,8 +19,12 @@ def needs_own_gradient() -> bool:
 def max_pool(x: Tensor, size: int, stride: int) -> Tensor:
     """Without padding. Of equal values the first gets the gradient, as in the stock operation."""
 
+    def forward(x: Tensor) -> Tensor:
+        return tf.nn.max_pool2d(x, size, stride, "VALID")
+
     def backward(dy: Tensor) -> Gradients:
-        shape, free, parts = tf.shape(x), tf.constant(True), []
+        # Pooled again, since `x` may come from a replay that rounds otherwise than the forward pass did.
+        y, shape, free, parts = forward(x), tf.shape(x), tf.constant(True), []
         extent = (tf.shape(y) - 1) * [1, stride, stride, 1] + 1
         for down, across in itertools.product(range(size), repeat=2):
             begin = tf.constant([0, down, across, 0])
@@ -30,5 +34,4 @@ def max_pool(x: Tensor, size: int, stride: int) -> Tensor:
             parts.append(tf.raw_ops.StridedSliceGrad(shape=shape, dy=dy * tf.cast(wins, dy.dtype), **places))
         return [tf.ensure_shape(tf.add_n(parts), x.shape)]
 
-    y = autodiff.with_gradient(lambda x: tf.nn.max_pool2d(x, size, stride, "VALID"), [x], backward)
-    return y
+    return autodiff.with_gradient(forward, [x], backward)

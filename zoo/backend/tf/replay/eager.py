@@ -4,7 +4,8 @@ Inside a segment, each operation is written to a log as it runs. A tape holds an
 so the tape's entry is replaced by one that holds only their places in the log. When that gradient needs a tensor, the
 logged operations run again. So the Python runs once here too, and the tape keeps the plain model's structure.
 
-The results of stateful operations are kept. So is whatever the closure of a `tf.custom_gradient` holds.
+The results of stateful or unknown operations are kept, and so are choices. So is whatever the closure of a
+`tf.custom_gradient` holds.
 """
 
 import collections
@@ -23,7 +24,8 @@ from tensorflow.python.framework import op_callbacks
 
 from zoo.backend import replay_count
 from zoo.backend.tf.autodiff import Gradients, Tensor, has_tangents
-from zoo.backend.tf.replay import effects
+from zoo.backend.tf.replay import operations
+from zoo.backend.tf.replay.choices import Choices
 from zoo.backend.tf.windows import channels
 
 _values: "weakref.WeakValueDictionary[int, Value]" = weakref.WeakValueDictionary()  # by the id of their tensors
@@ -109,6 +111,7 @@ class Log:
         self.open: tuple[Segment, ...] = ()
         self._keep, self._thread = keep, threading.get_ident()
         self._made: dict[int, Value] = {}
+        self._choices = Choices()
 
     def value(self, tensor: Tensor) -> Value:
         """A tensor that no logged operation made is an input of the segment, and is kept."""
@@ -141,9 +144,11 @@ class Log:
         if not tf.executing_eagerly():
             return list(outputs) if outputs else None  # a graph hands this to the next callback
         op_type, inputs = tf.compat.as_str(op_type), tf.nest.flatten(inputs)
-        if threading.get_ident() != self._thread or not outputs or not effects.is_pure(op_type):
+        if threading.get_ident() != self._thread or not outputs or not operations.is_pure(op_type):
             return None  # the threads of a strategy's replicas share their callbacks
         if not all(isinstance(x, tf.Tensor) and x.dtype != tf.resource for x in inputs):
+            return None
+        if self._choices.is_made_by(op_type, inputs, outputs):
             return None
         position = len(self.calls)
         call = Call(

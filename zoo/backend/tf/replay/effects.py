@@ -1,41 +1,30 @@
-"""Which operations give the same result when they run again, and do nothing else."""
+"""Which operations of a graph can be repeated although they read variables, or hold functions as a loop does."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework import op_def_registry
 
-# These are marked as stateless, yet they call Python or exchange tensors with other processes.
-_NEVER = ("PyFunc", "EagerPyFunc", "Horovod", "Nccl", "Collective")
+from zoo.backend.tf.replay import choices
+from zoo.backend.tf.replay.choices import Origin
+from zoo.backend.tf.replay.operations import is_pure
+
 # These are marked as stateful, yet they only read a variable or check a value.
 _HARMLESS = {
-    "ReadVariableOp",
-    "ResourceGather",
-    "ResourceGatherNd",
-    "VariableShape",
-    "Assert",
-    "CheckNumerics",
-    "DeviceIndex",
+    *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"),
+    *("Assert", "CheckNumerics", "DeviceIndex", "NoOp"),
 }
 # These do whatever their functions do.
-_CALLS = {"If", "Case", "While", "StatefulPartitionedCall"}
-
-
-@functools.cache
-def is_pure(op_type: str) -> bool:
-    """Whether every operation of this type is a function of its inputs alone."""
-    definition = op_def_registry.get(op_type)
-    if definition is None or op_type.startswith(_NEVER):  # an eager call of a tf.function has no definition
-        return False
-    return not definition.is_stateful and not any(attr.type in ("func", "list(func)") for attr in definition.attr)
+_CALLS = {
+    *("If", "Case", "While", "StatefulPartitionedCall"),
+    *("StatelessIf", "StatelessCase", "StatelessWhile", "PartitionedCall"),
+}
 
 
 def only_reads(op: tf.Operation) -> bool:
-    """Whether an operation of a graph can be repeated as long as no variable changes. It may be a branch or a loop."""
-    return is_pure(op.type) or _only_reads(op.type, op.node_def.attr)
+    """Whether it can be repeated as long as no variable changes. A branch or a loop cannot if it makes a choice."""
+    return is_pure(op.type) or op.type in _HARMLESS or _only_reads(op.type, op.node_def.attr)
 
 
 def _only_reads(op_type: str, attrs: Mapping[str, Any]) -> bool:
@@ -43,14 +32,28 @@ def _only_reads(op_type: str, attrs: Mapping[str, Any]) -> bool:
         return True
     if op_type.startswith("CudnnRNN"):
         return not attrs["dropout"].f
-    definition = op_def_registry.get(op_type)
-    if definition is None or op_type.startswith(_NEVER) or (definition.is_stateful and op_type not in _CALLS):
-        return False
-    return all(_only_reads(node.op, node.attr) for node in _bodies(attrs))
+    return op_type in _CALLS and all(
+        all(_only_reads(node.op, node.attr) for node in function.node_def) and not _makes_choice(function)
+        for function in _functions(attrs)
+    )
 
 
-def _bodies(attrs: Mapping[str, Any]) -> Iterator[Any]:
-    """The operations in the functions that these attributes name."""
+def _functions(attrs: Mapping[str, Any]) -> Iterator[Any]:
     for value in attrs.values():
         for function in [value.func] if value.HasField("func") else value.list.func:
-            yield from context.context().get_function_def(function.name).node_def
+            yield context.context().get_function_def(function.name)
+
+
+def _makes_choice(function: Any) -> bool:
+    """Its operations are in order, and name their inputs as `operation:result:number`."""
+    origins = {
+        argument.name: Origin.ROUNDED if choices.holds_floats(tf.as_dtype(argument.type)) else Origin.FIXED
+        for argument in function.signature.input_arg
+    }
+    for node in function.node_def:
+        inputs = (origins.get(name.partition(":")[0], Origin.ROUNDED) for name in node.input if name[0] != "^")
+        makes_floats = node.op != "Cast" or choices.holds_floats(tf.as_dtype(node.attr["DstT"].type))
+        if (origin := choices.origin_of_result(node.op, inputs, makes_floats)) is None:
+            return True
+        origins[node.name] = origin
+    return False

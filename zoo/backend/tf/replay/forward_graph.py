@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +13,8 @@ from tensorflow.python.ops import handle_data_util
 from zoo.backend import replay_count
 from zoo.backend.tf import devices, order
 from zoo.backend.tf.autodiff import Tensor
-from zoo.backend.tf.replay import effects
+from zoo.backend.tf.replay import effects, operations
+from zoo.backend.tf.replay.choices import Choices
 from zoo.backend.tf.windows import channels
 
 # They need only a tensor's shape, which they read in the forward pass wherever they stand in the graph.
@@ -22,6 +23,7 @@ SHAPE_OPS = {"Shape", "ShapeN", "Size", "Rank"}
 _SLICES = {"Slice", "StridedSlice"}
 # A call counts too, because Keras puts grouped convolutions into a function.
 _PRODUCTS = re.compile(r"Conv\dD|DepthwiseConv|.*MatMul|Einsum|.*PartitionedCall")
+_COMPARISONS = re.compile(r"Equal|MaxPool(3D)?Grad.*")  # by which a gradient finds a winner
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
 
 
@@ -64,9 +66,10 @@ class ForwardGraph:
         self.static: set[tf.Operation] = set()  # those that depend only on constants and shapes
         self.backward_uses: dict[tf.Operation, list[int]] = collections.defaultdict(list)  # the numbers of its inputs
         self._last_use: dict[int, tf.Operation] = {}
-        self._repeatable: dict[tf.Operation, bool] = {}
+        self._repeatable = dict.fromkeys(_choices_among(self.ops), False)
         self._holders: dict[int, tuple[Segment, ...]] = dict.fromkeys(map(id, graph.outputs), ())
         self._sort_uses()
+        self.compared = dict(self._comparisons())
         self._products = self._kept_products()
         self._slices = {
             id(part): (segment, whole, start)
@@ -117,6 +120,10 @@ class ForwardGraph:
     def slice_of(self, part: Tensor) -> tuple[Tensor, int]:
         return self._slices[id(part)][1:]
 
+    def has_winner(self, op: tf.Operation) -> bool:
+        """Whether it is in a segment, and its gradient compares its input with its result."""
+        return bool(self.segments_of[op]) and operations.picks_winner(op.type)
+
     def leads_to_gradient(self, segment: Segment) -> bool:
         """Whether a backward pass follows it before any other segment, convolution or matrix product does."""
         later = (op for op in self.ops[segment.stop :] if op in self.live and segment.device in (None, op.device))
@@ -154,7 +161,7 @@ class ForwardGraph:
             if op.type == "Const" or op.type in SHAPE_OPS:
                 self.static.add(op)
                 continue
-            if op.inputs and effects.is_pure(op.type) and all(x.op in self.static for x in op.inputs):
+            if op.inputs and operations.is_pure(op.type) and all(x.op in self.static for x in op.inputs):
                 self.static.add(op)
             for number, x in enumerate(op.inputs if op in self.live else ()):
                 if not self.segments_of[op] and self.position[x.op] <= last_gradient:
@@ -163,6 +170,22 @@ class ForwardGraph:
                     pairs = zip(self._holders_of(x), self.segments_of[op], strict=False)
                     self._holders[id(x)] = tuple(own for own, other in pairs if own is other)
                     self._last_use[id(x)] = op
+
+    def _comparisons(self) -> Iterator[tuple[tuple[tf.Operation, int], Segment]]:
+        """The inputs of gradient operations that compare a maximum with its candidates, and the segment to supply both.
+
+        If one came from the first run and the other from a replay, which may round otherwise, no candidate would win.
+        """
+        for op in filter(self.has_winner, self.ops):
+            x, y = op.inputs[0], op.outputs[0]
+            stack = [user for user in x.consumers() if user in self.backward_uses and _COMPARISONS.match(user.type)]
+            while stack:
+                user = stack.pop()
+                for number, read in enumerate(user.inputs):
+                    if read is x or read is y:
+                        yield (user, number), self.segments_of[op][-1]
+                    elif read.op in self.gradient_ops and read.op.type in ("Reshape", "GatherV2", "SelectV2"):
+                        stack += [read.op] if _COMPARISONS.match(user.type) or user.type == "SelectV2" else []
 
     def _kept_products(self) -> dict[int, Segment]:
         """The tensors that a segment gives up because it `keeps_products`, each with that segment."""
@@ -197,7 +220,7 @@ class ForwardGraph:
         if is_free or tensor.dtype == tf.resource or hasattr(op, "is_kept"):
             return False
         if op not in self._repeatable:
-            self._repeatable[op] = effects.is_pure(op.type) or (
+            self._repeatable[op] = operations.is_pure(op.type) or (
                 bool(self.gradient_ops)  # in another graph, nothing would hold back the writes
                 and effects.only_reads(op)
                 and all(self.position[write] > self._last_gradient for write in self.later_writes(op))
@@ -272,6 +295,11 @@ class Replay:
         for write in self._forward.later_writes(op) if op._is_stateful else ():
             write._add_control_input(copy)
         return copy
+
+
+def _choices_among(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
+    choices = Choices()
+    return [op for op in ops if choices.is_made_by(op.type, op.inputs, op.outputs) and not hasattr(op, "is_certain")]
 
 
 def is_transposed_by_xla(x: Tensor) -> bool:

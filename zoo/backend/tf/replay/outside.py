@@ -5,7 +5,7 @@ That cannot be undone afterwards. So the copies are put in while the second grap
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,8 +16,8 @@ from zoo.backend.tf.replay.forward_graph import SHAPE_OPS, ForwardGraph, Replay,
 
 
 def prepare(forward: ForwardGraph, outputs: Sequence[Tensor]) -> None:
-    """Have each operation whose result leaves a segment say when its gradient arrives."""
-    leaving = {y.op for y in outputs}
+    """Have each operation whose result leaves a segment, or is a maximum, say when its gradient arrives."""
+    leaving = {*(y.op for y in outputs), *filter(forward.has_winner, forward.ops)}
     for op in forward.ops:
         leaving.update(x.op for x in op.inputs if forward.segments_of[x.op] != forward.segments_of[op])
     for op in leaving:
@@ -33,7 +33,8 @@ def _announcing(forward: ForwardGraph, gradient: Callable[..., Any]) -> Callable
             backward_graphs = graph._zoo_backward = getattr(graph, "_zoo_backward", {})
             if forward not in backward_graphs:
                 backward_graphs[forward] = _BackwardGraph(graph, forward)
-            backward_graphs[forward].reach(op, upstream)
+            with backward_graphs[forward].differentiating(op, upstream):
+                return gradient(op, *upstream)
         return gradient(op, *upstream)
 
     return announce
@@ -47,12 +48,20 @@ class _BackwardGraph:
         self._arrived: dict[Segment, list[Tensor]] = {}
         self._replays: dict[Segment, Replay] = {}
         self._results: list[Tensor] = []  # of the operations that have used the latest replay
+        self._compared: dict[int, Segment] = {}
         self._is_copying = False
         graph._create_op_internal = self._create_with_copies
 
-    def reach(self, op: tf.Operation, upstream: Sequence[Any]) -> None:
+    @contextlib.contextmanager
+    def differentiating(self, op: tf.Operation, upstream: Sequence[Any]) -> Iterator[None]:
         for segment in self._forward.segments_of[op]:
             self._arrived.setdefault(segment, []).extend(filter(is_differentiable, upstream))
+        if self._forward.has_winner(op):  # its gradient compares the two, so they must come from one run
+            self._compared = dict.fromkeys(map(id, (op.inputs[0], op.outputs[0])), self._forward.segments_of[op][-1])
+        try:
+            yield
+        finally:
+            self._compared = {}
 
     def _create_with_copies(self, op_type: str, inputs: Sequence[Tensor], *args: Any, **kwargs: Any) -> tf.Operation:
         if self._is_copying or op_type in SHAPE_OPS:
@@ -60,7 +69,7 @@ class _BackwardGraph:
         self._is_copying = True
         try:
             with tf.control_dependencies(None):
-                copies = [self._supply(x) for x in inputs]
+                copies = [self._supply(x, self._compared.get(id(x))) for x in inputs]
         finally:
             self._is_copying = False
         op = self._create(op_type, copies, *args, **kwargs)
@@ -68,8 +77,8 @@ class _BackwardGraph:
             self._results += filter(is_differentiable, op.outputs)
         return op
 
-    def _supply(self, tensor: Tensor) -> Tensor:
-        owner = self._forward.owner(tensor) if tf.is_symbolic_tensor(tensor) else None
+    def _supply(self, tensor: Tensor, source: Segment | None = None) -> Tensor:
+        owner = source or (self._forward.owner(tensor) if tf.is_symbolic_tensor(tensor) else None)
         if owner not in self._arrived:
             return tensor
         if owner not in self._replays:
@@ -78,7 +87,9 @@ class _BackwardGraph:
 
     def _replay(self, segment: Segment) -> Replay:
         forward = self._forward
-        members = (y for op in forward.ops[segment.start : segment.stop] for y in (*op.inputs, *op.outputs))
-        inputs = forward.inputs_for(segment, [y for y in members if forward.owner(y) is segment])
+        ops = forward.ops[segment.start : segment.stop]
+        owned = [y for op in ops for y in (*op.inputs, *op.outputs) if forward.owner(y) is segment]
+        winners = [op.outputs[0] for op in ops if forward.has_winner(op) and forward.segments_of[op][-1] is segment]
+        inputs = forward.inputs_for(segment, [*owned, *winners])
         after, self._results = [*self._arrived[segment], *(y for y in self._results if not y.consumers())], []
         return Replay(forward, segment, inputs, self._supply, after)

@@ -20,7 +20,7 @@ import tensorflow as tf
 
 from zoo.backend.tf import order
 from zoo.backend.tf.autodiff import Tensor, is_differentiable
-from zoo.backend.tf.replay import effects
+from zoo.backend.tf.replay import operations
 from zoo.backend.tf.replay.forward_graph import ForwardGraph, Replay, Segment, is_transposed_by_xla
 
 
@@ -88,7 +88,7 @@ def delay_random_draws(forward: ForwardGraph) -> None:
             if older and op in forward.live:
                 older.append(newest_input.get(segment, older[0]))
                 newest_input[segment] = max(older, key=forward.position.__getitem__)
-            if "Random" in op.type and effects.is_pure(op.type):
+            if "Random" in op.type and operations.is_pure(op.type):
                 draws.append((op, segment))
     for op, segment in draws:
         if segment in newest_input:
@@ -116,6 +116,7 @@ def _stages(forward: ForwardGraph) -> tuple[dict[tf.Operation, Stage], list[Use]
             own = forward.segments_of[x.op] if op.type == f"{x.op.type}Grad" and sources[number] is None else ()
             if (behind := last_reader.get(id(x)) or own) and _must_wait(forward, op, x):
                 sources[number] = behind[-1]
+        sources |= {number: forward.compared[op, number] for number in numbers if (op, number) in forward.compared}
         needed = {number: segment for number, segment in sources.items() if segment is not None}
         if needed:
             if -stage.progress <= max(forward.position[op.inputs[number].op] for number in needed):

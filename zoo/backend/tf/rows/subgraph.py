@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from zoo.backend.tf import autodiff, windows
 from zoo.backend.tf.autodiff import Tensor
+from zoo.backend.tf.replay.choices import Choices
 from zoo.backend.tf.rows import axes, philox
 from zoo.backend.tf.rows.shapes import Shapes
 from zoo.backend.tf.windows import Size
@@ -22,6 +23,7 @@ class Layout:
     columns: int | None
     period: Size | None = None  # if examples or heads were flattened into the rows' axis, the number of rows of each
     offset: Size = 0  # where the first row is, if the matrix was sliced later
+    last: Size | None = None  # where the last one is then. A slice may turn out to have one row, which is broadcast
 
     @property
     def is_matrix(self) -> bool:
@@ -53,7 +55,7 @@ class Subgraph:
         self.product: tf.Operation | None = None  # that makes the matrix, from one operand with rows and one without
         self.operand: tuple[int, Layout] | None = None  # the former's position among the leaves
         self.whole: list[Tensor] = []  # the leaves that are matrices themselves, such as a mask that the user gives
-        self.ops: set[tf.Operation] = set()  # that a tile repeats
+        self.ops: dict[tf.Operation, None] = {}  # that a tile repeats, in order
         self._result, self._shapes, self._nodes = result, shapes, list[_Node]()
         self._is_sliced = False  # whether some tensor has more rows than the result
         self._seen: dict[tuple[Any, ...], int] = {}
@@ -70,6 +72,12 @@ class Subgraph:
     def holds_noise(self) -> bool:
         return any("Random" in x.op.type for x in self.whole)
 
+    @property
+    def makes_choice(self) -> bool:
+        """If so, the backward pass's tiles might make another one than the forward pass's did."""
+        choices = Choices()
+        return any(choices.is_made_by(op.type, op.inputs, op.outputs) for op in self.ops)
+
     def can_cut_operand(self) -> bool:
         """Whether a tile needs nothing of the product's operand but its own rows."""
         if self.operand is None:
@@ -77,7 +85,7 @@ class Subgraph:
         return self._uses.count(self.operand[0]) == 1 and not self._is_sliced
 
     def _add(self, x: Tensor, layout: Layout) -> int:
-        key = (id(x), layout.rows, layout.columns, *map(_key, (layout.period, layout.offset)))
+        key = (id(x), layout.rows, layout.columns, *map(_key, (layout.period, layout.offset, layout.last)))
         if key not in self._seen:
             node = (
                 self._computed(x, layout)
@@ -85,7 +93,7 @@ class Subgraph:
                 else None
             )
             if node is not None:
-                self.ops.add(x.op)
+                self.ops[x.op] = None
                 self.matrices += [(x, layout)] * layout.is_matrix
             self._nodes.append(node or self._leaf(x, layout))
             self._seen[key] = len(self._nodes) - 1
@@ -165,10 +173,11 @@ class Subgraph:
             number = int(layouts[0].rows is None)
             self.product, self.operand = op, (self._position(sources[number]), layouts[number])
         shape = [None if axis == layout.rows else size for axis, size in enumerate(x.shape)]
+        own = self._within(x, layout) if is_band else layout
 
         def make(tile: Tile, values: list[Tensor]) -> Tensor:
             if is_band:
-                return _band(_positions(tile, layout), *values)
+                return _band(_positions(tile, own), *values)
             result = values[0] if op.type == "EnsureShape" else autodiff.repeat(op, values, attrs)[x.value_index]
             result.set_shape(shape)
             return result
@@ -181,25 +190,29 @@ class Subgraph:
         rows = signature.output[layout.rows]
         if op.type == "Reshape" and (before := reshaped(x, layout, source, self._shapes)):
             return [before]
-        if op.type == "Reshape" and rows not in signature.inputs[0]:
-            return None
-        offset, cut = layout.offset, signature.cut(rows)
+        if op.type not in ("Fill", "BroadcastTo") and not any(rows in labels for labels in signature.inputs):
+            return None  # the operation makes that axis itself, as one-hot makes that of its classes
+        offset, last, cut = layout.offset, layout.last, signature.cut(rows)
         if cut != slice(None):
-            start = cut.start or 0
-            is_one_row = isinstance(cut.stop, int) and cut.stop == start + 1  # which may be broadcast to all others
-            if layout.period is not None or is_one_row:
+            if layout.period is not None:
                 return None
             self._is_sliced = True
-            size = self._shapes.size(source, signature.inputs[0].index(rows))
-            offset = offset + (start if start >= 0 else windows.most(size + start, 0))
+            start, size = cut.start or 0, self._shapes.size(source, signature.inputs[0].index(rows))
+            start = start if start >= 0 else windows.most(size + start, 0)
+            offset, last = offset + start, self._within(x, layout).last + start
         # If the result has no columns, they are the axis that it sums over.
         columns = signature.output[layout.columns] if layout.columns is not None else self._summed(op, signature, rows)
         return [
-            Layout(_index(labels, rows), _index(labels, columns), layout.period, offset)
+            Layout(_index(labels, rows), _index(labels, columns), layout.period, offset, last)
             if rows in labels
             else Layout(None, _index(labels, columns))
             for labels in signature.inputs
         ]
+
+    def _within(self, x: Tensor, layout: Layout) -> Layout:
+        """The layout, ending at the last row that `x` has."""
+        last = self._shapes.size(x, layout.rows or 0) - 1
+        return dataclasses.replace(layout, last=last if layout.last is None else windows.least(layout.last, last))
 
     @staticmethod
     def _summed(op: tf.Operation, signature: axes.Signature, rows: Any) -> Any:
@@ -213,10 +226,11 @@ class Subgraph:
             return None
         if op.get_attr("exclusive") or op.get_attr("reverse"):
             return None
+        own = self._within(x, layout)
 
         def make(tile: Tile, values: list[Tensor]) -> Tensor:
             along = [-1 if axis == layout.rows else 1 for axis in range(x.shape.rank)]
-            return values[0] * tf.reshape(tf.cast(_positions(tile, layout) + 1, x.dtype), along)
+            return values[0] * tf.reshape(tf.cast(_positions(tile, own) + 1, x.dtype), along)
 
         return _Node(make, [self._add(op.inputs[0], layout)])
 
@@ -230,7 +244,9 @@ class Subgraph:
 
         def make(tile: Tile, values: list[Tensor]) -> Tensor:
             whole, first = around(sizes, axis, sizes[axis]), tile.first + layout.offset
+            first = first if layout.last is None else windows.least(first, layout.last)
             rows = philox.uniform_rows(values[0], values[1], int(algorithm), x.dtype, whole, first, tile.count)
+            rows = rows if layout.last is None else tf.gather(rows, _positions(tile, layout) - first, axis=1)
             return tf.reshape(rows, of_tile(sizes, layout, tile.count))
 
         return _Node(make, [self._add(each, Layout(None, None)) for each in (key, counter)])
@@ -242,9 +258,9 @@ def reshaped(x: Tensor, layout: Layout, other: Tensor, shapes: Shapes) -> Layout
         return None
     rows, length = other.shape.rank - 2, shapes.size(x, x.shape.rank - 2) if layout.period is None else layout.period
     if same(size := shapes.size(other, rows), length):
-        return Layout(rows, rows + 1, None, layout.offset)
+        return Layout(rows, rows + 1, None, layout.offset, layout.last)
     is_multiple = rows == 0 or (isinstance(size, int) and isinstance(length, int) and size % length == 0)
-    return Layout(rows, rows + 1, length, layout.offset) if is_multiple else None
+    return Layout(rows, rows + 1, length, layout.offset, layout.last) if is_multiple else None
 
 
 def around(sizes: Sequence[Size], axis: int, length: Size) -> list[Size]:
@@ -267,7 +283,8 @@ def _index(labels: axes.Labels, label: Any) -> int | None:
 
 
 def _positions(tile: Tile, layout: Layout) -> Tensor:
-    return tile.first + layout.offset + tf.range(tile.count)
+    positions = tile.first + layout.offset + tf.range(tile.count)
+    return positions if layout.last is None else tf.minimum(positions, layout.last)
 
 
 def of_tile(sizes: Sequence[Size], layout: Layout, count: Size) -> list[Size]:

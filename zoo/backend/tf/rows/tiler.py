@@ -139,7 +139,7 @@ class Tiler:
     def _add(self, matrices: Sequence[tuple[Tensor, Layout]]) -> None:
         for x, layout in matrices:
             if id(x) not in self._layouts:
-                self._layouts[id(x)] = dataclasses.replace(layout, offset=0)
+                self._layouts[id(x)] = dataclasses.replace(layout, offset=0, last=None)
                 self._matrices.append(x)
 
     def _follow(self, op: tf.Operation, number: int) -> list[Tensor] | None:
@@ -192,6 +192,8 @@ class Tiler:
         found = subgraphs[0]
         is_needed = any(id(x) in self._layouts and autodiff.is_differentiable(x) for x in found.whole)
         if is_needed or found.holds_noise or not found.matrices:
+            return None
+        if autodiff.is_differentiable(originals[0]) and found.makes_choice:
             return None
         results = [self._result(found, y, layout) for found, y in zip(subgraphs, originals, strict=False)]
         if not is_recorded:

@@ -1,0 +1,100 @@
+"""What tiles could lose or reorder: Keras's marks on tensors, updates of state, and options of known layers."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import zoo
+from tests.networks import assert_close, normal
+
+
+def conv(filters=8, activation="tanh", **options):
+    return layers.Conv2D(filters, 3, padding="same", activation=activation, **options)
+
+
+def assert_trains_alike(plain, model, x, y, loss):
+    start, found = plain.get_weights(), []
+    for each in (model, plain):
+        plain.set_weights(start)
+        each.compile(keras.optimizers.SGD(0.1), loss)
+        value = each.fit(x, y, batch_size=len(x), shuffle=False, verbose=0).history["loss"]
+        found.append((value, [new - old for new, old in zip(plain.get_weights(), start, strict=True)]))
+    for actual, expected in zip(*found, strict=True):
+        assert_close(actual, expected, 1e-4)
+
+
+HEADS = {
+    "an activation": (lambda x: conv(1, "sigmoid")(x), "binary_crossentropy"),
+    "an operation": (lambda x: layers.Identity()(ops.sigmoid(conv(1, None)(x))), "binary_crossentropy"),
+    "a layer": (lambda x: layers.Softmax()(conv(2, None)(x)), "sparse_categorical_crossentropy"),
+    "a layer as an activation": (lambda x: conv(2, layers.Activation("softmax"))(x), "sparse_categorical_crossentropy"),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_cross_entropy_finds_the_logits(name):
+    """Otherwise it would clip the confident predictions, and give them no gradient."""
+    (head, loss), images = HEADS[name], keras.Input((20, 20, 3))
+    plain = keras.Model(images, head(conv(activation="relu")(images)))
+    model = zoo.stream(plain, 8, until=plain.layers[-1].name)
+    assert_trains_alike(plain, model, 100 * normal(2, 20, 20, 3), (normal(2, 20, 20, 1) > 0).astype("int32"), loss)
+
+
+def test_a_callers_mask_reaches_a_streamed_norm():
+    backbone = keras.Sequential([keras.Input((12, 12, 3)), layers.BatchNormalization(), conv(name="last")])
+    images, x = keras.Input((12, 12, 3)), normal(2, 12, 12, 3) + 2
+    x[:, 5:] = 0
+
+    class Masked(keras.Model):
+        def __init__(self, inner):
+            super().__init__()
+            self.masking, self.inner = layers.Masking(), inner
+
+        def call(self, x):
+            return self.inner(self.masking(x))
+
+    plain, model = Masked(backbone), Masked(zoo.stream(backbone, 8, until="last"))
+    plain(images), model(images)
+    assert_trains_alike(plain, model, x, normal(2, 12, 12, 8), "mse")
+
+
+def test_a_shared_norm_updates_its_statistics_in_the_order_of_its_calls():
+    images, shared = keras.Input((16, 16, 3)), layers.BatchNormalization(momentum=0.5)
+    early = layers.Dense(8)(layers.Dense(8)(layers.Dense(8)(shared(conv()(layers.BatchNormalization()(images))))))
+    plain = keras.Model(images, layers.Add(name="sum")([early, shared(3 + conv()(images))]))
+    assert_trains_alike(plain, zoo.stream(plain, 8, until="sum"), normal(2, 16, 16, 3), normal(2, 16, 16, 8), "mse")
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda: layers.Softmax((1, 2)),
+        lambda: layers.GroupNormalization(2),
+        layers.PReLU,
+        lambda: layers.ReLU(threshold=0.1),
+        lambda: ops.flip,
+        lambda: "hard_shrink",
+    ],
+)
+def test_an_activation_that_is_not_known_to_be_pointwise_stays_whole(activation):
+    parts = [conv(), conv(), conv(), conv(activation=activation(), name="odd"), conv(1)]
+    plain, x = keras.Sequential([keras.Input((40, 40, 3)), *parts]), normal(1, 40, 40, 3)
+    model = zoo.stream(plain, 8)
+    assert any(row.action.startswith("stream") for row in model.plan.rows)
+    assert_close(model(x), plain(x))
+    with pytest.raises(ValueError, match="'odd' needs the whole image"):
+        zoo.stream(plain, 8, until="odd")
+
+
+def test_an_open_side_may_turn_out_to_be_broadcast():
+    gain, images = keras.Input((None, None, 3)), keras.Input((None, None, 3))
+    plain = keras.Model([gain, images], conv(name="last")(gain * images))
+    x = [normal(1, 1, 1, 3), normal(1, 20, 17, 3)]
+    assert_close(zoo.stream(plain, 8, until="last")(x), plain(x))
+
+
+@pytest.mark.parametrize("until", [["a"], 1, np.ones(2)], ids=str)
+def test_until_must_be_a_name(until):
+    with pytest.raises(ValueError, match="until must be the name of one layer"):
+        zoo.stream(keras.Sequential([keras.Input((9, 9, 3)), conv(name="a")]), 4, until)
