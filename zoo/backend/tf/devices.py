@@ -11,9 +11,12 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context
 
-# When cuDNN's trial of kernels, cuBLAS or a copy to the GPU finds no memory, only the error's text says so.
+# When cuDNN's trial of kernels, cuBLAS or a copy to the GPU finds no memory, only the error's text says so. The fused
+# batch norm does not even say that: a workspace that it cannot get is a "launch failure", as is too large a tensor.
 _NO_MEMORY = re.compile(
-    r"out.of.memory|resource.exhausted|\bOOM\b|_ALLOC_FAILED|Dst tensor is not initialized", re.IGNORECASE
+    r"out.of.memory|resource.exhausted|\bOOM\b|_ALLOC_FAILED|Dst tensor is not initialized"
+    r"|Failed to allocate the requested memory|cuDNN launch failure : input shape",
+    re.IGNORECASE,
 )
 
 _pretending = contextvars.ContextVar("tracing_for_gpu", default=False)

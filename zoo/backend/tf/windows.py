@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from zoo.backend.tf import devices, order
+from zoo.backend.tf import order
 from zoo.backend.tf.autodiff import Tensor
 
 Size = Any  # an int, or a tensor that holds one
@@ -52,9 +52,8 @@ def channels(x: Tensor, start: int, count: int) -> Tensor:
 
 
 def type_for_adding(dtype: Any) -> str:
-    """The type in which `add` keeps a total. Outside XLA a GPU has no 16-bit kernel, and would send it to the host."""
-    dtype = tf.as_dtype(dtype)
-    return "float32" if dtype.size < 4 and devices.targets_gpu() and not order.in_xla() else dtype.name
+    """The type in which `add` keeps a total."""
+    return tf.as_dtype(dtype).name
 
 
 def add(total: Tensor, window: Tensor, starts: Sequence[Size]) -> Tensor:

@@ -6,13 +6,15 @@ from collections.abc import Callable
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from zoo.backend.tf import autodiff, order, windows
+from zoo.backend.tf import autodiff, devices, order, windows
 from zoo.backend.tf.autodiff import Gradients, Tensor
 from zoo.backend.tf.replay.segments import saved
 from zoo.backend.tf.windows import channels
 
 _EPSILON = 2.0**-10  # cuDNN wants one, and this one sums with the variance to exactly 1
 _INT32_LIMIT = 2**31
+# The largest batches that PyTorch gives to cuDNN's batch norm, which refuses larger ones. XLA does not use it.
+_CUDNN_TRAINING_BATCH, _CUDNN_INFERENCE_BATCH = 880_801, 65_535
 
 
 def batch_norm(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,7 +34,10 @@ def batch_norm(x: Tensor, scale: Tensor, offset: Tensor, epsilon: float) -> tupl
             tf.raw_ops.FusedBatchNormGradV3(y_backprop=dy, x=late, scale=scale, epsilon=epsilon, **reserves)[:3]
         )
 
-    y = autodiff.with_gradient(forward, [x, scale, offset], backward) if order.in_xla() else forward(x, scale, offset)
+    if order.in_xla():
+        y = autodiff.with_gradient(forward, [x, scale, offset], backward)
+    else:
+        y = _within_batch_limit(lambda x: forward(x, scale, offset), x, _CUDNN_TRAINING_BATCH)
     if order.in_xla() and (x.shape.num_elements() or _INT32_LIMIT) >= _INT32_LIMIT:
         # XLA counts the elements for Bessel's correction in 32 bits. This is its formula, so it shares the sums.
         squares = tf.reduce_mean(tf.square(tf.cast(tf.stop_gradient(x), tf.float32)), [0, 1, 2])
@@ -67,9 +72,10 @@ def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     if not _can_fuse(scale):
         return tf.cast(tf.cast(x, scale.dtype) * scale + shift, x.dtype)
     mean, variance = _neutral_moments(scale)
-    return tf.raw_ops.FusedBatchNormV3(
-        x=x, scale=scale, offset=shift, mean=mean, variance=variance, epsilon=_EPSILON, is_training=False
-    )[0]
+    options = {"mean": mean, "variance": variance, "epsilon": _EPSILON, "is_training": False}
+    return _within_batch_limit(
+        lambda x: tf.raw_ops.FusedBatchNormV3(x=x, scale=scale, offset=shift, **options)[0], x, _CUDNN_INFERENCE_BATCH
+    )
 
 
 def rectify(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -111,6 +117,28 @@ def append(features: Tensor, new: Tensor) -> Tensor:
         [features, new],
         lambda upstream: [channels(upstream, 0, old), channels(upstream, old, -1)],
     )
+
+
+def _within_batch_limit(kernel: Callable[[Tensor], Tensor], x: Tensor, limit: int) -> Tensor:
+    """`kernel(x)`. On a GPU, a batch above `limit` is given to it as one tall image, which is the same to a norm."""
+    example = x.shape[1:]
+    if order.in_xla() or not devices.targets_gpu() or not example.is_fully_defined():
+        return kernel(x)
+    # A reshape hinders the choice of layouts, so we leave it out where cuDNN could not index such a batch anyway.
+    largest = _INT32_LIMIT // example.num_elements() if x.shape[0] is None else x.shape[0]
+    if largest <= limit:
+        return kernel(x)
+
+    def stacked(x: Tensor) -> Tensor:
+        batch, height, *rest = windows.sizes(x)
+        return tf.reshape(x, [*tf.unstack(tf.where(batch > limit, [1, batch * height], [batch, height]), 2), *rest])
+
+    def unstacked(x: Tensor) -> Tensor:
+        return tf.ensure_shape(tf.reshape(x, [-1, *example]), shape)
+
+    # The stock gradient of a reshape asks its input for its shape, and so has a replay compute it.
+    shape, tall = x.shape, autodiff.with_gradient(stacked, [x], lambda dy: [unstacked(dy)])
+    return autodiff.with_gradient(unstacked, [kernel(tall)], lambda dy: [stacked(dy)])
 
 
 def _positions(x: Tensor, dtype: tf.DType) -> Tensor:

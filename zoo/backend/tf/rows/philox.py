@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
+from zoo.backend.tf import order
 from zoo.backend.tf.autodiff import Tensor
 from zoo.backend.tf.windows import Size
 
@@ -35,17 +36,20 @@ def uniform_rows(
     return tf.reshape(tf.map_fn(draw, tf.range(blocks), fn_output_signature=dtype), [blocks, count, width])
 
 
-@functools.cache
 def can_start_anywhere(algorithm: int, dtype: tf.DType) -> bool:
-    """Tries it on this machine's device, with and without XLA, each of which has a generator of its own."""
+    """Tries it on this machine's device. XLA has a generator of its own, so it is tried as the step will run."""
+    return _can_start_anywhere(algorithm, dtype, order.in_xla())
 
+
+@functools.cache
+def _can_start_anywhere(algorithm: int, dtype: tf.DType, xla: bool) -> bool:
     def agrees(seed: Tensor) -> Tensor:
         key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
         rows = uniform_rows(key, counter, algorithm, dtype, [2, 7, 5], 3, 3)
         return tf.reduce_all(rows == _uniform([2, 7, 5], key, counter, algorithm, dtype)[:, 3:6])
 
     def experiment() -> bool:
-        return all(tf.function(agrees, autograph=False, jit_compile=xla)(tf.constant([1, 2])) for xla in (False, True))
+        return bool(tf.function(agrees, autograph=False, jit_compile=xla)(tf.constant([1, 2])))
 
     with ThreadPoolExecutor(1) as pool:  # a new thread is outside the caller's graph, tapes and strategy
         return pool.submit(experiment).result()
