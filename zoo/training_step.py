@@ -39,11 +39,10 @@ class TrainingStep:
     def gradients(self, x: Any, y: Any = None) -> tuple[Gradients, dict[str, Tensor]]:
         """The gradients of this replica's scaled share of the loss, and the batch's metrics."""
         model, spec = self._model, self._spec
-        with replicas.own_randomness(replicas.seeds_of(model) if self._distributed else ()):
-            if isinstance(model, MultiPassModel):
-                gradients, results = model.gradients(self._preprocess(x), self._scale, bool(spec.xla), self._use_host)
-                return gradients, self._metrics(y, results)
-            return programs.compiled(self._in_one_pass, bool(spec.xla) and self._distributed)(x, y)
+        if isinstance(model, MultiPassModel):
+            gradients, results = model.gradients(self._preprocess(x), self._scale, bool(spec.xla), self._use_host)
+            return gradients, self._metrics(y, results)
+        return programs.compiled(self._in_one_pass, bool(spec.xla) and self._distributed)(x, y)
 
     def on_batch(self, x: Any, y: Any = None) -> dict[str, Tensor]:
         """Apply the batch's gradients, or add them to the totals. Returns its metrics."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import training
+from tests.distributed import own_fit
 from tests.networks import assert_close, mlp, normal, residual
 
 pytestmark = [pytest.mark.distributed, pytest.mark.timeout(900)]
@@ -48,6 +49,16 @@ for subject, optimizer, options, cause in [
     with pytest.raises(ValueError, match=cause):
         subject.fit(x, y, verbose=0, callbacks=[Broadcast()])
 """
+WITHOUT_HELP = """
+import sys, zoo
+from tests.distributed import own_fit
+
+rank = zoo.distribute.init().rank()
+own_fit.check_all(sys.argv[1], rank=rank)
+own_fit.check_a_loop_of_ones_own()
+own_fit.check_broadcast(rank)
+print("CHECKED")
+"""
 UNDER_GLOBAL_POLICY = """
 import json, sys, keras, training
 
@@ -76,6 +87,12 @@ def test_fit_equals_one_process_and_mistakes_are_named(launch, tmp_path):
         assert_close(loaded.optimizer.variables, model.optimizer.variables)
     losses = list(map(float, re.findall(r"LOSS (\S+)", printed)))
     assert losses == pytest.approx([history.history["loss"][-1]] * 2, rel=1e-4)
+
+
+def test_fit_is_right_without_the_users_help(launch, tmp_path):
+    own_fit.record_one_process(tmp_path)
+    (tmp_path / "fit.py").write_text(WITHOUT_HELP)
+    assert launch("horovod", tmp_path / "fit.py", tmp_path).count("CHECKED") == 2
 
 
 def test_ranks_average_under_a_global_float16_policy(tiny, launch, tmp_path):

@@ -1,50 +1,140 @@
-"""The private parts of Keras's optimizers and compiled losses, and of batch norm across replicas."""
+"""The private parts of Keras's optimizers and compiled losses."""
 
 import contextlib
-from collections.abc import Callable, Iterator, ValuesView
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import keras
+from keras.src.backend import Variable
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 from keras.src.trainers.trainer import model_supports_jit
 
-from zoo.backend import keras_private
+from zoo.backend import keras_private, keras_replicas
 from zoo.backend.compatibility import require_keras
 from zoo.backend.tf import replicas
+
+_MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", ())  # Keras 3.13 has none
+_TINY_RATE = 1e-6
+
+
+def held_optimizers(owner: Any) -> list[keras.Optimizer]:
+    """The optimizers among an object's attributes, in lists and dicts too."""
+
+    def among(value: Any) -> Iterator[keras.Optimizer]:
+        if isinstance(value, keras.Optimizer):
+            yield value
+        elif isinstance(value, list | tuple | dict):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from among(item)
+
+    return list({id(each): each for each in among(vars(owner))}.values())
+
+
+def with_held(optimizers: Iterable[keras.Optimizer]) -> list[keras.Optimizer]:
+    """These optimizers and those that they hold, at any depth, each once."""
+    found: dict[int, keras.Optimizer] = {}
+    waiting = list(optimizers)
+    while waiting:
+        if id(each := waiting.pop(0)) not in found:
+            found[id(each)] = each
+            waiting += held_optimizers(each)
+    return list(found.values())
+
+
+def state_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Its variables, with those of the optimizers that it holds, which a user's wrapper need not list."""
+    return list({id(variable): variable for each in with_held([optimizer]) for variable in each.variables}.values())
 
 
 @contextlib.contextmanager
 def intercepting_updates(model: keras.Model) -> Iterator[list[tuple[Any, keras.Variable]]]:
     """A context in which the model's optimizers do nothing. It collects the (gradient, weight) pairs that they get."""
-    groups = (each.values() if isinstance(each, dict) else each for each in vars(model).values())
-    values = (
-        value for group in groups for value in (group if isinstance(group, list | tuple | ValuesView) else [group])
-    )
-    found = [value for value in values if isinstance(value, keras.Optimizer)]
+    found = with_held(each for layer in keras_private.sublayers(model) for each in held_optimizers(layer))
     if not found:
         raise ValueError(f"{model.name!r} has only a train_step, which needs an optimizer. Compile the model first.")
     pairs: list[tuple[Any, keras.Variable]] = []
 
-    def apply(gradients: Any, weights: Any = None) -> None:
-        pairs.extend(zip(gradients, weights or model.trainable_weights, strict=True))
+    def apply(optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> None:
+        weights = trainable_variables or optimizer._trainable_variables or model.trainable_weights
+        pairs.extend(zip(grads, weights, strict=True))
+
+    def apply_gradients(optimizer: keras.Optimizer, grads_and_vars: Any, *_: Any, **__: Any) -> keras.Variable:
+        pairs.extend(grads_and_vars)
+        return optimizer._iterations
 
     with contextlib.ExitStack() as patches:
-        for optimizer in {id(each): each for each in found}.values():
-            patches.enter_context(mock.patch.dict(vars(optimizer), apply=apply))
+        for optimizer in found:
+            methods = {method.__name__: functools.partial(method, optimizer) for method in (apply, apply_gradients)}
+            patches.enter_context(mock.patch.dict(vars(optimizer), methods))
         yield pairs
 
 
 def similar_optimizer(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """A new optimizer that takes the same memory and time, and hardly moves the weights."""
+    """A new optimizer that takes the same memory and time, and hardly moves the weights. It shares no state."""
+    made: dict[int, tuple[keras.Optimizer, keras.Optimizer]] = {}  # the original too, or its id could be reused
+
+    def similar(value: Any) -> Any:
+        """A copy of an optimizer or of its attribute, without the lists of variables that `build` makes anew."""
+        if isinstance(value, keras.Variable):
+            return keras.Variable(value.numpy(), dtype=value.dtype, trainable=False, name=value.name)
+        if isinstance(value, dict):
+            return {key: similar(item) for key, item in value.items() if not isinstance(item, keras.Variable)}
+        if isinstance(value, list | tuple):
+            return [similar(item) for item in value if not isinstance(item, keras.Variable)]
+        if not isinstance(value, keras.Optimizer):
+            return value
+        if id(value) not in made:
+            is_holder = isinstance(value, _MULTI_OPTIMIZER) or bool(held_optimizers(value))
+            made[id(value)] = value, _unbuilt(value, is_holder)
+            if is_holder:
+                fill(value, made[id(value)][1])
+        return made[id(value)][1]
+
+    def fill(holder: keras.Optimizer, new: keras.Optimizer) -> None:
+        vars(new).update({name: similar(value) for name, value in vars(holder).items() if name not in vars(new)})
+        if isinstance(new, _MULTI_OPTIMIZER):
+            new._optimizer_map = lambda weight: similar(holder._optimizer_map(weight))
+        if isinstance(new, keras.optimizers.LossScaleOptimizer):
+            new.initial_scale = 1.0  # at the usual scale the first steps overflow, and their updates would be skipped
+
+    return similar(optimizer)
+
+
+def _unbuilt(optimizer: keras.Optimizer, is_holder: bool) -> keras.Optimizer:
+    """One of the same class and options. A holder gets only the common options, since its config may not rebuild it."""
     kind = getattr(optimizer, "plain_class", type(optimizer))  # one that is distributed is measured alone
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        # At the usual scale the first steps overflow, and their updates would be skipped.
-        return kind(similar_optimizer(optimizer.inner_optimizer), initial_scale=1.0)
     unscheduled = object.__new__(kind)  # a user's schedule need not have a config
     vars(unscheduled).update(vars(optimizer), _learning_rate=None)
-    config = unscheduled.get_config()
-    return kind.from_config({**config, "learning_rate": 1e-6} if "learning_rate" in config else config)
+    if not is_holder:
+        config = unscheduled.get_config()
+        return kind.from_config({**config, "learning_rate": _TINY_RATE} if "learning_rate" in config else config)
+    new = object.__new__(kind)
+    keras.Optimizer.__init__(new, **{**keras.Optimizer.get_config(unscheduled), "learning_rate": _TINY_RATE})
+    return new
+
+
+def state_for(optimizer: keras.Optimizer, weights: Sequence[keras.Variable]) -> list[keras.Variable]:
+    """The variables that the optimizer would have for these weights. They have shapes, but take no memory."""
+    probe = similar_optimizer(optimizer)
+    with _without_values():
+        probe.build(weights)
+        for each in with_held([probe]):
+            # A wrapper may leave that to the first update. A MultiOptimizer has built all that get a weight.
+            for inner in () if isinstance(each, _MULTI_OPTIMIZER) else held_optimizers(each):
+                if not inner.built:
+                    inner.build(weights)
+    return state_of(probe)
+
+
+def _without_values() -> contextlib.AbstractContextManager[Any]:
+    """A context in which the initializers of new variables run only for those that are read."""
+
+    def initialize(variable: keras.Variable, initializer: Any) -> None:
+        vars(variable).update(_value=None, _initializer=initializer, _direct_assign=lambda _: None)
+
+    return mock.patch.object(Variable, "_initialize_with_initializer", initialize)
 
 
 def compiled_loss(model: keras.Model, loss: Any = None) -> Any:
@@ -64,28 +154,9 @@ def parts_of_loss(loss: Any, outputs: Any) -> dict[tuple[Any, ...], Callable[[An
     return {tuple(part.path): part.loss for part in loss._flat_losses}
 
 
-def skip_own_allreduce(optimizer: keras.Optimizer) -> None:
-    """Under tf.distribute Keras sums the gradients itself, but only after it has clipped and checked them."""
-    require_keras("_all_reduce_sum_gradients")
-    vars(optimizer)["_all_reduce_sum_gradients"] = list
-
-
-def synchronize(norm: keras.layers.BatchNormalization, joined: Callable[[Any, Any, Any], Any]) -> None:
-    """Have a batch norm use `joined(inputs, mean, variance)` in place of its own batch's moments."""
-
-    def moments(inputs: Any, mask: Any) -> Any:
-        if mask is not None:
-            raise ValueError(f"{norm.name!r} gets a mask, and cannot be synchronised.")
-        return joined(inputs, *keras.ops.moments(inputs, norm._reduction_axes))
-
-    require_keras("_moments")
-    vars(norm).update(synchronized=True, _moments=moments)
-
-
 def is_synchronized(norm: keras.layers.BatchNormalization) -> bool:
-    """Whether it takes its moments over all replicas. Keras's own option reaches tf.distribute, but not Horovod."""
-    is_ours = "_moments" in vars(norm) or hasattr(norm, "moments")
-    return norm.synchronized and (is_ours or replicas.in_strategy())
+    """Whether it takes its moments over all replicas. By itself, Keras's option reaches tf.distribute alone."""
+    return norm.synchronized and (keras_replicas.is_extended() or hasattr(norm, "moments") or replicas.in_strategy())
 
 
 def why_no_xla(model: keras.Model) -> str | None:

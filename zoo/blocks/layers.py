@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import autodiff, channels, convolution, normalising, pooling, replicas, windows
+from zoo.backend import autodiff, channels, convolution, keras_replicas, normalising, pooling, replicas, windows
 from zoo.backend.keras_private import batch_norms
 
 Moments = tuple[Any, Any]  # a mean and a variance for each channel
@@ -84,6 +84,8 @@ class BatchNorm(keras.layers.BatchNormalization):
     >>> BatchNorm()(ops.ones((2, 5, 5, 3)), training=True).shape
     TensorShape([2, 5, 5, 3])
     """
+
+    save_assets, load_assets = keras_replicas.save_synchronized, keras_replicas.load_synchronized
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         is_image = len(inputs.shape) == 4 and self.axis in (-1, 3)

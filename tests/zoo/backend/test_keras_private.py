@@ -4,7 +4,7 @@ import keras
 import tensorflow as tf
 from keras import layers, ops
 
-from zoo.backend import keras_private, keras_training, keras_views, order, tracing
+from zoo.backend import keras_private, keras_views, order, tracing
 
 
 def test_the_call_context_is_read_and_restored():
@@ -70,25 +70,3 @@ def test_a_barrier_that_was_traced_outside_xla_still_holds_in_it():
     compiled = tf.function(lambda x: traced(x), jit_compile=True)
     assert "opt-barrier" in compiled.experimental_get_compiler_ir(x)("hlo")
     assert compiled(x)[0].numpy().tolist() == traced(x)[0].numpy().tolist() == [2, 2, 2]
-
-
-def test_keras_sums_the_gradients_of_replicas_where_we_can_stop_it():
-    summed = []
-
-    class Spy(keras.optimizers.SGD):
-        def _all_reduce_sum_gradients(self, pairs):
-            summed.append(self)
-            return pairs
-
-    ordinary, skipping, weight = Spy(0.5), Spy(0.5), keras.Variable(2.0)
-    keras_training.skip_own_allreduce(skipping)
-    for optimizer in (ordinary, skipping):
-        optimizer.apply([tf.constant(1.0)], [weight])
-    assert (summed, weight.numpy()) == ([ordinary], 1)
-
-
-def test_batch_norm_takes_the_joined_moments():
-    norm = layers.BatchNormalization(momentum=0)
-    keras_training.synchronize(norm, lambda _, mean, variance: (mean + 1, variance))
-    norm(ops.ones((2, 3)), training=True)
-    assert norm.moving_mean.numpy().tolist() == [2, 2, 2]

@@ -14,12 +14,16 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
 
 from zoo.backend.tf import autodiff, windows
 from zoo.backend.tf.autodiff import Gradients, Tensor
 
 _SIZE_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _SEED_STRIDE = 1_000_003  # layers that users seed often have neighbouring seeds
+
+# The replicas that are inside `applying_combined`. Threads would not tell: loss scaling goes on in new ones.
+_applying: set[int] = set()
 
 
 @functools.cache
@@ -61,9 +65,15 @@ def in_strategy() -> Any:
     return context if context is not None and context.num_replicas_in_sync > 1 else None
 
 
-def index() -> Any:
+def in_step() -> bool:
+    """Whether this code is being traced, or is run by a strategy, as even an eager step of `fit` is."""
+    context = tf.distribute.get_replica_context()
+    return autodiff.is_tracing() or context not in (None, distribute_lib._get_default_replica_context())
+
+
+def index() -> int:
     if context := in_strategy():
-        return context.replica_id_in_sync_group
+        return int(tf.get_static_value(context.replica_id_in_sync_group))
     return hvd.rank() if (hvd := horovod()) else 0
 
 
@@ -101,6 +111,20 @@ def combined(gradients: Gradients, compression: str | None = None) -> Gradients:
     return [None if g is None else next(means) for g in gradients]
 
 
+@contextlib.contextmanager
+def applying_combined() -> Iterator[None]:
+    """A context for applying `combined` gradients, which no optimizer inside it may combine again."""
+    _applying.add(own := index())
+    try:
+        yield
+    finally:
+        _applying.discard(own)
+
+
+def are_combined() -> bool:
+    return index() in _applying
+
+
 def average(variables: Sequence[keras.Variable]) -> None:
     for variable, summed in zip(variables, total([autodiff.read(v.value) for v in variables]), strict=True):
         variable.assign(summed / count())
@@ -117,6 +141,7 @@ def joined(size: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor
         return mean, variance
     values = tf.cast(size, mean.dtype)
     own = tf.stack([mean, variance, tf.fill(tf.shape(mean), values)])
+    own = tf.where(values > 0, own, tf.zeros((), own.dtype))  # an empty batch has NaN for moments
     table = tf.one_hot(index(), count(), dtype=own.dtype)[:, None, None] * own
     table = autodiff.with_gradient(lambda rows: total([rows])[0], [table], lambda upstream: list(total([upstream])))
     means, variances, sizes = tf.unstack(table, 3, axis=1)
@@ -136,21 +161,9 @@ def own_zeros(like: keras.Variable) -> tf.Variable:
     return tf.Variable(tf.zeros(like.shape, like.dtype), trainable=False, synchronization=local)
 
 
-def seeds_of(model: keras.Model) -> list[keras.Variable]:
-    return [variable for variable in model.variables if variable.name == "seed_generator_state"]
-
-
-@contextlib.contextmanager
-def own_randomness(seeds: Sequence[keras.Variable]) -> Iterator[None]:
-    """Inside, each replica draws numbers of its own. Keras's all draw the same. Afterwards their seeds agree again."""
-
-    def shift(sign: int) -> None:
-        for seed in seeds:
-            seed.assign(seed + sign * tf.cast(index(), seed.dtype) * tf.constant([_SEED_STRIDE, 0], seed.dtype))
-
-    shift(1)
-    yield
-    shift(-1)
+def seed_offset() -> int:
+    """What this replica adds to a seed, to draw numbers of its own."""
+    return index() * _SEED_STRIDE
 
 
 def jointly(fn: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def resolved(budget: Budget, model: keras.Model) -> Budget:
             outputs = keras_private.symbolic_result(model, (inputs,), {})
     optimizer = keras.optimizers.get(budget.optimizer or getattr(model, "optimizer", None) or "adam")
     xla = bool(model.jit_compile if budget.xla is None else budget.xla)
-    copies = _copies(optimizer) + (budget.accumulate > 1)
+    copies = _copies(optimizer, model.trainable_weights) + (budget.accumulate > 1)
     target_bytes, loss_bytes = _loss_memory(loss, outputs, budget.batch_size)
     if budget.metrics or keras_training.compiled_metrics(model) is not None:
         loss_bytes = max(loss_bytes, _METRIC_COPIES * _bytes(keras.tree.flatten(outputs)))
@@ -82,14 +82,10 @@ def _with_margin(peak: float) -> float:
     return peak + max((MARGIN - 1) * peak, min(_LEAST_MARGIN, peak / 3))
 
 
-def _copies(optimizer: keras.Optimizer) -> float:
-    """How many copies of each weight the optimizer's state amounts to."""
-    probe, weight = (
-        keras_training.similar_optimizer(optimizer),
-        keras.Variable(keras.ops.zeros((64, 64)), name="kernel"),
-    )
-    probe.build([weight])
-    return _bytes(variable for variable in probe.variables if variable.shape) / _bytes([weight])
+def _copies(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> float:
+    """How many copies of the weights the optimizer's state amounts to. It may treat each of them differently."""
+    weights = weights or [keras.Variable(keras.ops.zeros((64, 64)), name="kernel")]  # the model is not built yet
+    return _bytes(keras_training.state_for(optimizer, weights)) / _bytes(weights)
 
 
 def _loss_memory(loss: Any, outputs: Any, batch_size: int) -> tuple[float, float]:
