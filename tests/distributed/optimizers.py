@@ -5,11 +5,16 @@ from keras.optimizers import SGD, Adam, LossScaleOptimizer
 
 
 class Wrapper(keras.Optimizer):
-    """As users write one: it has no config, and neither builds the inner optimizer nor lists its variables."""
+    """As users write one: it has no config, and does not list the inner optimizer's variables."""
 
     def __init__(self, inner):
         super().__init__(1.0)
         self.held = {"inner": [inner]}
+
+    def build(self, variables):
+        super().build(variables)
+        if not self.held["inner"][0].built:
+            self.held["inner"][0].build(variables)
 
     def scale_loss(self, loss):
         return self.held["inner"][0].scale_loss(loss)

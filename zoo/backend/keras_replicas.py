@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
+from keras.layers import BatchNormalization
 from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from tensorflow.python.framework import random_seed
@@ -21,7 +22,6 @@ from zoo.backend.compatibility import require_keras
 from zoo.backend.tf import programs, replicas, windows
 from zoo.backend.tf.autodiff import Tensor
 
-_Norm = keras.layers.BatchNormalization
 _MARK = "synchronized"  # an empty file among a norm's assets
 
 
@@ -31,24 +31,24 @@ def extend() -> None:
     for owner, name, wrapper in (
         (TFOptimizer, "_all_reduce_sum_gradients", _summed_once),
         (keras.random.SeedGenerator, "next", _own_seed),
-        (_Norm, "_moments", _joined_moments),
+        (BatchNormalization, "_moments", _joined_moments),
         (random_seed, "get_seed", _own_tensorflow_seeds),
     ):
         setattr(owner, name, _wrapped(getattr(owner, name), wrapper))
-    _Norm.save_assets, _Norm.load_assets = save_synchronized, load_synchronized
+    BatchNormalization.save_assets, BatchNormalization.load_assets = save_synchronized, load_synchronized
 
 
 def is_extended() -> bool:
     return bool(extend.cache_info().currsize)
 
 
-def save_synchronized(norm: _Norm, folder: str) -> None:
+def save_synchronized(norm: BatchNormalization, folder: str) -> None:
     """A norm's `save_assets`. Its config would not do: a layer that makes its own norms does not store theirs."""
     if norm.synchronized:
         Path(folder, _MARK).touch()
 
 
-def load_synchronized(norm: _Norm, folder: str | None) -> None:
+def load_synchronized(norm: BatchNormalization, folder: str | None) -> None:
     if folder and Path(folder, _MARK).exists():
         norm.synchronized = True
 
@@ -83,7 +83,7 @@ def _own_tensorflow_seeds(original: Callable[..., Any], *args: Any, **kwargs: An
     return (first + replicas.seed_offset() if first is not None and _draws_alone() else first), second
 
 
-def _joined_moments(original: Callable[..., Any], norm: _Norm, inputs: Tensor, mask: Tensor | None) -> Any:
+def _joined_moments(original: Callable[..., Any], norm: BatchNormalization, inputs: Tensor, mask: Tensor | None) -> Any:
     if not norm.synchronized:
         return original(norm, inputs, mask)
     if mask is None:

@@ -6,12 +6,20 @@ import pytest
 from keras import layers
 
 import zoo
-from tests.distributed.optimizers import HOLDERS, Wrapper
+from tests.distributed import optimizers
 from tests.networks import normal
 from zoo.backend import keras_training
 from zoo.memory import trace_step
 from zoo.recompute.step_spec import workload
 
+
+class LazyWrapper(optimizers.Wrapper):
+    """It leaves the inner optimizer to build itself at the first update."""
+
+    build = keras.Optimizer.build
+
+
+HOLDERS = {**optimizers.HOLDERS, "lazy wrapper": lambda: LazyWrapper(optimizers.clipped())}
 KERNEL, BIAS = 4 * 2 * 64, 4 * 64  # bytes
 each_holder = pytest.mark.parametrize("name", HOLDERS)
 
@@ -53,7 +61,7 @@ def test_a_budget_counts_the_state_of_each_weight(name):
 
 
 def test_counting_the_state_allocates_none_of_it():
-    state = keras_training.state_for(Wrapper(keras.optimizers.Adam()), compiled("sgd").weights)
+    state = keras_training.state_for(LazyWrapper(keras.optimizers.Adam()), compiled("sgd").weights)
     assert [variable._value for variable in state if variable.ndim] == [None] * 4
 
 
@@ -61,11 +69,11 @@ def test_counting_the_state_allocates_none_of_it():
 def test_a_dry_run_updates_nothing_whichever_optimizer_is_called(name):
     model = compiled(HOLDERS[name]())
     model.train_on_batch(normal(2, 2), normal(2, 64))
-    optimizers, before = keras_training.with_held([model.optimizer]), values(model)
+    called, before = keras_training.with_held([model.optimizer]), values(model)
     gradients = [keras.ops.ones(weight.shape) for weight in model.weights]
     with keras_training.intercepting_updates(model) as pairs:
-        for optimizer in optimizers:
+        for optimizer in called:
             optimizer.apply(gradients, trainable_variables=model.weights)
             optimizer.apply_gradients(zip(gradients, model.weights, strict=True))
-    assert len(pairs) == 4 * len(optimizers) > 4
+    assert len(pairs) == 4 * len(called) > 4
     assert values(model) == before
