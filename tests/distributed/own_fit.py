@@ -43,6 +43,12 @@ def dense():
     return keras.Sequential([keras.Input((2,)), layers.Dense(2)])
 
 
+def with_dropout(policy):
+    x = inputs = keras.Input((300, 2))  # long enough for tiles
+    x = layers.Dropout(0.3)(layers.MultiHeadAttention(1, 2, dropout=0.5)(x, x))
+    return zoo.checkpoint(keras.Model(inputs, layers.GlobalAveragePooling1D()(x)), policy)
+
+
 def cases(folder):
     """For each name: functions that give the model and the optimizer, and the inputs of one batch."""
     images = normal(4, 2, 2, 2) + np.arange(4, dtype="float32").reshape(4, 1, 1, 1)
@@ -84,6 +90,9 @@ def check_all(folder, scope=contextlib.nullcontext, rank=None):
         )
         with np.load(Path(folder, "wrapper.npz")) as expected:
             assert_close(weights, list(expected.values()), 1e-4)
+
+    work = lambda: DistributedOptimizer(SGD(1.0)), normal(4, 300, 2), scope, rows, callbacks
+    assert_close(trained(lambda: with_dropout("memory"), *work), trained(lambda: with_dropout(False), *work), 1e-4)
 
     check_draws(scope, eagerly=False, unseeded=rank is not None)
     check_draws(scope, eagerly=True, unseeded=rank is not None)
