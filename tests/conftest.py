@@ -1,5 +1,6 @@
 """Small data in every official CIFAR layout, and one finished run that many tests read."""
 
+import collections
 import functools
 import http.server
 import os
@@ -14,10 +15,11 @@ import pytest
 from PIL import Image
 
 import training
-from training.data.images.cifar import Cifar
 from training.data.images.feed import Examples
 
 TINY_RUN = {"model": "densenet_cifar", "depth": 10, "growth_rate": 4, "dropout": 0.1, "batch_size": 16, "epochs": 3}
+
+Cifar = collections.namedtuple("Cifar", ["train", "test", "class_names"])
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The commands as Python functions. Each finds the recipe's module and hands over to it."""
 
 import contextlib
+import dataclasses
 import importlib
 import os
 import tempfile
@@ -8,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from training import confusion
+from training import figures
 from training.cluster import launch
 from training.errors import UserError, WriteError
 from training.flags import ModelChoice, SplitChoice
 from training.output import console, silenced
-from training.run import Config, Run, replacing
-from training.settings import CycleGan, Settings, settings_for
+from training.run import FORMAT, Config, Run, replacing
+from training.settings import CycleGan, OwnData, Settings, settings_for
 
 PathLike = str | os.PathLike[str]
 
@@ -24,38 +25,54 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
 
     The other keywords are the flags of `zoo train`. With `resume`, those left out come from the run.
     """
-    run = run_of(recipe, out)
+    run = Run(Path("runs", recipe) if out is None else out)
     mode = settings_for(recipe, given).distribute
     if resume and "distribute" not in given and run.config_path.is_file():
         mode = run.config().settings.distribute
     cluster = launch.join(mode)
     with cluster.explaining_lost_peers(), silenced(not cluster.is_chief), contextlib.ExitStack() as held:
 
-        def claim() -> dict[str, Any]:
-            config = run.config() if resume else Config(settings_for(recipe, given), {})
+        def claim() -> tuple[dict[str, Any], list[Any]]:
+            config = run.config() if resume else Config(settings_for(recipe, given))
             if config.settings.recipe != recipe:
                 raise UserError(f"{run.folder} is a {config.settings.recipe} run. Name that recipe to resume it.")
-            settings = config.settings.resumed(given) if resume else config.settings
             held.enter_context(run.locked())
             if not resume:
                 run.require_vacant()
             elif run.model_path.exists() and not run.has_snapshot():
                 raise UserError(f"{run.snapshot_path} is missing, so the run cannot go on. Start one in another --out.")
-            if changes := settings.changes_from(config.settings):
-                console.print(f"Note: this changes {', and '.join(changes)}.")
-            return Config(settings, config.resolved).stored()
+            encoding = vars(config.settings).get("encoding")
+            if config.format < FORMAT or (encoding and given.get("encoding", encoding) != encoding):
+                from training import migration  # which imports the readers
 
-        config = Config.of(cluster.from_chief(claim))  # the other ranks need not see the folder
+                migration.migrate(run, given)
+                config = run.config()
+            settings = config.settings.resumed(given)
+            _tell_changes(config, settings, cluster.size)
+            return dataclasses.replace(config, settings=settings).stored(), config.examples
+
+        config = Config.of(*cluster.from_chief(claim))  # the other ranks need not see the folder
         from training.loop import build_trainer, loop  # only now: the checks above need not wait for TensorFlow
-        from training.recipes.common import study
 
-        with _recipe(config.settings) as module, study.naming_changes(run):
+        with _recipe(config.settings) as module:
             trainer = build_trainer.build(module.Trainer, config, cluster)
         return loop.Loop(trainer, run).train()
 
 
-def run_of(recipe: str, out: PathLike | None) -> Run:
-    return Run(Path("runs", recipe) if out is None else out)
+def _tell_changes(earlier: Config, settings: Settings, replicas: int) -> None:
+    if changes := settings.changes_from(earlier.settings):
+        console.print(f"Note: this changes {', and '.join(changes)}.")
+    if (before := earlier.resolved.get("replicas", replicas)) != replicas:
+        norms = "" if settings.sync_norm else ", and batch norm takes its moments over other rows of each batch"
+        console.print(f"Note: on another number of replicas the results differ. Dropout draws other masks{norms}.")
+    elif replicas > 1 and settings.distribute != earlier.settings.distribute:
+        console.print(
+            "Note: each replica keeps its rows and its masks. Their gradients may be summed in another order."
+        )
+    is_cut = replicas > 1 and settings.compression != "none"  # a single replica sends nothing
+    if is_cut != (before != 1 and earlier.settings.compression != "none"):
+        now = "now" if is_cut else "no longer"
+        console.print(f"Note: the results differ. Gradients are {now} cut to float16: 3 digits, and 0 below 3e-8.")
 
 
 def evaluate(
@@ -65,27 +82,32 @@ def evaluate(
     model: ModelChoice | None = None,
     split: SplitChoice | None = None,
     plot: PathLike | None = None,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """The held-out metrics of a run's model, overall and by class, on the run's own data or on `data`.
 
     `model` is "best" or "last", and by default the best if the run has one. `split` is "validation", "test" or "all",
     and by default the test split if there is one. The confusion matrix is drawn in `plot` (default RUN/confusion.png).
+    `encoding` is that of a table which is not UTF-8.
     """
     folder = Run(run)
-    settings = folder.config().settings
     if split not in (None, *get_args(SplitChoice)):
         raise UserError(f"--split must be validation, test or all, not {split!r}.")
-    if plot is not None and Path(plot).suffix.lower() not in confusion.SUFFIXES:
-        raise UserError(f"--plot must end in one of {', '.join(confusion.SUFFIXES)}, and {plot} does not.")
+    figures.check_name(target := folder.folder / "confusion.png" if plot is None else Path(plot).expanduser())
+    is_own = data is None or _is_own(data, folder.config().settings)
+    config = _opened(folder, is_own, encoding, scored={} if data is None else {"data": data})
     path, epoch = _chosen_model(folder, model)
-    with _recipe(settings) as recipe:
-        report = recipe.evaluate(folder, settings, path, settings.data if data is None else os.fspath(data), split)
-    report = {**report, "model": path.name, "epoch": epoch}
+    with _recipe(config.settings) as recipe:
+        from training.recipes.common import held_out
+
+        name, examples = held_out.to_score(config, split, is_own)
+        report = recipe.evaluate(config, path, examples, name) | {"split": name, "model": path.name, "epoch": epoch}
+    if name == "validation" and folder.best():
+        console.print("Note: the validation split chose the best epoch, so its score is optimistic (see --test).")
     if "confusion" in report:
-        target = folder.folder / "confusion.png" if plot is None else Path(plot).expanduser()
         try:
             with replacing(target) as partial:
-                confusion.draw(report, partial)
+                figures.confusion(report, partial)
             console.print(f"The confusion matrix is drawn in {target}.")
         except WriteError as error:  # the figures are still worth having
             console.print(f"Note: the confusion matrix is not drawn. {error} Give --plot another file.")
@@ -98,6 +120,7 @@ def predict(
     direction: str | None = None,
     out: PathLike | None = None,
     model: ModelChoice | None = None,
+    encoding: str | None = None,
 ) -> list[dict[str, Any]]:
     """A row for each image, sentence or row of a table, in their order. One that cannot be read has an `error`.
 
@@ -107,12 +130,13 @@ def predict(
         raise UserError("Name at least one file, folder or sentence after the run.")
     folder, names = Run(run), [os.fspath(given) for given in inputs]
     settings = folder.config().settings
+    config = _opened(folder, all(_is_own(name, settings) for name in names), encoding)
     options = [direction, None if out is None else Path(out).expanduser()] if isinstance(settings, CycleGan) else []
     if not options and (direction is not None or out is not None):
         raise UserError(f"Only a CycleGAN has a direction and writes pictures, and this is a {settings.recipe} run.")
     path, _ = _chosen_model(folder, model)
     with _recipe(settings) as recipe:
-        rows = recipe.predict(folder, settings, path, names, *options)
+        rows = recipe.predict(config, path, names, *options)
     if empty := sum(not options and row["label"] is None and not row["error"] for row in rows):
         console.print(f"Note: {empty:,} of the {len(rows):,} rows are empty, and get no label.")
     return rows
@@ -121,17 +145,33 @@ def predict(
 def export(run: PathLike, *, out: PathLike | None = None, model: ModelChoice | None = None) -> Path:
     """Write a SavedModel with the preprocessing inside to `out` (default RUN/saved_model), and return its path."""
     folder = Run(run)
-    settings = folder.config().settings
+    config = _opened(folder)
     target = folder.folder / "saved_model" if out is None else Path(out).expanduser()
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise UserError(f"{target} already exists. Remove it, or choose another --out.")
     path, _ = _chosen_model(folder, model)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch, _recipe(settings) as recipe:
-        partial = Path(scratch, "model")
-        recipe.export(folder, path, partial)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
+        with _recipe(config.settings) as recipe:
+            recipe.export(config, path, partial := Path(scratch, "model"))
         partial.replace(target)
     return target
+
+
+def _opened(run: Run, is_own: bool = True, encoding: str | None = None, scored: dict[str, Any] | None = None) -> Config:
+    """The run in today's format, with the settings by which to read its own data or other data. Nothing is written."""
+    config, given = run.config(), dict(scored or {})
+    if isinstance(config.settings, OwnData) and (encoding or not is_own):  # its own says nothing of another file's
+        given["encoding"] = encoding
+    if config.format < FORMAT:
+        from training import migration
+
+        return migration.view(run, given, scored is not None)
+    return dataclasses.replace(config, settings=config.settings.updated(given))
+
+
+def _is_own(data: PathLike, settings: Settings) -> bool:
+    return os.path.realpath(os.path.expanduser(data)) == os.path.realpath(settings.data or "")  # noqa: PTH111
 
 
 def _chosen_model(run: Run, choice: str | None) -> tuple[Path, int | None]:

@@ -56,12 +56,9 @@ def parse_image_size(text: str) -> list[int] | str:
     return [int(match[1]), int(match[2] or match[1])]
 
 
-def _parse_numbers(text: str) -> list[float]:
-    return [float(number) for number in text.split(",")]
-
-
-def _parse_levels(text: str) -> list[float] | str:
-    return text if text == "each" else _parse_numbers(text)
+def _parse_numbers(text: str) -> list[float] | str:
+    """A word is left for the setting's type to judge."""
+    return text if text.isalpha() else [float(number) for number in text.split(",")]
 
 
 def parse_channels(text: str) -> list[int] | str:
@@ -118,7 +115,7 @@ BatchSize = Annotated[PositiveInt | Literal["max"], _read_with(_parse_batch_size
 OptionalBatchSize = Annotated[PositiveInt | Literal["max"] | None, _read_with(_parse_batch_size, "INT|max")]
 ImageSize = Annotated[list[int] | str | None, _read_with(parse_image_size, "SIDE|HxW|native")]
 Numbers = Annotated[list[float] | None, _read_with(_parse_numbers, "NUMBER,...")]
-Levels = Annotated[list[float] | Literal["each"] | None, _read_with(_parse_levels, "each|BLACK,WHITE,...")]
+Levels = Annotated[list[float] | Literal["image", "each"] | None, _read_with(_parse_numbers, "image|each|BLACK,WHITE")]
 Channels = Annotated[list[int] | Literal["all", "rgb"] | None, _read_with(parse_channels, "all|rgb|NUMBER,...")]
 Augment = Annotated[list[str] | None, _read_with(parse_augment, "none|all|flip,turn,crop,colour")]
 PositiveNumbers = Annotated[list[PositiveFloat] | None, _read_with(_parse_numbers, "NUMBER,...")]

@@ -18,6 +18,8 @@ from training.output import console
 from training.run import Run
 from zoo.blocks import sublayers
 
+_POLICIES = {"float32": "float32", "float16": "mixed_float16", "bfloat16": "mixed_bfloat16"}
+
 
 def create_model(
     name: str, precision: Precision | None = None, *, compiled: bool = False, **options: Any
@@ -36,8 +38,10 @@ def create_model(
                 return zoo.create(name, **options)
         policy = options.pop("checkpoint", None)
         if name in applications():
+            builder = applications()[name]
+            _refuse_options(f"keras.applications.{name}", options, known=set(inspect.signature(builder).parameters))
             with _building_in(precision):
-                model = _application(name, options)
+                model = builder(**{"weights": None, **options})
         elif name.endswith(".keras"):
             _refuse_options(name, options, known={"input_shape"})
             model = _loaded(Path(name).expanduser(), precision, compiled)
@@ -68,21 +72,11 @@ def applications() -> dict[str, Callable[..., keras.Model]]:
 def _building_in(precision: Precision | None) -> Iterator[None]:
     """Layers keep their dtype policy, so the global one is put back."""
     before = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(_policy(precision or "float32"))
+    keras.config.set_dtype_policy(_POLICIES[precision or "float32"])
     try:
         yield
     finally:
         keras.config.set_dtype_policy(before)
-
-
-def _policy(precision: Precision) -> str:
-    return precision if precision == "float32" else f"mixed_{precision}"
-
-
-def _application(name: str, options: dict[str, Any]) -> keras.Model:
-    builder = applications()[name]
-    _refuse_options(f"keras.applications.{name}", options, known=set(inspect.signature(builder).parameters))
-    return builder(**{"weights": None, **options})
 
 
 def _refuse_options(name: str, options: dict[str, Any], known: set[str]) -> None:
@@ -93,27 +87,19 @@ def _refuse_options(name: str, options: dict[str, Any], known: set[str]) -> None
 def _loaded(path: Path, precision: Precision | None, compiled: bool) -> keras.Model:
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
-
-    def load(compile: bool) -> Any:
-        return keras.models.load_model(path.absolute(), compile=compile, safe_mode=True)
-
-    model = None
-    if compiled:
-        with contextlib.suppress(Exception):  # the second attempt shows whether the model itself is at fault
-            model = load(compile=True)
-    if model is None:
-        try:
-            model = load(compile=False)
-        except Exception as error:  # a damaged archive can fail in any way
+    try:
+        model = keras.models.load_model(path.absolute(), compile=compiled, safe_mode=True)
+    except Exception as error:  # a damaged archive can fail in any way
+        if not compiled:
             raise UserError(f"{path} cannot be loaded: {_cause(error)}") from error
-        if compiled:
-            console.print(f"The optimizer or loss in {path} cannot be loaded, so the model is taken as uncompiled.")
+        model = _loaded(path, None, compiled=False)  # which shows whether the model itself is at fault
+        console.print(f"The optimizer or loss in {path} cannot be loaded, so the model is taken as uncompiled.")
     if not isinstance(model, keras.Model):
         raise UserError(f"{path} holds a {type(model).__name__}, not a model.")
     if precision is not None:
         for layer in sublayers(model):
             if not isinstance(layer, keras.layers.InputLayer) and layer.variable_dtype == "float32":
-                layer.dtype_policy = _policy(precision)
+                layer.dtype_policy = _POLICIES[precision]
     return model
 
 

@@ -26,14 +26,10 @@ def silenced(quiet: bool = True) -> Iterator[None]:
         console.quiet = before
 
 
-def describe(values: Mapping[str, Any], split: str = "test") -> str:
-    """One line of names and values, such as "test loss 0.6931, images 100".
-
-    The keys of held-out metrics begin with `test_` whichever split they are of, so the line names that `split` instead.
-    """
-    prefix = "" if split == "all" else f"{split} "
+def describe(values: Mapping[str, Any]) -> str:
+    """One line of names and values, such as "validation loss 0.6931, images 100"."""
     return ", ".join(
-        f"{re.sub('^test_', prefix, name).replace('_', ' ')} {format(value, '.4g' if isinstance(value, float) else '')}"
+        f"{re.sub('^val_', 'validation_', name).replace('_', ' ')} {format(value, '.4g' * isinstance(value, float))}"
         for name, value in values.items()
     )
 
@@ -47,26 +43,31 @@ def print_json(report: Any) -> None:
 def print_scores(report: Mapping[str, Any]) -> None:
     """Print the overall figures, then a row for each class with its row of the confusion matrix."""
     overall = {name: value for name, value in report.items() if not isinstance(value, list | None)}
-    print(describe(overall, report.get("split", "test")))
+    print(describe(overall))
     if "classes" not in report:
         return
     print()
     classes, confusion = report["classes"], report["confusion"]
     shown = len(classes) if len(classes) <= _MAX_CONFUSION else 0
     headings = [*list(classes[0])[1:], *(f"as {number}" for number in range(shown))]
-    table = Table("", "class", *(Column(heading, justify="right") for heading in headings), box=None, pad_edge=False)
-    for number, (figures, counts) in enumerate(zip(classes, confusion, strict=True)):
-        values = [number, *figures.values(), *counts[:shown]]
-        table.add_row(*("-" if v is None else format(v, ".3f" if isinstance(v, float) else "") for v in values))
-    Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
+    rows = [[number, *classes[number].values(), *counts[:shown]] for number, counts in enumerate(confusion)]
+    print_table(["", "class"], headings, rows)
     print('\n"as N" counts those taken for class N.' if shown else "\nThe confusion matrix is in the --json report.")
 
 
-def print_csv(rows: Sequence[Mapping[str, Any]], file: TextIO | None = None) -> None:
+def print_table(names: Sequence[str], figures: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Under the headings `names`, which are aligned to the left, and then `figures`."""
+    table = Table(*names, *(Column(heading, justify="right") for heading in figures), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*("-" if v is None else format(v, ".3f" if isinstance(v, float) else "") for v in row))
+    Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
+
+
+def print_csv(rows: Sequence[Mapping[str, Any]], file: TextIO | None = None, header: bool = True) -> None:
     """Print rows under a header, such that a spreadsheet takes no cell for a formula."""
     writer = csv.writer(file or sys.stdout, lineterminator="\n")
     headings = list(dict.fromkeys(heading for row in rows for heading in row))
-    writer.writerow(map(cell, headings))
+    writer.writerows([map(cell, headings)] * header)
     writer.writerows([cell(row.get(heading)) for heading in headings] for row in rows)
 
 

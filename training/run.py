@@ -3,33 +3,59 @@
 import contextlib
 import csv
 import dataclasses
+import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
 from training.errors import UserError, WriteError
+from training.output import print_csv
 from training.settings import Settings, settings_for
 
-FORMAT = 1
-HELD_OUT_FILE, TRAINED_ON_FILE = "held_out.csv", "trained_on.csv"
+FORMAT = 2
+
+
+class Listed(NamedTuple):
+    """A row of trained_on.csv or held_out.csv. Run folders get shared, so it has none of the example's own text."""
+
+    source: str
+    label: str  # as `output.cell` writes it
+    split: str
+    group: str  # a hash
+    sha256: str
+    is_file: bool
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.label, self.sha256
+
+
+def digest(rows: Sequence[Listed]) -> str:
+    """Identifies the examples, their labels, their order and their split, wherever they lie."""
+    return hashlib.sha256(ascii([(row.split, *row.key) for row in rows]).encode()).hexdigest()
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     settings: Settings
-    resolved: dict[str, Any]
+    resolved: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What the recipe worked out when the run began, such as the batch size and the class names."""
+    examples: list[Listed] = dataclasses.field(default_factory=list, repr=False)
+    """Those for training, then for validation, then for testing. Empty if their files are missing or damaged."""
+    format: int = FORMAT
 
     def stored(self) -> dict[str, Any]:
-        return {"format": FORMAT, "recipe": self.settings.recipe, **dataclasses.asdict(self)}
+        settings = dataclasses.asdict(self.settings)
+        return {"format": self.format, "recipe": self.settings.recipe, "settings": settings, "resolved": self.resolved}
 
     @classmethod
-    def of(cls, stored: dict[str, Any]) -> "Config":
-        return cls(settings_for(stored["recipe"], stored["settings"]), dict(stored["resolved"]))
+    def of(cls, stored: dict[str, Any], examples: Sequence[Sequence[Any]]) -> "Config":
+        settings = settings_for(stored["recipe"], stored["settings"])
+        return cls(settings, dict(stored["resolved"]), [Listed(*row) for row in examples], stored["format"])
 
 
 class Run:
@@ -45,8 +71,8 @@ class Run:
         self.best_path = self.folder / "best.keras"
         self.previous_best_path = self.folder / "best.previous.keras"
         self.best_epoch_path = self.folder / "best.json"
-        self.held_out_path = self.folder / HELD_OUT_FILE
-        self.trained_on_path = self.folder / TRAINED_ON_FILE
+        self.held_out_path = self.folder / "held_out.csv"
+        self.trained_on_path = self.folder / "trained_on.csv"
         self.samples_folder = self.folder / "samples"
         self.snapshot_path = self.folder / "snapshot.npz"
         self.previous_snapshot_path = self.folder / "snapshot.previous.npz"
@@ -79,7 +105,9 @@ class Run:
                     f"{self.folder} is in run format {stored['format']}, and this version reads up to {FORMAT}. "
                     "Upgrade recompute-zoo."
                 )
-            return Config.of(stored)
+            rows = [*_read_list(self.trained_on_path), *_read_list(self.held_out_path)]
+            is_whole = stored["format"] < FORMAT or digest(rows) == stored["resolved"].get("data_sha256")
+            return Config.of(stored, rows if is_whole else [])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(
                 f"{self.config_path} is damaged, or was not written by `zoo train` ({error!r}). "
@@ -87,6 +115,10 @@ class Run:
             ) from error
 
     def write_config(self, config: Config) -> None:
+        for target, is_trained in ((self.trained_on_path, True), (self.held_out_path, False)):
+            if rows := [row for row in config.examples if (row.split == "train") == is_trained]:
+                headings = ["path" if rows[0].is_file else "source", "label", "split", "group", "sha256"]
+                write_csv([dict(zip(headings, row, strict=False)) for row in rows], target)
         with replacing(self.config_path) as path:
             path.write_text(json.dumps(config.stored(), indent=2) + "\n")
 
@@ -145,6 +177,22 @@ def replacing(path: Path, keep_as: Path | None = None) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def write_csv(rows: Sequence[Mapping[str, Any]], path: Path, encoding: str = "utf-8-sig") -> None:
+    """By default with the byte-order mark by which Excel knows UTF-8."""
+    with replacing(path) as new, new.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        print_csv(rows, file)
+
+
+def _read_list(path: Path) -> list[Listed]:
+    with (
+        contextlib.suppress(FileNotFoundError, KeyError, csv.Error),
+        path.open(encoding="utf-8-sig", errors="replace", newline="") as file,
+    ):
+        rows = [{"source": row.get("path"), **row} for row in csv.DictReader(file, restval="")]
+        return [Listed._make([*(row[name] for name in Listed._fields[:-1]), "path" in row]) for row in rows]
+    return []
 
 
 def _read_table(path: Path) -> list[dict[str, float]]:

@@ -8,16 +8,17 @@ from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 import tyro
+import webencodings
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from training import flags
 from training.errors import UserError
 from training.flags import BatchSize, Checkpoint, ModelFlags, OptionalBatchSize, Precision, Xla, flag
 
-# These change where a run reads, when it stops, and its memory and time, but not its results.
+# These change where a run reads, when it stops, its memory and time, or how replicas share its batches.
 _MAY_CHANGE = {"data", "path_column", "text_column", "pair_column", "label_column", "checkpoint", "tile", "xla"}
 _MAY_CHANGE |= {"max_steps", "snapshot_minutes", "tensorboard", "distribute", "compression", "direction"}
-_MAY_CHANGE |= {"patience", "group_column", "split_column"}
+_MAY_CHANGE |= {"patience", "group_column", "split_column", "encoding"}
 _PARSERS: dict[str, Callable[[str], Any]] = {"channels": flags.parse_channels, "augment": flags.parse_augment}
 _PARSERS |= dict.fromkeys(("image_size", "load_size", "crop_size"), flags.parse_image_size)
 _LOAD, _CROP = 286, 256  # CycleGAN's sizes
@@ -30,6 +31,7 @@ class Settings(ModelFlags):
     """What every recipe takes."""
 
     recipe: ClassVar[str]
+    noun: ClassVar[str] = "images"  # for its examples, in messages
     module: ClassVar[str]  # the recipe's module, by name, because importing it imports TensorFlow
 
     data: Annotated[str | None, tyro.conf.arg(metavar="PATH")] = None
@@ -105,10 +107,7 @@ class Settings(ModelFlags):
 
     def changes_from(self, earlier: "Settings") -> list[str]:
         """Such as "--xla from off to on"."""
-        before, now = (
-            {name: "unset" if value is None else value for name, value in dataclasses.asdict(each).items()}
-            for each in (earlier, self)
-        )
+        before, now = ({name: "unset" if v is None else v for name, v in vars(s).items()} for s in (earlier, self))
         return [f"{flag(name)} from {before[name]} to {now[name]}" for name in now if before[name] != now[name]]
 
 
@@ -136,12 +135,17 @@ class OwnData(Classifier):
     label_column: str | None = None
     """The heading of the labels in a table, if it is not one like label or class."""
     group_column: str | None = None
-    """The heading of a column, such as patient, whose examples must all be on one side of the split."""
+    """The heading of a column whose examples must all be in one split. Without it, one such as patient is looked for;
+    none ignores any."""
     split_column: str | None = None
-    """The heading of a column that says train, val or test. Without it, one is looked for; none ignores any."""
+    """The heading of a column that says train, val or test. Without it, one is looked for; none splits anew."""
+    encoding: str | None = None
+    """The encoding of a table that is not UTF-8, such as windows-1250 or shift_jis."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.encoding and not webencodings.lookup(self.encoding):
+            raise UserError(f"There is no --encoding {self.encoding!r}. Give a name such as windows-1250 or shift_jis.")
         if (self.validation or self.usual_validation) + (self.test or 0) >= 1:
             raise UserError("--validation and --test together must be less than 1, to leave examples for training.")
 
@@ -195,10 +199,10 @@ class Images(OwnData):
     flip: flags.Flip = "horizontal"
     """The random mirroring of training images."""
     channels: flags.Channels = None
-    """The files' channels that the model gets, counted from 0. rgb makes a colour picture, even of a doubtful file."""
+    """The files' channels that the model gets, counted from 0. Without it, all of a stack, or a picture's colours."""
     levels: flags.Levels = None
     """The values of 16-bit and float images that are black and white: a pair such as 0,4095, or a pair for each
-    channel. Without it, each image's own; with each, those of each of its channels."""
+    channel. Without it, those of the training split. image takes each image's own, and each those of its channels."""
     mean: flags.Numbers = None
     """What to subtract from 0-255 pixels: one number, or one for each channel. Without it, the model's own."""
     std: flags.PositiveNumbers = None
@@ -219,7 +223,7 @@ class Images(OwnData):
 class Text(OwnData):
     """Fine-tune BERT to classify sentences, or pairs of them."""
 
-    recipe = "text"
+    recipe, noun = "text", "examples"
     module = "training.recipes.text"
 
     data: Annotated[str | None, tyro.conf.arg(metavar="PATH|NAME")] = None
@@ -264,7 +268,7 @@ class CycleGan(Settings):
     tile: PositiveInt | None = None
     """Run the largest layers on tiles of this many pixels a side, for crops too large to fit whole."""
     channels: flags.Channels = None
-    """Three of the files' channels, counted from 0, or rgb for a colour picture even of a doubtful file."""
+    """Three of the files' channels, counted from 0, or rgb for a colour picture even of a stack."""
     filters: PositiveInt = 64
     """Channels of each network's first convolution."""
     lambda_cycle: NonNegativeFloat = 10.0

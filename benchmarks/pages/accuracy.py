@@ -19,13 +19,14 @@ def trained(recipe: str, name: str, **settings: Any) -> training.Run:
     return run
 
 
-def by_epoch(run: training.Run) -> list[Row]:
+def by_epoch(run: training.Run, split: str) -> list[Row]:
+    prefix = {"Validation": "val", "Test": "test"}[split]
     return [
         {
             "Epoch": int(row["epoch"]),
             "Training loss": f"{row['loss']:.3f}",
-            "Held-out loss": f"{row['test_loss']:.3f}",
-            "Held-out accuracy": f"{row['test_accuracy']:.2%}",
+            f"{split} loss": f"{row[f'{prefix}_loss']:.3f}",
+            f"{split} accuracy": f"{row[f'{prefix}_accuracy']:.2%}",
         }
         for row in run.metrics()
     ]
@@ -40,7 +41,8 @@ def cifar10(data: Path) -> Iterator[Part]:
     this only shows that the recipe learns. The recipe's settings were chosen while looking at these test images, so the
     accuracy may be optimistic.
     """
-    yield "run", lambda: by_epoch(trained("cifar10", "bc40", data=data, model="densenet_cifar", depth=40, epochs=3))
+    settings = {"model": "densenet_cifar", "depth": 40, "epochs": 3}
+    yield "run", lambda: by_epoch(trained("cifar10", "bc40", data=data, **settings), "Test")
 
 
 @page(
@@ -90,7 +92,7 @@ def horse2zebra(data: Path) -> Iterator[Part]:
         first, epochs = run.steps()[:10], run.metrics()
         rows = {"first 10 steps": {name: statistics.mean(step[name] for step in first) for name in first[0]}}
         rows |= {f"epoch {number}": epochs[number - 1] for number in (1, 2, 4, 8, 12)}
-        names = {"cycle_loss": "Cycle", "test_cycle_loss": "Held-out cycle", "identity_loss": "Identity"}
+        names = {"cycle_loss": "Cycle", "test_cycle_loss": "Test cycle", "identity_loss": "Identity"}
         names |= {"adversarial_loss": "Adversarial", "discriminator_loss": "Discriminators"}
         return [
             {"Mean of": label, **{names[name]: f"{row[name]:.2f}" if name in row else "" for name in names}}
@@ -108,4 +110,5 @@ def sst2(data: Path) -> Iterator[Part]:
     on 67,349 phrases, scored on the 872 sentences of the dev set. The data is by Socher et al. (2013) and Pang and Lee
     (2005).
     """
-    yield "run", lambda: by_epoch(trained("text", "sst-2", data=data, model="bert_tiny", epochs=1, batch_size=64))
+    settings = {"model": "bert_tiny", "epochs": 1, "batch_size": 64}
+    yield "run", lambda: by_epoch(trained("text", "sst-2", data=data, **settings), "Validation")

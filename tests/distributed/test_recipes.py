@@ -112,8 +112,8 @@ def test_all_replicas_stop_early_and_keep_the_best_epoch(job):
     run = Run(job["runs"] / "impatient")
     *_, best, last = run.metrics()
     assert last["epoch"] < 30
-    assert best["test_loss"] == min(row["test_loss"] for row in run.metrics())
-    assert training.evaluate(run.folder)["test_loss"] == pytest.approx(best["test_loss"], rel=1e-3)
+    assert best["val_loss"] == min(row["val_loss"] for row in run.metrics())
+    assert training.evaluate(run.folder)["val_loss"] == pytest.approx(best["val_loss"], rel=1e-3)
 
 
 def test_in_float64_they_agree_to_the_last_digits(job):

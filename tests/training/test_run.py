@@ -4,14 +4,15 @@ import keras
 import numpy as np
 import pytest
 
-from training import Run, UserError
+from training import Run, UserError, api
 from training.loop import snapshot
-from training.run import replacing
+from training.run import Config, replacing
+from training.settings import Cifar10
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(UserError, match=r"run format 2, and this version reads up to 1\. Upgrade"):
+    (tmp_path / "config.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(UserError, match=r"run format 3, and this version reads up to 2\. Upgrade"):
         Run(tmp_path).config()
 
 
@@ -31,6 +32,24 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         partial.write_text("ne")
         raise KeyboardInterrupt
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "replicas", "said"),
+    [
+        ({}, {"distribute": "horovod"}, 2, ["Dropout draws other masks, and batch norm"]),
+        ({"distribute": "horovod", "sync_norm": True}, {}, 4, ["Dropout draws other masks."]),
+        ({"distribute": "horovod"}, {"compression": "float16"}, 2, ["Gradients are now cut to float16"]),
+        ({"distribute": "horovod", "compression": "float16"}, {"distribute": "none"}, 1, ["masks", "no longer cut"]),
+        ({}, {"compression": "float16"}, 1, []),
+        ({"distribute": "horovod"}, {"distribute": "mirrored", "xla": "off"}, 2, []),
+    ],
+)
+def test_resuming_says_what_other_replicas_change(before, now, replicas, said, capsys):
+    earlier = Config(Cifar10(**before), {"replicas": 2 if before else 1})
+    api._tell_changes(earlier, earlier.settings.resumed(now), replicas)
+    printed = capsys.readouterr().err
+    assert printed.count("the results differ") == len(said) and all(words in printed for words in said)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tyro
+from tyro import conf
 
 from training import environment
 from training.cli import dispatch
@@ -26,12 +27,8 @@ _OLDER_FLAGS = {
     "--model-dir": "--out",
     "--train-epochs": "--epochs",
 }
-_STYLE = (
-    tyro.conf.OmitSubcommandPrefixes,
-    tyro.conf.OmitArgPrefixes,
-    tyro.conf.CascadeSubcommandArgs,
-    tyro.conf.DisallowNone,
-)
+_STYLE = (conf.OmitSubcommandPrefixes, conf.OmitArgPrefixes, conf.CascadeSubcommandArgs, conf.DisallowNone)
+_ABOUT = "Train Keras models in less memory."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,9 +57,7 @@ def parse(argv: Sequence[str]) -> Any:
     """The command that `argv` spells. Exits on --help and on a usage error."""
     training = list(argv[:1]) == ["train"]
     words = _train_words(argv) if training else list(argv or ["--help"])
-    command: Any = tyro.cli(
-        Command, args=words, prog="zoo", description="Train Keras models in less memory.", config=_STYLE
-    )
+    command: Any = tyro.cli(Command, args=words, prog="zoo", description=_ABOUT, config=_STYLE)
     return dataclasses.replace(command, typed=frozenset(words)) if training else command
 
 

@@ -96,7 +96,13 @@ class _OnRun(JsonFlag):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluate(_OnRun):
+class _OnData(_OnRun):
+    encoding: str | None = None
+    """The encoding of a table that is not UTF-8, such as windows-1250. The run's own table needs none."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluate(_OnData):
     """Score a run's model on held-out data, overall and by class."""
 
     data: Path | None = None
@@ -108,7 +114,7 @@ class Evaluate(_OnRun):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Predict(_OnRun):
+class Predict(_OnData):
     """Classify images or text with a run's model, or translate images, and print a CSV table."""
 
     inputs: Positional[Annotated[list[str], tyro.conf.arg(metavar="INPUT [INPUT ...]")]]

@@ -10,6 +10,7 @@ from training.output import console
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z]+(/0)?[!?])")
 _MISSING = {"na", "n/a", "n.a.", "<na>", "nan", "null", "?", "-", "."}
+_CODES = ("[A-Z]{2}", r"\W+")  # where all labels are so, NA or - is a class like the others
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?")
 _GENOTYPE = re.compile(r".|(?:([a-z])(?:/?\1)+)+", re.IGNORECASE)  # such as Aa or AaBb; or one character
 
@@ -41,15 +42,22 @@ def check(labels: set[str], data: str) -> None:
     marks = sorted(label for label in labels if label.casefold() in _MISSING or _SPREADSHEET_ERROR.fullmatch(label))
     rest = labels - {*marks}
     numbers = rest - {"None"}  # which among names is a usual class
-    if is_numbered := len(numbers) > 1 and all(map(_NUMBER.fullmatch, numbers)):
+    if len(numbers) > 1 and all(map(_NUMBER.fullmatch, numbers)):
         marks, rest = sorted(labels - numbers), numbers
-    if marks and (is_numbered or any(mark.startswith("#") for mark in marks)):
+    if marks and not any(all(re.fullmatch(kind, label) for label in labels) for kind in _CODES):
         raise UserError(
             f"{data} has the label {_named(marks)} beside {_named(sorted(rest)[:5])}, and that marks a missing value. "
             "Fill those labels in or delete their examples; or rename it, if it is a class."
         )
     if marks:
         console.print(f"Note: {_named(marks)} is taken as a class. If it marks a missing label, delete its examples.")
+
+
+def class_names(labels: Iterable[str]) -> list[str]:
+    if len(names := sorted({*labels})) < 2:
+        found = f"only the class {names[0]!r}" if names else "no examples"
+        raise UserError(f"The training set has {found}. Give --data all of the classes, and check --label-column.")
+    return names
 
 
 def require_known(labels: Iterable[str], class_names: Sequence[str], noun: str) -> None:

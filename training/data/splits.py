@@ -2,8 +2,8 @@
 
 import collections
 import dataclasses
-import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -22,18 +22,12 @@ _NONE_HELD_OUT, _NONE_TRAINED_ON = 10, 1000  # what such a class adds to the imb
 class Example(Protocol):
     @property
     def label(self) -> str: ...
-
     @property
-    def group(self) -> str:
-        """Its patient, say. Empty if the data has no groups."""
-
+    def group(self) -> str: ...  # its patient, say. Empty if the data has no groups
     @property
-    def source(self) -> str:
-        """Its file, or its line in one."""
-
+    def source(self) -> str: ...  # its file, or its line in one
     @property
-    def sha256(self) -> str:
-        """Of its content, wherever that lies."""
+    def sha256(self) -> str: ...  # of its content, wherever that lies
 
 
 E = TypeVar("E", bound=Example)
@@ -46,10 +40,8 @@ class Splits(Generic[E]):
     test: list[E]
 
     @classmethod
-    def of(cls, parts: Mapping[str, Iterable[E]], as_released: bool = False) -> "Splits[E]":
-        """In a run of version 0.1.0, a test split beside a validation split played no part."""
-        train, validation, test = (list(parts.get(name, ())) for name in (TRAIN, VALIDATION, TEST))
-        return cls(train, validation, [] if as_released and validation else test)
+    def of(cls, parts: Mapping[str, Iterable[E]]) -> "Splits[E]":
+        return cls(*(list(parts.get(name, ())) for name in (TRAIN, VALIDATION, TEST)))
 
     @property
     def parts(self) -> dict[str, list[E]]:
@@ -64,46 +56,43 @@ class Splits(Generic[E]):
         """What is scored after each epoch. Only the validation split may decide anything."""
         return self.validation or self.test
 
-    def digest(self, key: Callable[[E], object] = lambda example: (example.label, example.sha256)) -> str:
-        """Identifies the examples, their labels, their order and their split, wherever they lie."""
-        parts = [self.train, self.held_out, *[self.test] * bool(self.validation and self.test)]
-        return hashlib.sha256(ascii([list(map(key, part)) for part in parts]).encode()).hexdigest()
+    def apart(self) -> "Splits[E]":
+        """With no example on two sides. A test example leaves the other splits, and a validation example training."""
+        tested, held = ({example.sha256 for example in part} for part in (self.test, self.validation + self.test))
+        train = [example for example in self.train if example.sha256 not in held]
+        if lost := {example.label for example in self.train} - {example.label for example in train}:
+            raise UserError(f"Every training example of {min(lost)!r} is also held out, so none is left to train on.")
+        return Splits(train, [example for example in self.validation if example.sha256 not in tested], self.test)
 
     def drawn(self, validation: float | None, test: float | None, seed: int, noun: str) -> "Splits[E]":
         """With these shares of the training examples moved to the splits that have none."""
-        train, parts, left = self.train, self.parts, 1.0
+        parts, left = self.parts, 1.0
+        groups = [group_key(example.group) for example in self.train if example.group]
+        choose = _whole_groups if len({*groups}) < len(groups) else _share_of_each_class
         for name, share, stream in ((VALIDATION, validation, []), (TEST, test, [1])):
             if share and not parts[name]:
-                choose = _whole_groups if train[0].group else _share_of_each_class
-                held = choose(train, share / left, np.random.default_rng([seed, SPLIT, *stream]))
+                held = choose(parts[TRAIN], share / left, np.random.default_rng([seed, SPLIT, *stream]))
                 if not any(held):
-                    what = "groups" if train[0].group else f"different {noun}"
+                    what = "groups (see --group-column)" if choose is _whole_groups else f"different {noun}"
                     raise UserError(f"No class has {what} to spare, so none can be held out for the {name} split.")
-                parts[name] = [example for example, is_held in zip(train, held, strict=True) if is_held]
-                train, left = (
-                    [example for example, is_held in zip(train, held, strict=True) if not is_held],
-                    left - share,
-                )
-        return Splits(train, parts[VALIDATION], parts[TEST])
+                parts[name] = list(itertools.compress(parts[TRAIN], held))
+                parts[TRAIN], left = list(itertools.compress(parts[TRAIN], np.logical_not(held))), left - share
+        return Splits.of(parts)
 
-    def check(self, class_names: Sequence[str], noun: str) -> None:
-        """Refuse a group that is on two sides, and note what else would make a score say less than it seems to."""
-        sides: dict[str, str] = {}
-        trained = {example.sha256 for example in self.train}
+    def check(self, noun: str) -> None:
+        """Refuse a group that is on two sides, and a class that is only held out."""
+        sides, classes = dict[str, str](), sorted({example.label for example in self.train})
         for name, examples in self.parts.items():
             for example in examples:
                 if example.group and (other := sides.setdefault(group_key(example.group), name)) != name:
                     raise UserError(
                         f"The group {example.group!r} is in the {other} and the {name} split, at {example.source}. "
-                        "Move it to one, or give --split-column none to have the data split anew."
+                        "Move it to one, or give --split-column none to have the data split anew. "
+                        "If the column is no group, give --group-column none."
                     )
-            if name == TRAIN or not examples:
-                continue
-            labels.require_known((example.label for example in examples), class_names, noun)
-            if absent := sorted({*class_names} - {example.label for example in examples}):
+            labels.require_known((example.label for example in examples), classes, noun)
+            if examples and (absent := sorted({*classes} - {example.label for example in examples})):
                 console.print(f"Note: {len(absent)} of the classes have no {name} {noun}, such as {absent[0]}.")
-            if copies := [example.source for example in examples if example.sha256 in trained]:
-                console.print(f"Note: {len(copies)} of the {name} {noun} are also trained on, such as {copies[0]}.")
 
     def describe(self) -> str:
         counts = [f"{len(self.parts[name]):,} for {name}" for name in (VALIDATION, TEST) if self.parts[name]]

@@ -20,10 +20,8 @@ _PNG = b"\x89PNG"
 
 def is_data_dir(folder: Path) -> bool:
     """Whether `folder` is empty, or is one in which tensorflow-datasets keeps its data."""
-    if not folder.is_dir():
-        return False
     marks = ("downloads", "*/*/dataset_info.json", "*/*/*/dataset_info.json")
-    return not any(folder.glob("[!.]*")) or any(any(folder.glob(mark)) for mark in marks)
+    return folder.is_dir() and (not any(folder.glob("[!.]*")) or any(any(folder.glob(mark)) for mark in marks))
 
 
 @contextlib.contextmanager
@@ -53,27 +51,23 @@ def prepared(name: str, folder: Path | None) -> Iterator[Any]:
         ) from error
 
 
-def is_name(text: str) -> bool:
-    """Whether `text` is NAME[/CONFIG][:VERSION] of a data set that comes with the library. No server is asked."""
-    if not (match := re.fullmatch(r"([a-z][a-z0-9_]*)(/[\w.-]+)?(:[\d.*]+)?", text)):
-        return False
-    return match[1] in library().list_builders(with_community_datasets=False)
+def path_or_name(data: str | None, layout: str) -> Path | str:
+    """`--data` as a path that exists, or as NAME[/CONFIG][:VERSION] of the library's data sets. No server is asked."""
+    if not data:
+        raise UserError(f"Give --data {layout}; or a tensorflow-datasets name.")
+    if (path := Path(data).expanduser()).exists():
+        return path
+    match = re.fullmatch(r"([a-z][a-z0-9_]*)(/[\w.-]+)?(:[\d.*]+)?", data)
+    if not (match and match[1] in library().list_builders(with_community_datasets=False)):
+        raise UserError(f"{data} does not exist, and is not a name in tensorflow-datasets. Give --data {layout}.")
+    return data
 
 
-def as_image_files(name: str) -> Path:
-    """A table of the paths, labels and splits of data set `name`, whose images are written as files on first use.
+def as_files(name: str, write: Callable[[Any, Path], None]) -> Path:
+    """The folder into which `write` puts the images of data set `name`, on first use.
 
     Its own records can only be read in order, and a resumed run must start in the middle of a shuffled epoch.
     """
-    return _as_files(name, _write_labelled) / "labels.csv"
-
-
-def as_domain_folders(name: str) -> Path:
-    """Like `as_image_files`, but a folder with trainA, trainB, testA and testB."""
-    return _as_files(name, _write_domains)
-
-
-def _as_files(name: str, write: Callable[[Any, Path], None]) -> Path:
     with prepared(name, None) as builder:
         folder = Path(builder.data_dir_root, "as_files", builder.info.full_name)
         with contextlib.nullcontext() if folder.exists() else _one_at_a_time(builder):
@@ -81,8 +75,7 @@ def _as_files(name: str, write: Callable[[Any, Path], None]) -> Path:
                 console.print(f"Writing the images of {name} to {folder}.")
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-                    partial = Path(scratch, "files")
-                    partial.mkdir()
+                    (partial := Path(scratch, "files")).mkdir()
                     write(builder, partial)
                     partial.replace(folder)
     return folder
@@ -93,21 +86,8 @@ def _one_at_a_time(builder: Any) -> filelock.BaseFileLock:
     return filelock.FileLock(Path(builder.data_dir_root, ".zoo.lock"))
 
 
-def _image_and_label(builder: Any) -> tuple[str, str]:
-    """The names of the two features."""
-    features, kinds = builder.info.features, library().features
-    for image, label, *_ in (builder.info.supervised_keys or ("image", "label"), ("image", "label")):
-        pair = [features[key] if isinstance(key, str) and key in features else None for key in (image, label)]
-        if (
-            isinstance(pair[0], kinds.Image)
-            and isinstance(pair[1], kinds.ClassLabel)
-            and "train" in builder.info.splits
-        ):
-            return image, label
-    raise UserError(f"{builder.name} has no train split of images with one label each. Choose another --data.")
-
-
-def _write_domains(builder: Any, folder: Path) -> None:
+def write_domains(builder: Any, folder: Path) -> None:
+    """As trainA, trainB, testA and testB."""
     if not {"trainA", "trainB"} <= builder.info.splits.keys() or "image" not in builder.info.features:
         raise UserError(f"{builder.name} has no splits trainA and trainB. Choose one such as cycle_gan/horse2zebra.")
     encoded = {"image": library().decode.SkipDecoding()}
@@ -123,9 +103,16 @@ def _write_image(folder: Path, stem: str, content: bytes) -> str:
     return name
 
 
-def _write_labelled(builder: Any, folder: Path) -> None:
-    image, label = _image_and_label(builder)
-    names, encoded = builder.info.features[label].names, {image: library().decode.SkipDecoding()}
+def write_labelled(builder: Any, folder: Path) -> None:
+    """With labels.csv, a table of their paths, labels and splits."""
+    features, kinds = dict(builder.info.features.items()), library().features
+    image, label = (key if isinstance(key, str) else "" for key in (builder.info.supervised_keys or ("", ""))[:2])
+    if not isinstance(features.get(label), kinds.ClassLabel) or not isinstance(features.get(image), kinds.Image):
+        image, label = "image", "label"
+    has_labels = isinstance(features.get(image), kinds.Image) and isinstance(features.get(label), kinds.ClassLabel)
+    if not has_labels or "train" not in builder.info.splits:
+        raise UserError(f"{builder.name} has no train split of images with one label each. Choose another --data.")
+    names, encoded = features[label].names, {image: library().decode.SkipDecoding()}
     with (folder / "labels.csv").open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file)
         rows.writerow(["path", "label", "split"])

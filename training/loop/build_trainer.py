@@ -1,48 +1,55 @@
 """From a run's settings to its trainer, on one replica or on many."""
 
+import dataclasses
 from collections.abc import Callable
+from typing import Any
+
+import keras
 
 from training.cluster import Cluster, capacity
 from training.errors import UserError
 from training.output import console, silenced
+from training.recipes.common import study
 from training.recipes.common.trainer import Trainer
-from training.run import Config
-from training.settings import Settings
+from training.run import Config, digest
 from zoo.memory import devices, machine
 
 
 def build(make: Callable[..., Trainer], config: Config, cluster: Cluster) -> Trainer:
-    settings, resolved = config.settings, config.resolved or None
+    settings, resolved = config.settings, config.resolved
     if resolved and resolved["batch_size"] % cluster.size:
         raise UserError(
             f"The run's batch of {resolved['batch_size']} cannot be shared evenly among {cluster.size} replicas. "
             "Resume it with a number that divides it."
         )
-    machine.claim_cpu_cap()
-    if settings.batch_size == "max" and cluster.size > 1 and not resolved:
-        settings = _with_largest_batch(make, settings, cluster)
-    with cluster.scope():
-        trainer = make(settings, resolved, cluster)
+    data, config = study.split(config)
+    digests = cluster.gather(digest(config.examples))
+    if other := next((rank for rank, own in enumerate(digests) if own != digests[0]), None):
+        raise UserError(f"Rank {other} has other data at {settings.data} than rank 0. Give each a full copy.")
     if reason := machine.slowness(settings.precision):
         console.print(f"Warning: --precision {settings.precision} saves memory here, but will be slow: {reason}.")
-    digests = cluster.gather(trainer.resolved["data_sha256"])
-    if len(set(digests)) > 1:
-        other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-        raise UserError(f"Rank {other} has other data at {settings.data} than rank 0. Give each a full copy.")
-    return trainer
+
+    def trainer(replicas: Cluster, **decided: Any) -> Trainer:
+        keras.utils.set_random_seed(settings.seed)
+        with replicas.scope():
+            return make(dataclasses.replace(config, settings=settings.updated(decided)), data, replicas)
+
+    machine.claim_cpu_cap()
+    searches = settings.batch_size == "max" and cluster.size > 1 and not resolved
+    return trainer(cluster, **_largest_batch(trainer, cluster) if searches else {})
 
 
-def _with_largest_batch(make: Callable[..., Trainer], settings: Settings, cluster: Cluster) -> Settings:
+def _largest_batch(make: Callable[..., Trainer], cluster: Cluster) -> dict[str, Any]:
     """Each process searches for one replica. Then all take the recipe's own heaviest step together."""
     memory = capacity.available(cluster.stand_in())
     with silenced():
-        alone = make(settings, None, cluster.stand_in()).resolved
+        alone = make(cluster.stand_in()).resolved
     # Frozen batch norm changes the memory, so the choice that was made for the search is kept.
-    decided = settings.updated({name: alone[name] for name in alone.keys() & {"freeze_norm"}})
+    decided = {name: alone[name] for name in alone.keys() & {"freeze_norm"}}
 
     def take_steps(size: int) -> int | None:
-        with cluster.scope(), silenced():
-            trainer = make(decided.updated({"batch_size": size * cluster.size}), None, cluster)
+        with silenced():
+            trainer = make(cluster, **decided, batch_size=size * cluster.size)
         try:
             with devices.raising_memory_error():
                 trainer.train_step(trainer.heaviest_step)  # which also optimises the graph, and tries kernels out
@@ -54,4 +61,4 @@ def _with_largest_batch(make: Callable[..., Trainer], settings: Settings, cluste
             return None
 
     size, _ = capacity.largest_together(cluster, alone["batch_size"], memory, take_steps)
-    return decided.updated({"batch_size": size * cluster.size})
+    return decided | {"batch_size": size * cluster.size}

@@ -17,9 +17,8 @@ import rich.progress
 
 from training.cluster import capacity
 from training.errors import Interrupted, UserError, WriteError
-from training.loop import best_model, snapshot
+from training.loop import snapshot
 from training.loop.history import History
-from training.loop.snapshot import Progress
 from training.output import console, describe
 from training.recipes.common.trainer import Trainer
 from training.run import Config, Run, replacing
@@ -34,22 +33,23 @@ class Loop:
 
     def __init__(self, trainer: Trainer, run: Run) -> None:
         self._trainer, self._settings, self._run, self._cluster = trainer, trainer.settings, run, trainer.cluster
-        self._progress = Progress(**self._cluster.from_chief(self._open))
+        self._progress = snapshot.Progress(**self._cluster.from_chief(self._open))
         self._cluster.broadcast(trainer.variables)
         self._total_steps = self._settings.epochs * trainer.steps_per_epoch
         self._last_step = min(self._total_steps, self._settings.max_steps or self._total_steps)
         self._saved_at = time.monotonic()
+        self._resume = f"zoo train {self._settings.recipe} --out {shlex.quote(str(run.folder))} --resume"
 
     def _open(self) -> dict[str, Any]:
         run, trainer = self._run, self._trainer
-        progress = snapshot.restore(run, trainer.variables) if run.has_snapshot() else Progress()
+        progress = snapshot.restore(run, trainer.variables) if run.has_snapshot() else snapshot.Progress()
         self._history = History(run, progress.step, self._settings.tensorboard)
-        run.write_config(Config(self._settings, trainer.resolved))
+        run.write_config(Config(self._settings, trainer.resolved, trainer.examples))
         for name, content in trainer.files.items():
             with replacing(run.folder / name) as path:
-                path.write_text(content, encoding="utf-8", errors="backslashreplace", newline="")
+                path.write_text(content, encoding="utf-8")
         if progress.step and isinstance(self._settings, Classifier):
-            best_model.update(run, trainer.model.save, progress)
+            snapshot.keep_best(run, trainer.model.save, progress)
         return dataclasses.asdict(progress)
 
     def train(self) -> dict[str, float]:
@@ -79,7 +79,7 @@ class Loop:
         elif progress.step < self._total_steps:
             console.print(f"Stopped at step {progress.step} of {self._total_steps}. Resume with a larger --max-steps.")
         if best := progress.best:
-            console.print(f"best.keras holds epoch {best['epoch']}, whose validation loss is {best['test_loss']:.4g}.")
+            console.print(f"best.keras holds epoch {best['epoch']}, whose validation loss is {best['val_loss']:.4g}.")
         return progress.epochs[-1]
 
     def _take_steps(self) -> None:
@@ -100,10 +100,6 @@ class Loop:
                     self._save()
                 if stopping:
                     raise Interrupted(f"Saved step {progress.step}. Go on with: {self._resume}", stopping)
-
-    @property
-    def _resume(self) -> str:
-        return f"zoo train {self._settings.recipe} --out {shlex.quote(str(self._run.folder))} --resume"
 
     @property
     def _goes_on(self) -> bool:
@@ -143,11 +139,10 @@ class Loop:
         row = {"epoch": epoch, "step": progress.step, **metrics, "seconds": round(progress.seconds, 1)}
         progress.epochs[epoch - 1 :] = [row]
         # A part of an epoch does not count, or a run that was stopped would choose otherwise than one that was not.
-        counts = self._trainer.validates and steps == self._trainer.steps_per_epoch
-        if counts and row["test_loss"] < (progress.best["test_loss"] if progress.best else math.inf):
+        counts = "val_loss" in row and steps == self._trainer.steps_per_epoch
+        if counts and row["val_loss"] < (progress.best["val_loss"] if progress.best else math.inf):
             progress.best = row
-        shown = describe(metrics, "validation" if self._trainer.validates else "test")
-        console.print(f"Epoch {epoch}/{self._settings.epochs}: {shown}")
+        console.print(f"Epoch {epoch}/{self._settings.epochs}: {describe(metrics)}")
 
     def _save(self) -> None:
         snapshot.require_agreement(self._trainer.variables, self._cluster)
@@ -160,7 +155,7 @@ class Loop:
         with replacing(self._run.model_path) as path:
             self._trainer.model.save(path)
         if isinstance(self._settings, Classifier):
-            best_model.update(self._run, functools.partial(shutil.copyfile, self._run.model_path), self._progress)
+            snapshot.keep_best(self._run, functools.partial(shutil.copyfile, self._run.model_path), self._progress)
         if self._progress.epochs:
             self._history.write_epochs(self._progress.epochs)
         if (picture := self._trainer.samples()) is not None:

@@ -1,8 +1,9 @@
 """Snapshots: everything that changes in training, in one file. The one before it is kept too."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from training.cluster import Cluster
 from training.errors import UserError
 from training.output import console
-from training.run import Run, replacing
+from training.run import Run, replacing, writing
 
 
 @dataclasses.dataclass
@@ -35,6 +36,22 @@ def save(run: Run, variables: Sequence[Any], progress: Progress) -> None:
         raise FloatingPointError("the weights are no longer finite")
     with replacing(run.snapshot_path, keep_as=run.previous_snapshot_path) as partial:
         np.savez(partial, *values, progress=json.dumps(dataclasses.asdict(progress)))
+
+
+def keep_best(run: Run, save_model: Callable[[Path], object], progress: Progress) -> None:
+    """Keep best.keras and best.json in step with a snapshot. Until an epoch has been chosen, the best is the last."""
+    best, written = progress.best, None
+    with contextlib.suppress(UserError):
+        written = run.best()
+    if not best or best["step"] == progress.step:
+        supersedes = written and best and written["step"] < best["step"]
+        with replacing(run.best_path, keep_as=run.previous_best_path if supersedes else None) as path:
+            save_model(path)
+    elif written and written["step"] > progress.step and run.previous_best_path.exists():
+        with writing(run.best_path):  # the snapshot of that later epoch was lost, and it may not be the best again
+            run.previous_best_path.replace(run.best_path)
+    with replacing(run.best_epoch_path) as path:
+        path.write_text(json.dumps(best, indent=2) + "\n")
 
 
 def require_agreement(variables: Sequence[Any], cluster: Cluster) -> None:
@@ -63,9 +80,9 @@ def _fingerprint(value: np.ndarray) -> tuple[float, float]:
 def restore(run: Run, variables: Sequence[Any]) -> Progress:
     """Assign the values of the newest whole snapshot to `variables`, which are matched by position."""
     newest, previous = run.snapshot_path, run.previous_snapshot_path
-    if (found := _read(newest)) is None:
+    if (found := read(newest)) is None:
         fault = "damaged" if newest.exists() else "missing"
-        if (found := _read(previous)) is None:
+        if (found := read(previous)) is None:
             also = f", and {previous.name} is damaged" if previous.exists() else ""
             raise UserError(f"{newest} is {fault}{also}. Restore it from a copy, or start a new run in another --out.")
         console.print(f"Note: {newest} is {fault}, so the run goes on from {previous.name}, of step {found[0].step}.")
@@ -79,7 +96,7 @@ def restore(run: Run, variables: Sequence[Any]) -> Progress:
     return progress
 
 
-def _read(path: Path) -> tuple[Progress, list[np.ndarray]] | None:
+def read(path: Path) -> tuple[Progress, list[np.ndarray]] | None:
     """None if it is missing or damaged. The archive has a checksum for each array."""
     if not path.exists():
         return None

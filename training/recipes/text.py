@@ -2,23 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 import zoo
 from training import models
-from training.cluster import ALONE, Cluster
+from training.cluster import Cluster
+from training.data.splits import Splits
 from training.data.text import buckets, sentences
 from training.errors import UserError, explained
-from training.flags import SplitChoice
 from training.output import console
-from training.recipes.common import classifier, example_lists, held_out, runtime, study, trainer
-from training.recipes.common.schedule import CosineSchedule, adam_scale
-from training.recipes.common.scores import Report
-from training.run import Run
+from training.recipes.common import classifier, runtime, schedule, scores, study
+from training.run import Config
 from training.settings import Text
 from zoo.pretrained import wordpiece
 
@@ -33,18 +30,15 @@ BASE_RATE, BASE_WIDTH, BASE_BATCH_SIZE = 3e-5, 768, 32  # a narrower model needs
 _MAX_TEST_BATCH = 32  # the loaded model has no tiles, so a training batch might not fit
 
 
-class Trainer(trainer.Trainer):
+class Trainer(classifier.Trainer):
     smaller_step = "Try --checkpoint memory, or start a run with a smaller --batch-size or --length."
 
-    def __init__(self, settings: Text, resolved: dict[str, Any] | None, cluster: Cluster = ALONE) -> None:
+    def __init__(self, config: Config, data: Splits[sentences.Example], cluster: Cluster) -> None:
+        settings, resolved = cast(Text, config.settings), config.resolved
         if settings.model not in WEIGHTS:
             raise UserError(f"--model must be one of {', '.join(WEIGHTS)} for text, not {settings.model!r}.")
-        found = sentences.load(settings.data, study.reading(settings, resolved))
-        weights, names = settings.weights or WEIGHTS[settings.model], sentences.class_names(found)
-        own = study.begin(found, names, settings, resolved, sentences.digest, "examples")
-        data, self.validates = own.data, bool(own.data.validation)
-
-        keras.utils.set_random_seed(settings.seed)
+        weights = settings.weights or WEIGHTS[settings.model]
+        names = resolved.get("class_names") or sentences.class_names(data)
         options = {"weights": weights, "classes": len(names), **settings.model_options()}
         plain = models.create_model(settings.model, settings.precision, **options)
         is_paired = len(data.train[0].texts) == 2
@@ -53,31 +47,25 @@ class Trainer(trainer.Trainer):
         lengths = buckets.lengths_for(max(len(each) for part in encodings for each in part), tokenizer.max_length)
         adamw = runtime.adamw(settings.precision, global_clipnorm=1.0, epsilon=1e-6)  # as BERT was trained
         spec = classifier.step_spec(
-            classifier.class_weights(settings.class_weights, [example.label for example in data.train], names),
+            classifier.class_weights(settings.class_weights, data.train, names),
             input_shape=(lengths[-1],),
             optimizer=adamw,
             xla=runtime.uses_xla(settings.xla, plain),
         )
-        if resolved is None:
-            size = runtime.batch_size(settings.batch_size, plain, settings.checkpoint, spec, cluster, len(data.train))
-            scale = BASE_WIDTH / plain.get_layer("pooler").units * adam_scale(size / BASE_BATCH_SIZE)
-            resolved = {
-                "batch_size": size,
-                "learning_rate": settings.learning_rate or BASE_RATE * scale,
-                "is_paired": is_paired,
-                "lengths": lengths,
-                **own.resolved,
-            }
-        super().__init__(plain, spec, settings, resolved, cluster)
-        self._infer = classifier.inference(self.model, dict, bool(spec.xla), cluster)
-        self._train, self._held_out = (
-            buckets.Buckets(tokenizer, tokens, _numbers(part, names), lengths, resolved["batch_size"], cluster.share)
+        if not resolved:
+            size = runtime.batch_size(settings, plain, spec, cluster, len(data.train))
+            scale = BASE_WIDTH / plain.get_layer("pooler").units * schedule.adam_scale(size / BASE_BATCH_SIZE)
+            resolved = {"batch_size": size, "learning_rate": settings.learning_rate or BASE_RATE * scale}
+            resolved |= {"is_paired": is_paired, "lengths": lengths, "class_names": names}
+        super().__init__(plain, spec, config, resolved, cluster)
+        size, self.files = resolved["batch_size"], {wordpiece.FILE: tokenizer.to_json()}
+        self._train, held_out = (
+            buckets.Buckets(tokenizer, tokens, classifier.numbers(part, names), lengths, size, cluster.share)
             for tokens, part in zip(encodings, (data.train, data.held_out), strict=True)
         )
-        self.files = {**own.files, wordpiece.FILE: tokenizer.to_json()}
-        self.steps_per_epoch = self._train.sampler.batch_count
+        self.held_out, self.steps_per_epoch = held_out.in_order, self._train.sampler.batch_count
         self.heaviest_step = self._train.sampler.heaviest(settings.seed, self._train.lengths)
-        self.schedule = CosineSchedule(resolved["learning_rate"], settings.epochs * self.steps_per_epoch)
+        self.schedule = schedule.cosine(resolved["learning_rate"], settings.epochs * self.steps_per_epoch)
         self.announce(
             f"Fine-tuning {weights} on {len(data.train):,} {'pairs' if is_paired else 'sentences'} of "
             f"{len(names)} classes, {data.describe()}",
@@ -87,45 +75,37 @@ class Trainer(trainer.Trainer):
     def batches(self, step: int) -> Iterator[buckets.Batch]:
         return self._train.from_step(self.settings.seed, step)
 
-    def evaluate(self) -> dict[str, float]:
-        return classifier.score(self._infer, self._held_out.in_order(), self.cluster).metrics()
+
+def evaluate(config: Config, model_path: Path, examples: list[sentences.Example], split: str) -> scores.Report:
+    texts, names = [example.texts for example in examples], config.resolved["class_names"]
+    _require_like_training(texts, config.resolved, str(config.settings.data))
+    results = _results(model_path, config.resolved, texts, classifier.numbers(examples, names))
+    return scores.report(*results, names, "examples", split)
 
 
-def evaluate(run: Run, settings: Text, model_path: Path, data: str | None, split: SplitChoice | None) -> Report:
-    resolved = run.config().resolved
-    found, names = sentences.load(data, study.reading(settings, resolved, data)), resolved["class_names"]
-    name, examples = held_out.to_score(run, data, found, split, sentences.digest, "examples")
-    texts = [example.texts for example in examples]
-    _require_like_training(texts, resolved, str(data))
-    batches = _batches(run, texts, _numbers(examples, names))
-    return classifier.report(models.of_run(model_path), dict, batches, names, "examples") | {"split": name}
-
-
-def predict(run: Run, settings: Text, model_path: Path, inputs: Sequence[str]) -> list[dict[str, Any]]:
-    resolved, rows = run.config().resolved, []
+def predict(config: Config, model_path: Path, inputs: Sequence[str]) -> list[dict[str, Any]]:
+    resolved, rows = config.resolved, []
     for given in inputs:
-        rows += (new := sentences.unlabelled(given, study.reading(settings, None)))
+        rows += (new := sentences.unlabelled(given, study.reading(config.settings)))
         _require_like_training([texts for texts, _ in new if any(texts)], resolved, given)
     places = [at for at, (texts, _) in enumerate(rows) if any(texts)]
-    batches = _batches(run, [rows[at][0] for at in places], places)  # each is labelled with its place
-    infer, logits = classifier.inference(models.of_run(model_path), dict), dict[int, np.ndarray]()
-    for batch, chosen in batches:
-        logits.update(zip(chosen.tolist(), infer(batch), strict=False))
+    found, places = _results(model_path, resolved, [rows[at][0] for at in places], places)  # labelled by place
+    logits = dict(zip(places, found, strict=True))
     headings, names = ("text", "pair")[: 1 + resolved["is_paired"]], resolved["class_names"]
-    splits, predictions = example_lists.splits(run), []
+    splits, predictions = {row.sha256: row.split for row in config.examples}, []
     for at, (texts, others) in enumerate(rows):
         cells, split = dict(zip(headings, (*texts, ""), strict=False)), splits.get(sentences.Example(texts, "").sha256)
         predictions.append(classifier.prediction(cells, logits.get(at), None, names, split, others))
     return predictions
 
 
-def export(run: Run, model_path: Path, target: Path) -> None:
+def export(config: Config, model_path: Path, target: Path) -> None:
     """The exported model takes tokens, because TensorFlow has no WordPiece. The tokenizer is written beside it."""
-    model, tokenizer, names = models.of_run(model_path), _own_tokenizer(run), run.config().resolved["class_names"]
+    model, tokenizer = models.of_run(model_path), _own_tokenizer(model_path.parent)
 
     def serve(token_ids: Any, segment_ids: Any, padding_mask: Any) -> dict[str, Any]:
         logits = model(dict(zip(wordpiece.INPUTS, (token_ids, segment_ids, padding_mask), strict=True)), training=False)
-        return {"label": tf.gather(list(names), tf.argmax(logits, -1)), "probabilities": tf.nn.softmax(logits)}
+        return classifier.served(logits, config.resolved["class_names"])
 
     archive = keras.export.ExportArchive()
     archive.track(model)
@@ -145,19 +125,18 @@ def _tokenizer(weights: str, length: int | None, model: keras.Model, is_paired: 
     return tokenizer
 
 
-def _own_tokenizer(run: Run) -> zoo.Tokenizer:
-    if not (path := run.folder / wordpiece.FILE).is_file():
-        raise UserError(f"{path} is missing. `zoo train --resume` writes it again.")
-    try:
-        return zoo.tokenizer(run.folder)
-    except ValueError as error:
-        raise UserError(f"{error} `zoo train --resume` writes it again.") from error
+def _own_tokenizer(run: Path) -> zoo.Tokenizer:
+    with explained(f"The run's {wordpiece.FILE} is missing or damaged, and `zoo train --resume` writes it again: "):
+        return zoo.tokenizer(run)
 
 
-def _batches(run: Run, texts: Sequence[tuple[str, ...]], numbers: Sequence[int]) -> Iterator[buckets.Batch]:
-    tokenizer, resolved = _own_tokenizer(run), run.config().resolved
+def _results(
+    model_path: Path, resolved: dict[str, Any], texts: Sequence[tuple[str, ...]], numbers: Any
+) -> tuple[Any, Any]:
+    tokenizer = _own_tokenizer(model_path.parent)
     lengths, size = [*resolved["lengths"], tokenizer.max_length], min(resolved["batch_size"], _MAX_TEST_BATCH)
-    return buckets.Buckets(tokenizer, _encoded(tokenizer, texts), numbers, lengths, size).in_order()
+    batches = buckets.Buckets(tokenizer, _encoded(tokenizer, texts), numbers, lengths, size).in_order()
+    return classifier.results(classifier.of_run(model_path, dict), batches)
 
 
 def _encoded(tokenizer: zoo.Tokenizer, texts: Sequence[tuple[str, ...]]) -> list[Any]:
@@ -175,8 +154,3 @@ def _require_like_training(texts: Sequence[tuple[str, ...]], resolved: dict[str,
     if any(len(text) != 1 + resolved["is_paired"] for text in texts):
         kind = "pairs, in two columns or with a tab between" if resolved["is_paired"] else "single sentences"
         raise UserError(f"This run classifies {kind}, and {source!r} holds something else.")
-
-
-def _numbers(examples: Sequence[sentences.Example], class_names: Sequence[str]) -> list[int]:
-    numbers = {name: number for number, name in enumerate(class_names)}
-    return [numbers[example.label] for example in examples]

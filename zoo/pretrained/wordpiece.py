@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,16 @@ Text = str | Sequence[str]  # a sentence, or a pair of them
 
 FILE = "tokenizer.json"
 _SPECIAL = ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]")
+# The classes of transformers that are BERT's rules under any name, and those that are just their tokenizer.json.
+_BERTS = r"(Bert|DistilBert|MobileBert|SqueezeBert|ConvBert|Electra)Tokenizer(Fast)?"
+_AS_IN_THE_FILE = r"PreTrainedTokenizerFast|TokenizersBackend|XLMRobertaTokenizer(Fast)?"
+_USUAL = {"truncation_side": "right", "padding_side": "right", "split_special_tokens": False, "auto_map": None}
+_USUAL_WITHOUT_FILE: dict[str, Any] = {
+    "do_basic_tokenize": True,
+    "never_split": None,
+    "additional_special_tokens": None,
+}
+_USUAL_WITHOUT_FILE |= {f"{word[1:-1].lower()}_token": word for word in _SPECIAL}
 # From version 1.0, a tokenizer is compiled before it encodes, and several of its settings are spelt differently.
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
@@ -51,7 +62,7 @@ class Tokenizer:
 
     def padded(self, encodings: Sequence[tokenizers.Encoding], length: int | None = None) -> dict[str, np.ndarray]:
         arrays = np.zeros((3, len(encodings), length or max(map(len, encodings), default=0)), np.int32)
-        arrays[0] = self._compiled.token_to_id("[PAD]") or 0
+        arrays[0] = self._compiled.token_to_id("[PAD]") or self._compiled.token_to_id("<pad>") or 0
         for row, encoding in enumerate(encodings):
             arrays[:, row, : len(encoding)] = encoding.ids, encoding.type_ids, encoding.attention_mask
         return dict(zip(INPUTS, arrays, strict=True))
@@ -64,10 +75,17 @@ class Tokenizer:
 def tokenizer(weights: str | os.PathLike[str], max_length: int | None = None) -> Tokenizer:
     """The tokenizer of a Hugging Face name or a folder, from its tokenizer.json or else its vocab.txt.
 
-    It cuts text at `max_length` tokens, which by default is what the model has positions for.
+    It cuts text at `max_length` tokens, which by default is what the model has positions for. A tokenizer that
+    `transformers` would run by other rules, such as a Japanese one with MeCab, is refused.
     """
-    settings = hub.config(weights, "tokenizer_config.json") if hub.has(weights, "tokenizer_config.json") else {}
     path = hub.file(weights, FILE if hub.has(weights, FILE) else "vocab.txt")
+    model, settings = (_optional(weights, name) for name in ("config.json", "tokenizer_config.json"))
+    kind = str(settings.get("tokenizer_class") or model.get("tokenizer_class") or "BertTokenizer")
+    if difference := _difference(weights, kind, settings, has_file=path.name == FILE):
+        raise ValueError(
+            f"The tokenizer of {str(weights)!r} is not the one that zoo has: {difference}. "
+            "Choose other weights, or make the model's inputs with transformers."
+        )
     try:
         backend = tokenizers.Tokenizer.from_file(str(path)) if path.name == FILE else _from_vocabulary(path)
         _compiled(backend)
@@ -78,18 +96,42 @@ def tokenizer(weights: str | os.PathLike[str], max_length: int | None = None) ->
             newer = f"it was written by a newer tokenizers than this one, {tokenizers.__version__}. Upgrade tokenizers."
             raise ValueError(f"{path} cannot be used: {newer}") from error
         raise ValueError(f"{path} cannot be used: {error}") from error
-    if isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer) and "do_lower_case" in settings:
+    if re.fullmatch(_BERTS, kind) and isinstance(own := backend.normalizer, tokenizers.normalizers.BertNormalizer):
         backend.normalizer = tokenizers.normalizers.BertNormalizer(
-            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-            strip_accents=settings.get("strip_accents"),
-            lowercase=bool(settings["do_lower_case"]),
+            clean_text=own.clean_text,
+            handle_chinese_chars=settings.get("tokenize_chinese_chars", own.handle_chinese_chars),
+            strip_accents=settings.get("strip_accents", own.strip_accents),
+            lowercase=bool(settings.get("do_lower_case", own.lowercase)),
         )
-    positions = hub.config(weights).get("max_position_embeddings") if hub.has(weights, "config.json") else None
+    positions = model.get("max_position_embeddings")
     if positions is None:
         positions = (json.loads(backend.to_str())["truncation"] or {}).get("max_length", 512)
     if max_length is not None and not 3 <= max_length <= positions:
         raise ValueError(f"{str(weights)!r} takes from 3 to {positions} tokens, not {max_length}.")
     return Tokenizer(backend, max_length or positions)
+
+
+def _optional(weights: str | os.PathLike[str], name: str) -> dict[str, Any]:
+    return hub.config(weights, name) if hub.has(weights, name) else {}
+
+
+def _difference(weights: str | os.PathLike[str], kind: str, settings: dict[str, Any], has_file: bool) -> str | None:
+    """What transformers would do that neither tokenizer.json nor BERT's rules for a vocab.txt say."""
+    if not (re.fullmatch(_BERTS, kind) or (has_file and re.fullmatch(_AS_IN_THE_FILE, kind))):
+        return f"it is a {kind}"
+    usual = _USUAL
+    if not has_file:
+        usual, settings = usual | _USUAL_WITHOUT_FILE, _optional(weights, "special_tokens_map.json") | settings
+        added = [*_optional(weights, "added_tokens.json"), *(settings.get("added_tokens_decoder") or {}).values()]
+        if new := [word for word in map(_content, added) if word not in _SPECIAL]:
+            return f"it adds the token {new[0]!r}, and has no {FILE}"
+    odd = (name for name in usual if settings.get(name) not in (None, []) and _content(settings[name]) != usual[name])
+    return next((f"its {name} is {settings[name]!r}" for name in odd), None)
+
+
+def _content(token: Any) -> Any:
+    """A token is stored as its text, or as an object that has it."""
+    return token.get("content", token) if isinstance(token, dict) else token
 
 
 def _compiled(backend: tokenizers.Tokenizer) -> Any:

@@ -55,7 +55,7 @@ def test_two_spellings_are_one_group_and_every_class_is_trained_on():
         0.3, None, 0, ""
     )
     assert [each.group for each in data.validation] == ["2"]
-    with pytest.raises(UserError, match="No class has groups to spare"):
+    with pytest.raises(UserError, match=r"No class has groups .* to spare"):
         Splits(data.train, [], []).drawn(0.3, None, 0, "")
 
 
@@ -69,4 +69,11 @@ def test_a_test_share_leaves_the_validation_split_as_it_is():
 def test_the_users_own_split_may_not_divide_a_group():
     one, two, three = examples([("a", "P1"), ("b", "P2"), ("a", "p1")])
     with pytest.raises(UserError, match="The group 'p1' is in the train and the test split"):
-        Splits([one, two], [], [three]).check(["a", "b"], "images")
+        Splits([one, two], [], [three]).check("images")
+
+
+def test_an_example_on_two_sides_stays_on_the_later_one():
+    a, b, c, d = examples([("x", "")] * 4)
+    assert Splits([a, b, c, b], [b, c], [c, d]).apart() == Splits([a], [b], [c, d])
+    with pytest.raises(UserError, match="Every training example of 'x' is also held out"):
+        Splits([a], [a], []).apart()

@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import zipfile
 
 import openpyxl
 import pytest
@@ -41,10 +42,30 @@ def test_layouts_read_alike(text, read):
     assert read(text) == CLEAN
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_encodings_read_alike(encoding, read, capsys):
-    assert read("path;label\r\na,1.png;größe\r\nb.png;7\r\n", encoding) == CLEAN
-    assert ("read as Windows-1252" in capsys.readouterr().err) == (encoding == "cp1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("given", [None, "windows-1251"])
+def test_a_mark_gives_the_encoding(encoding, given, tmp_path):
+    (tmp_path / "t.csv").write_bytes("\ufeffpath;label\r\na,1.png;größe\r\nb.png;7\r\n".encode(encoding))
+    assert [row.cells for row in table.Table(tmp_path / "t.csv", given).rows(COLUMNS)] == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("label", "encoding", "line"),
+    [
+        ("größe", "cp1252", 3),
+        ("żółć", "cp1250", 3),
+        ("кошка", "cp1251", 3),
+        ("猫", "shift_jis", 3),
+        ("ö", "utf-16le", 1),
+    ],
+)
+def test_any_other_encoding_is_refused_until_it_is_named(label, encoding, line, tmp_path):
+    (tmp_path / "t.csv").write_bytes(f"path,label\r\na,b\r\nc,{label}\r\n".encode(encoding))
+    with pytest.raises(
+        UserError, match=f'line {line} is not UTF-8 text. Save the file as "CSV UTF-8", or .*--encoding'
+    ):
+        table.Table(tmp_path / "t.csv")
+    assert table.Table(tmp_path / "t.csv", encoding).rows(COLUMNS)[1].cells["label"] == label
 
 
 def test_a_short_table_in_utf8_is_not_taken_for_utf16(read):
@@ -80,7 +101,7 @@ def test_a_named_column_and_an_optional_one(read):
         ('path,label\na,1\nb,"2\nc,3\n', "line 3: a quoted cell does not end"),
         ("PK\x03\x04", "is not an .xlsx file"),
         ('"path","label"\n"a","cat","Ann"\n"b","dog","Bo"\n', "line 2: there are 3 cells under 2 headings"),
-        ("GIF89a\0\0", "not a text table"),
+        ("GIF89a\0\0", "line 1 is not UTF-8 text"),
     ],
 )
 def test_what_cannot_be_read_is_explained(text, message, read):
@@ -92,7 +113,7 @@ def test_what_cannot_be_read_is_explained(text, message, read):
 @pytest.mark.parametrize("bad", [b"b\xff.png,na\xc3\xafve", b"it\x92s,a"])
 def test_utf8_with_one_bad_byte_is_refused_with_its_line(mark, bad, tmp_path):
     (tmp_path / "t.csv").write_bytes(f"{mark}path,label\nthé.png,a\ncrème.png,b\n".encode() + bad)
-    with pytest.raises(UserError, match="damaged at line 4"):
+    with pytest.raises(UserError, match="line 4 is not UTF-8"):
         table.Table(tmp_path / "t.csv")
 
 
@@ -126,6 +147,57 @@ def test_a_workbook(tmp_path, capsys, monkeypatch):
             table.Table(path)
 
 
+def edited_workbook(folder, *changes):
+    """One whose text is in a part of its own, as Excel has it. Each change is made to the parts and their names."""
+    book = openpyxl.Workbook()
+    for row in (["path", "label"], ["CELL", 7]):
+        book.active.append(row)
+    book.active["B2"].number_format = "000"
+    book.save(folder / "first.xlsx")
+    with zipfile.ZipFile(folder / "first.xlsx") as source, zipfile.ZipFile(folder / "t.xlsx", "w") as target:
+        for name in source.namelist():
+            content = source.read(name).decode()
+            for old, in_names, in_parts in changes:
+                name, content = name.replace(old, in_names), content.replace(old, in_parts)
+            target.writestr(name, content)
+    return table.Table(folder / "t.xlsx").rows(COLUMNS)[0].cells
+
+
+@pytest.mark.parametrize(
+    ("stored", "shown"),
+    [
+        ("one_x000D_\ntwo_x000d_", "one\ntwo"),
+        ("tab_x0009_bed", "tab\tbed"),
+        ("_x005F_x000D_", "_x000D_"),
+        ("box005F_1", "box005F_1"),
+        ("_xD83D__xDE00_", "\U0001f600"),
+    ],
+)
+def test_a_workbooks_escapes(stored, shown, tmp_path):
+    assert edited_workbook(tmp_path, ("CELL", "", stored))["path"] == shown
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("styles.xml", "formats.xml", "formats.xml"),
+        ("sharedStrings.xml", "words.xml", "words.xml"),
+        ("sharedStrings.xml", "SharedStrings.xml", "sharedStrings.xml"),
+        ("sheet1.xml", "my sheet.xml", "my%20sheet.xml"),
+        ("workbook.xml", "book.xml", "book.xml"),
+        ("xl/", "excel/", "excel/"),
+        ("spreadsheetml.sharedStrings+xml", "", "xml"),
+    ],
+)
+def test_a_workbooks_parts_are_found_by_their_relationships(change, tmp_path):
+    assert edited_workbook(tmp_path, change) == {"path": "CELL", "label": "007"}
+
+
+def test_a_workbook_that_lacks_a_sheet_is_not_read_without_it(tmp_path):
+    with pytest.raises(UserError, match="is damaged"):
+        edited_workbook(tmp_path, ("sheet1.xml", "lost.xml", "sheet1.xml"))
+
+
 @pytest.mark.parametrize(
     ("text", "paths"),
     [
@@ -142,7 +214,7 @@ def test_empty_rows_can_be_kept(text, paths, tmp_path):
 
 def test_a_bad_byte_on_the_only_line_with_accents(tmp_path):
     (tmp_path / "t.csv").write_bytes("path,label\ncafé".encode() + b"\x96,a\n")
-    with pytest.raises(UserError, match="damaged at line 2"):
+    with pytest.raises(UserError, match="line 2 is not UTF-8"):
         table.Table(tmp_path / "t.csv")
 
 

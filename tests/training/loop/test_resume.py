@@ -108,6 +108,29 @@ def test_other_images_are_refused(tiny, copied, tmp_path):
         training.train("cifar10", out=copied.folder, resume=True, data=data)
 
 
+@pytest.mark.parametrize("kept", [None, 300])
+def test_lost_or_truncated_lists_stop_evaluate_until_they_are_written_again(kept, finished, copied):
+    whole = copied.held_out_path.read_bytes()
+    copied.held_out_path.write_bytes(whole[:kept]) if kept else copied.held_out_path.unlink()
+    for split in (None, "all"):
+        with pytest.raises(UserError, match="cannot be told from others"):
+            training.evaluate(copied.folder, split=split)
+    training.train("cifar10", out=copied.folder, resume=True)
+    assert copied.held_out_path.read_bytes() == whole
+
+
+@pytest.mark.slow
+def test_on_other_replicas_it_says_what_changes(finished, tiny, start_zoo, tmp_path, capsys):
+    training.train("cifar10", out=tmp_path, max_steps=2, **tiny)
+    words = ["train", "--resume", "--out", tmp_path, "--distribute", "mirrored", "--compression", "float16"]
+    said = start_zoo(*words, "--max-steps", 3, ZOO_CPU_REPLICAS="2").communicate()[1]
+    assert "Dropout draws other masks, and batch norm" in said and "Gradients are now cut to float16" in said
+    *same, changed = Run(tmp_path).steps()
+    assert same == finished.steps()[:2] and abs(changed["loss"] / finished.steps()[2]["loss"] - 1) > 1e-4
+    training.train("cifar10", out=tmp_path, resume=True, distribute="none")
+    assert "Gradients are no longer cut to float16" in capsys.readouterr().err
+
+
 def test_a_lost_snapshot_does_not_restart_the_run_over_its_model(copied):
     copied.snapshot_path.unlink()
     copied.previous_snapshot_path.unlink()

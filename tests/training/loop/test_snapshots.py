@@ -10,8 +10,7 @@ import pytest
 
 import training
 from training import Run, UserError, cli
-from training.loop import best_model
-from training.loop.snapshot import Progress
+from training.loop.snapshot import Progress, keep_best
 
 
 @pytest.fixture(scope="module")
@@ -93,5 +92,5 @@ def test_the_best_model_goes_back_with_the_snapshot(tmp_path):
     run, model = Run(tmp_path), keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
     for step, best in ((2, 2), (4, 2), (5, 5), (4, 2)):  # the last is a resumption, after the snapshot of 5 was lost
         model.set_weights([np.full((1, 1), step)])
-        best_model.update(run, model.save, Progress(step, best={"step": best}))
+        keep_best(run, model.save, Progress(step, best={"step": best}))
         assert keras.models.load_model(run.best_path).get_weights()[0].item() == run.best()["step"] == best

@@ -8,7 +8,6 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import training
-import zoo
 from training import Run, UserError, cli
 
 
@@ -64,16 +63,20 @@ def test_running_out_of_memory(tiny_command, start_zoo, tmp_path):
 
 @pytest.mark.slow
 def test_the_largest_batch_fits_and_is_kept_on_resuming(tiny_command, start_zoo, tmp_path):
-    words = [*tiny_command, "--out", tmp_path, "--growth-rate", 48, "--batch-size", "max", "--max-steps", 1]
-    process = start_zoo(*words, TF_CPU_ALLOCATOR_USE_BFC="true", TF_CPU_BFC_MEM_LIMIT_IN_MB="128")
-    errors = process.communicate()[1]
-    assert process.returncode == 0, errors
+    """Real runs under the hard cap: the batch that was found trains, and one half as large again does not."""
+
+    def train(out, size):
+        words = [*tiny_command, "--out", out, "--growth-rate", 48, "--batch-size", size, "--max-steps", 2]
+        process = start_zoo(*words, TF_CPU_ALLOCATOR_USE_BFC="true", TF_CPU_BFC_MEM_LIMIT_IN_MB="128")
+        return process.communicate()[1], process.returncode
+
+    errors, status = train(tmp_path, "max")
+    assert status == 0, errors
     size = Run(tmp_path).config().resolved["batch_size"]
-    model = keras.models.load_model(tmp_path / "model.keras")
-    peak = zoo.profile(model, size, optimizer="sgd", loss="sparse_categorical_crossentropy").peak_bytes
-    # It has trained under the hard cap. With no cap, more kernels can hold their scratch space at once.
-    assert 0.7 < peak / (128 * 2**20) < 1.25
-    training.train("cifar10", out=tmp_path, resume=True, batch_size="max", max_steps=2)
+    errors, status = train(tmp_path / "larger", larger := size * 3 // 2)
+    assert f"batch {larger}," in errors  # and not cut to the training set
+    assert status == 1 and "error: Out of memory" in errors
+    training.train("cifar10", out=tmp_path, resume=True, batch_size="max", max_steps=3)
     assert Run(tmp_path).config().resolved["batch_size"] == size
 
 

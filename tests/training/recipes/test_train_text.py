@@ -39,8 +39,24 @@ def run(given, tmp_path_factory):
 
 def test_it_learns_and_evaluates(run):
     report = training.evaluate(run.folder, model="last")
-    assert (report["test_accuracy"], report["examples"]) == (1, 4)
-    assert report["test_loss"] == pytest.approx(run.metrics()[-1]["test_loss"], rel=1e-4)
+    assert (report["val_accuracy"], report["examples"]) == (1, 4)
+    assert report["val_loss"] == pytest.approx(run.metrics()[-1]["val_loss"], rel=1e-4)
+
+
+def test_the_run_folder_has_none_of_the_text(run):
+    for path in run.folder.iterdir():
+        assert path.name == "tokenizer.json" or b"film" not in path.read_bytes()
+
+
+def test_another_file_is_not_read_in_the_runs_encoding(given, tmp_path):
+    (table := tmp_path / "t.csv").write_bytes(given["data"].read_text().replace("down", "zły").encode("cp1250"))
+    training.train("text", out=tmp_path / "run", **given | {"data": table, "encoding": "cp1250", "max_steps": 1})
+    assert [row["class"] for row in training.evaluate(tmp_path / "run")["classes"]] == ["=up", "zły"]
+    assert training.predict(tmp_path / "run", table)[-1]["input_label"] == "zły"
+    (other := tmp_path / "other.csv").write_text("text\nzły\n", encoding="utf-8")
+    assert training.predict(tmp_path / "run", other)[0]["text"] == "zły"
+    other.write_text("text\nкот\n", encoding="cp1251")
+    assert training.predict(tmp_path / "run", other, encoding="windows-1251")[0]["text"] == "кот"
 
 
 def test_a_resumed_run_equals_an_uninterrupted_one(given, run, tmp_path):

@@ -115,6 +115,42 @@ def test_the_casing_is_the_models_own(tmp_path):
     assert first_token() == WORDS.index("good")
 
 
+@pytest.mark.parametrize(
+    ("file", "settings", "cause"),
+    [
+        ("tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"}, "it is a BertJapaneseTokenizer"),
+        ("config.json", {"tokenizer_class": "RoFormerTokenizer"}, "it is a RoFormerTokenizer"),
+        ("tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"}, "it is a PreTrainedTokenizerFast"),
+        ("tokenizer_config.json", {"do_basic_tokenize": False}, "its do_basic_tokenize is False"),
+        ("tokenizer_config.json", {"never_split": ["a,b"]}, "its never_split is"),
+        ("tokenizer_config.json", {"truncation_side": "left"}, "its truncation_side is 'left'"),
+        ("tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["own.Own", None]}}, "its auto_map is"),
+        ("special_tokens_map.json", {"unk_token": {"content": "<unk>"}}, "its unk_token is"),
+        ("added_tokens.json", {"covid": 15}, "it adds the token 'covid'"),
+    ],
+)
+def test_a_tokenizer_with_other_rules_is_refused(file, settings, cause, tmp_path):
+    (write(tmp_path) / file).write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match=cause):
+        zoo.tokenizer(tmp_path)
+
+
+def test_the_settings_that_transformers_writes_are_followed(tmp_path):
+    settings = {
+        "tokenizer_class": "BertTokenizer",
+        "never_split": None,
+        "do_basic_tokenize": True,
+        "unk_token": "[UNK]",
+    }
+    settings |= {
+        "added_tokens_decoder": {"0": {"content": "[PAD]"}},
+        "tokenize_chinese_chars": False,
+        "strip_accents": False,
+    }
+    (write(tmp_path, words=[*WORDS, "東京", "café"]) / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert zoo.tokenizer(tmp_path)(["東京 Café"])["token_ids"].tolist() == [[2, len(WORDS), len(WORDS) + 1, 3]]
+
+
 @pytest.mark.slow
 def test_hidden_states_equal_those_of_transformers():
     """The file holds `benchmarks.pages.pretrained.from_transformers(TINY)`."""

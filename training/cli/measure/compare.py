@@ -7,11 +7,12 @@ import keras
 import numpy as np
 
 import zoo
+from training import figures
 from training.cli.commands import Compare
-from training.cli.measure import chart, subject
+from training.cli.measure import subject
 from training.errors import UserError, explained
 from training.flags import POLICIES
-from training.output import console, print_json
+from training.output import console, print_json, print_table
 from training.recipes.common import runtime
 from zoo.memory import Comparison, Row, StepSpec, allocator, inputs_for, machine
 from zoo.units import format_bytes, parse_bytes
@@ -23,7 +24,9 @@ def run(flags: Compare) -> None:
     # With a cap, a step that is too large raises an error. Without one, the system kills the process.
     allocator.set_cap(machine.free_host_memory())
     if flags.plot is not None:
-        chart.check_path(flags.plot)
+        figures.check_name(flags.plot)  # before the measurements, not after them
+        if not flags.plot.parent.is_dir():
+            raise UserError(f"There is no folder {flags.plot.parent} to write the plot in.")
     with explained():
         memory = machine.free_memory() if flags.memory is None else parse_bytes(flags.memory)
         model, shape = subject.model_and_shape(flags)
@@ -49,18 +52,18 @@ def run(flags: Compare) -> None:
     }
     where, every = machine.Machine.current(), rows | budgets
     if flags.json:
-        policies = [
-            {"policy": name, "out_of_memory": row.peak_bytes is None, **vars(row)} for name, row in every.items()
-        ]
+        policies = [{"policy": name, "out_of_memory": r.peak_bytes is None, **vars(r)} for name, r in every.items()]
         print_json({**setting, "memory_bytes": memory, "machine": dataclasses.asdict(where), "policies": policies})
     else:
-        print(f"{_title(**setting)}\n\n{_table(every, memory)}\n")
-        print("One forward and backward pass. The largest batch allows for Adam; `zoo max-batch` confirms one.")
+        print(f"{_title(**setting)}\n")
+        headings = ["peak", "", "step", "", "gradient error", f"largest batch in {format_bytes(memory)}"]
+        print_table(["checkpoint"], headings, [[name, *_cells(row, rows["false"])] for name, row in every.items()])
+        print("\nOne forward and backward pass. The largest batch allows for Adam; `zoo max-batch` confirms one.")
         print(f"Measured on {where}.")
     if all(row.peak_bytes is None for row in rows.values()):
         raise UserError("Every policy ran out of memory. Try a smaller --batch-size or --image-size.")
     if flags.plot is not None:
-        chart.draw(rows, budgets, f"{_title(**setting)}\n{where}").savefig(flags.plot)
+        figures.memory_against_time(rows, budgets, f"{_title(**setting)}\n{where}", flags.plot)
         console.print(f"Wrote {flags.plot}.")
 
 
@@ -80,15 +83,6 @@ def _sweep(comparison: Comparison, rows: dict[str, Row], batch_size: int, spec: 
 def _title(model: str, input_shapes: list[tuple[int, ...]], batch_size: int, precision: str, xla: bool) -> str:
     shapes = " and ".join("×".join(map(str, shape)) or "1" for shape in dict.fromkeys(input_shapes))
     return f"{model} on {shapes}, batch {batch_size}, {precision}, XLA {'on' if xla else 'off'}"
-
-
-def _table(rows: dict[str, Row], memory: int) -> str:
-    header = ["checkpoint", "peak", "", "step", "", "gradient error", f"largest batch in {format_bytes(memory)}"]
-    lines = [header, *([name, *_cells(row, rows["false"])] for name, row in rows.items())]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip() for name, *cells in lines
-    )
 
 
 def _cells(row: Row, plain: Row) -> list[str]:

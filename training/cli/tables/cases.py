@@ -1,7 +1,6 @@
 """The rows of the tables: a model, and the one size that is made as large as will fit."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -54,10 +53,15 @@ def _batches(name: str, title: str, small: Case, **more: Any) -> Subject:
     return Subject("batch", name, title, lambda size: dataclasses.replace(small, batch_size=size), small, **more)
 
 
-def _square(model: str, side: int) -> Case:
-    if model == "cyclegan":
-        return Case(model, (), 1, (side, side, 3), "adam")
-    return Case(model, (("input_shape", (None, None, 3)), _LOGITS), 1, (side, side, 3))
+def _sides(table: str, name: str, title: str, at: Callable[[int], Case], small: int, least: int) -> Subject:
+    """A square or a cube, whose side goes in steps that the model's strides divide."""
+    sizes, power = (range(least, 2**13, 16), 3) if table == "volume" else (range(least, 2**17, 32), 2)
+    policies = tuple(POLICIES) if at(small).model == "cyclegan" else (*POLICIES, STREAMED)
+    return Subject(table, name, title, at, at(small), "", sizes, power, policies)
+
+
+def _resnet(side: int) -> Case:
+    return Case("resnet50", (("input_shape", (None, None, 3)), _LOGITS), 1, (side, side, 3))
 
 
 def _cube(side: int) -> Case:
@@ -92,35 +96,9 @@ SUBJECTS = [
         for size, batches in _BERT.items()
         for length, published in zip(_LENGTHS, batches, strict=True)
     ),
-    Subject(
-        "image",
-        "resnet50-image",
-        "ResNet-50",
-        functools.partial(_square, "resnet50"),
-        _square("resnet50", 512),
-        sizes=range(64, 2**17, 32),
-        power=2,
-        policies=(*POLICIES, STREAMED),
-    ),
-    Subject(
-        "image",
-        "cyclegan-image",
-        "CycleGAN",
-        functools.partial(_square, "cyclegan"),
-        _square("cyclegan", 64),
-        sizes=range(32, 2**17, 32),
-        power=2,
-    ),
-    Subject(
-        "volume",
-        "unet-volume",
-        "3-D U-Net",
-        _cube,
-        _cube(48),
-        sizes=range(16, 2**13, 16),
-        power=3,
-        policies=(*POLICIES, STREAMED),
-    ),
+    _sides("image", "resnet50-image", "ResNet-50", _resnet, small=512, least=64),
+    _sides("image", "cyclegan-image", "CycleGAN", lambda n: Case("cyclegan", (), 1, (n, n, 3), "adam"), 64, least=32),
+    _sides("volume", "unet-volume", "3-D U-Net", _cube, small=48, least=16),
     Subject(
         "depth",
         "densenet-depth",

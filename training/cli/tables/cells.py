@@ -1,16 +1,12 @@
 """One cell of a table, and the CSV file that holds all of them between runs."""
 
 import csv
-import dataclasses
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from training.errors import UserError
-from training.output import print_csv
-from training.run import replacing
 
 PREDICTED, RAN = "predicted", "ran"
 Key = tuple[str, str, str]
@@ -43,8 +39,3 @@ def read(path: Path) -> dict[Key, Cell]:
         return {cell.key: cell for cell in (Cell(**row) for row in rows)}
     except (ValueError, TypeError, csv.Error) as error:
         raise UserError(f"{path} is not as `zoo tables` wrote it. Move it away, or use --out.") from error
-
-
-def write(path: Path, cells: Iterable[Cell]) -> None:
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        print_csv([dataclasses.asdict(cell) for cell in cells], file)

@@ -13,7 +13,7 @@ from training.cli.tables.cells import PREDICTED, Cell, Key
 from training.errors import UserError, explained
 from training.flags import Precision
 from training.output import console, print_json
-from training.run import replacing
+from training.run import replacing, write_csv
 from zoo.memory import devices, machine
 from zoo.units import format_bytes, parse_bytes
 
@@ -38,7 +38,7 @@ def run(flags: Tables) -> None:
             write()
 
     def write() -> None:
-        cells.write(table, [found[key] for key in _chosen(Tables()) if key in found])
+        write_csv([vars(found[key]) for key in _chosen(Tables()) if key in found], table, "utf-8")
         with replacing(page) as path:
             path.write_text(pages.markdown(found, amount, plot.name), encoding="utf-8")
         with replacing(plot) as path:

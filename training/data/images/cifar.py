@@ -1,16 +1,16 @@
-"""CIFAR-10 and CIFAR-100 from the official files, or from tensorflow-datasets. All give the same arrays."""
+"""CIFAR-10 and CIFAR-100 from the official files, or from tensorflow-datasets. All give the same images."""
 
-import dataclasses
 import gzip
 import hashlib
 import math
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
+import webencodings
 
 from training.data import tfds
 from training.data.images import plain_pickle
@@ -27,100 +27,70 @@ _MAX_BYTES = 2**31
 _PIXELS = math.prod(SHAPE)
 _FETCH_AGAIN = "Download it again from https://www.cs.toronto.edu/~kriz/cifar.html."
 
-T = TypeVar("T")
-
 
 class Record(NamedTuple):
-    label: str
-    group: str
+    image: np.ndarray
+    number: int  # of its class
+    class_names: list[str]
     source: str
     sha256: str
-    place: int  # among the training images and then the test images
+    group: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.class_names[self.number]
 
 
-@dataclasses.dataclass(frozen=True)
-class Cifar:
-    train: Examples
-    test: Examples
-    class_names: list[str]
-
-    def digest(self) -> str:
-        """Identifies the images, their labels and their order, whichever layout they came from."""
-        digest = hashlib.sha256()
-        for array in (*self.train, *self.test):
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()
-
-    def records(self) -> Splits[Record]:
-        """Each is named by its official file, of which CIFAR-10 has five for training."""
-        layout = _LAYOUTS[f"cifar{len(self.class_names)}"][1]
-
-        def of(examples: Examples, files: Sequence[str], first: int = 0) -> Iterator[Record]:
-            each = math.ceil(len(examples.labels) / len(files))
-            for at, (image, label) in enumerate(zip(*examples, strict=True)):
-                source, sha256 = f"{files[at // each]}, image {at % each}", hashlib.sha256(image.tobytes()).hexdigest()
-                yield Record(self.class_names[label], "", source, sha256, first + at)
-
-        return Splits([*of(self.train, layout.train)], [], [*of(self.test, [layout.test], len(self.train.labels))])
-
-    def chosen(self, records: Sequence[Record]) -> Examples:
-        places = [record.place for record in records]
-        return Examples(*(np.concatenate(pair)[places] for pair in zip(self.train, self.test, strict=True)))
+def stacked(records: Sequence[Record]) -> Examples:
+    return Examples(np.stack([each.image for each in records]), np.array([each.number for each in records], np.int32))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Layout:
+class _Layout(NamedTuple):
     """One of the official downloads."""
 
     archive: str
     folder: str
-    train: tuple[str, ...]
-    test: str
-    names: str
-
-    @property
-    def files(self) -> tuple[str, ...]:
-        return (*self.train, self.test, self.names)
+    files: tuple[str, ...]  # those for training, then the one for testing, then that of the names
 
 
-_BATCHES = tuple(f"data_batch_{number}" for number in range(1, 6))
+_BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 _BINARY_BATCHES = tuple(f"{batch}.bin" for batch in _BATCHES)
 _LAYOUTS = {
     "cifar10": (
-        _Layout(
-            "cifar-10-binary.tar.gz", "cifar-10-batches-bin", _BINARY_BATCHES, "test_batch.bin", "batches.meta.txt"
-        ),
-        _Layout("cifar-10-python.tar.gz", "cifar-10-batches-py", _BATCHES, "test_batch", "batches.meta"),
+        _Layout("cifar-10-binary.tar.gz", "cifar-10-batches-bin", (*_BINARY_BATCHES, "batches.meta.txt")),
+        _Layout("cifar-10-python.tar.gz", "cifar-10-batches-py", (*_BATCHES, "batches.meta")),
     ),
     "cifar100": (
-        _Layout("cifar-100-binary.tar.gz", "cifar-100-binary", ("train.bin",), "test.bin", "fine_label_names.txt"),
-        _Layout("cifar-100-python.tar.gz", "cifar-100-python", ("train",), "test", "meta"),
+        _Layout("cifar-100-binary.tar.gz", "cifar-100-binary", ("train.bin", "test.bin", "fine_label_names.txt")),
+        _Layout("cifar-100-python.tar.gz", "cifar-100-python", ("train", "test", "meta")),
     ),
 }
 
 
-def load(name: str, data: str | None) -> Cifar:
+def load(name: str, data: str | None) -> Splits[Record]:
     """Read "cifar10" or "cifar100" from the folder or archive `data`, or from tensorflow-datasets."""
     path = None if data is None else Path(data).expanduser()
-    if path is None:
-        cifar = _from_tfds(name, None)
-    elif not path.exists():
+    if path and not path.exists():
         raise UserError(f"{path} does not exist. Check --data, or make that folder to have {name} downloaded into it.")
-    elif found := _find_official(name, path):
+    if path and (found := _find_official(name, path)):
         cifar = _from_official(name, *found)
-    elif tfds.is_data_dir(path):
+    elif not path or tfds.is_data_dir(path):
         cifar = _from_tfds(name, path)
     else:
         raise UserError(
             f"{path} holds no {name}. Give --data {' or '.join(layout.archive for layout in _LAYOUTS[name])}, "
             "the folder that either unpacks to, or an empty folder to download into."
         )
-    counts = len(cifar.train.labels), len(cifar.test.labels)
-    if counts != _OFFICIAL_COUNTS:
-        console.print(
-            f"Note: this is not the official {name}: it has {counts[0]} training and {counts[1]} test images."
-        )
+    if (counts := (len(cifar.train), len(cifar.test))) != _OFFICIAL_COUNTS:
+        console.print(f"Note: this is not the official {name}, with {counts[0]} training and {counts[1]} test images.")
     return cifar
+
+
+def _records(examples: Examples, names: list[str], file: str) -> list[Record]:
+    return [
+        Record(image, int(label), names, f"{file}, image {at}", hashlib.sha256(image.tobytes()).hexdigest())
+        for at, (image, label) in enumerate(zip(*examples, strict=True))
+    ]
 
 
 def _find_official(name: str, path: Path) -> tuple[Path, _Layout, dict[str, bytes]] | None:
@@ -157,19 +127,19 @@ def _read_archive(path: Path, wanted: set[str]) -> dict[str, bytes]:
     return files
 
 
-def _from_official(name: str, place: Path, layout: _Layout, files: dict[str, bytes]) -> Cifar:
+def _from_official(name: str, place: Path, layout: _Layout, files: dict[str, bytes]) -> Splits[Record]:
     if missing := [file for file in layout.files if file not in files]:
         raise UserError(f"{place} lacks {', '.join(missing)}. {_FETCH_AGAIN}")
 
-    def read(file: str, parse: Callable[[str, bytes, int], T]) -> T:
+    def read(file: str, parse: Callable[[str, bytes, int], Any]) -> Any:
         try:
             return parse(file, files.pop(file), _CLASSES[name])
         except (ValueError, TypeError) as error:
             raise UserError(f"{place / file} is truncated or damaged: {error}. {_FETCH_AGAIN}") from error
 
-    images, labels = zip(*(read(file, _examples) for file in layout.train), strict=True)
-    train = Examples(np.concatenate(images), np.concatenate(labels))
-    return Cifar(train, read(layout.test, _examples), read(layout.names, _class_names))
+    names = read(layout.files[-1], _class_names)
+    *train, test = (_records(read(file, _examples), names, Path(file).stem) for file in layout.files[:-1])
+    return Splits([record for part in train for record in part], [], test)
 
 
 def _examples(file: str, content: bytes, classes: int) -> Examples:
@@ -192,7 +162,7 @@ def _examples(file: str, content: bytes, classes: int) -> Examples:
 
 def _class_names(file: str, content: bytes, classes: int) -> list[str]:
     if file.endswith(".txt"):
-        names = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").split()
+        names = webencodings.decode(content, "utf-8", errors="strict")[0].split()
     else:
         meta = plain_pickle.loads(content)
         stored = meta.get("fine_label_names", meta.get("label_names", []))
@@ -202,11 +172,12 @@ def _class_names(file: str, content: bytes, classes: int) -> list[str]:
     return names
 
 
-def _from_tfds(name: str, folder: Path | None) -> Cifar:
+def _from_tfds(name: str, folder: Path | None) -> Splits[Record]:
     with tfds.prepared(name, folder) as builder:
-        splits = []
+        names, splits = list(builder.info.features["label"].names), {}
         for split in ("train", "test"):
             columns = builder.as_dataset(split=split, batch_size=-1)
             order = np.argsort(columns["id"].numpy())  # it stores them shuffled; the ids give the official order
-            splits.append(Examples(columns["image"].numpy()[order], columns["label"].numpy()[order].astype(np.int32)))
-        return Cifar(splits[0], splits[1], list(builder.info.features["label"].names))
+            examples = Examples(*(columns[key].numpy()[order] for key in ("image", "label")))
+            splits[split] = _records(examples, names, split)
+        return Splits.of(splits)

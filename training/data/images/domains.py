@@ -14,9 +14,9 @@ from training.data import tfds, threads
 from training.data.images import finding, images
 from training.data.images.contrast import Contrast
 from training.data.images.labelled import Item
-from training.data.reading import Reading
+from training.data.reading import split_called
 from training.data.sampler import AUGMENTATION, Share, shuffled
-from training.data.splits import TEST, TRAIN, VALIDATION, Splits
+from training.data.splits import TRAIN, Splits
 from training.errors import UserError
 from training.flags import Channels
 from training.output import console
@@ -25,19 +25,16 @@ DOMAINS = "AB"
 _LAYOUT = "a folder that holds trainA and trainB, and perhaps testA and testB"
 
 
-def load(data: str | None, reading: Reading) -> Splits[Item]:
+def load(data: str | None) -> Splits[Item]:
     """The images of the folder or tensorflow-datasets name `data`, each labelled with its domain."""
-    if data is None:
-        raise UserError(f"Give --data {_LAYOUT}; or a tensorflow-datasets name, such as cycle_gan/horse2zebra.")
-    root = Path(data).expanduser()
-    if not root.exists() and tfds.is_name(data):
-        root = tfds.as_domain_folders(data)
+    if isinstance(root := tfds.path_or_name(data, _LAYOUT), str):
+        root = tfds.as_files(root, tfds.write_domains)
     if not root.is_dir():
-        raise UserError(f"{data} is neither a folder nor a name in tensorflow-datasets. Give --data {_LAYOUT}.")
+        raise UserError(f"{root} is not a folder. Give --data {_LAYOUT}.")
     splits: dict[str, list[Item]] = collections.defaultdict(list)
     places, others = set(), []
     for path in finding.images_in(root):
-        if found := _place(path.relative_to(root).parts[:-1], reading):
+        if found := _place(path.relative_to(root).parts[:-1]):
             places.add(found)
             splits[found[1]].append(Item(found[2], path))
         else:
@@ -49,18 +46,15 @@ def load(data: str | None, reading: Reading) -> Splits[Item]:
             raise UserError(f"{root} has no images in train{domain}. Give --data {_LAYOUT}.")
     if others:
         console.print(f"Skipping {len(others)} of the images as in neither domain, such as {others[0]}.")
-    if {VALIDATION, TEST} <= splits.keys():
-        del splits[TEST]
-        console.print("The validation split is the held-out one. The test split is not used.")
     return Splits.of({name: sorted(items) for name, items in splits.items()})
 
 
-def _place(folders: Sequence[str], reading: Reading) -> tuple[str, str, str] | None:
+def _place(folders: Sequence[str]) -> tuple[str, str, str] | None:
     """The folder of the data set, the split and the domain; from trainA, train_a or train/A at any depth."""
     for at in range(len(folders)):
         for name in (folders[at], "/".join(folders[at : at + 2])):
             match = re.fullmatch(r"([^/]+?)[-_ /]?([ab])", name.lower())
-            if match and (split := reading.split_called(match[1])):
+            if match and (split := split_called(match[1])):
                 return "/".join(folders[:at]), split, match[2].upper()
     return None
 
@@ -76,10 +70,11 @@ class Cropper:
     load_size: list[int] | str
     crop_size: list[int]
     channels: Channels = None
+    contrast: Contrast = dataclasses.field(default_factory=Contrast)
 
     def __call__(self, path: Path, where: Sequence[float] = (0.5, 0.5)) -> np.ndarray:
         """`where` goes from 0 to 1, down and across."""
-        pixels = images.read(path, Contrast(), self.channels).pixels
+        pixels = images.read(path, self.contrast, self.channels).pixels
         if isinstance(size := self.load_size, str):
             growth = max(1, *np.divide(self.crop_size, pixels.shape[:2]))
             size = [round(side * growth) for side in pixels.shape[:2]]
@@ -93,7 +88,7 @@ class Pairs:
     """Each domain is gone through in a random order, and again in another when it ends: the pairs are never fixed."""
 
     paths: Sequence[Sequence[Path]]  # for each domain
-    crop: Cropper
+    crops: Sequence[Cropper]
     batch_size: int
     share: Share
     seed: int
@@ -118,4 +113,4 @@ class Pairs:
         path = self.paths[domain][shuffled(len(self.paths[domain]), self.seed, domain, lap)[index]]
         *where, vertical, horizontal = np.random.default_rng([self.seed, AUGMENTATION, domain, position]).random(4)
         axes = tuple(axis for axis in self.flip_axes if (vertical, horizontal)[axis] < 0.5)
-        return np.flip(self.crop(path, where), axes)
+        return np.flip(self.crops[domain](path, where), axes)

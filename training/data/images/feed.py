@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -21,37 +21,24 @@ _PIXELS_AHEAD = 2**24  # a batch of small images, or one large image
 
 
 class Examples(NamedTuple):
-    images: np.ndarray  # (count, height, width, channels) uint8
+    images: np.ndarray  # (count, height, width, channels) from 0 to 255
     labels: np.ndarray  # (count,) int32
 
 
-class ArrayFeed:
-    """Images of one shape that are held in memory."""
-
-    def __init__(self, examples: Examples, batch_size: int, share: Share = WHOLE) -> None:
-        (self._images, self._labels), self.sampler = (
-            examples,
-            Sampler(np.zeros(len(examples.labels)), batch_size, share),
-        )
-
-    def in_order(self) -> Iterator[Examples]:
-        """Every image once. Those that top a batch up come last in it, and have no label."""
-        return (Examples(self._images[chosen], self._labels[chosen[:new]]) for chosen, new in self.sampler.in_order())
-
-    def from_step(self, seed: int, first: int, fill: Sequence[float]) -> Iterator[Examples]:
-        """The batches from step `first` on: padded with the colour `fill`, cropped and flipped."""
-        (height, width, channels), size = self._images.shape[1:], self.sampler.batch_size
-        own = self.sampler.share.rows(size)
-        for step, (_, chosen) in enumerate(self.sampler.from_step(seed, first), first):
-            random = np.random.default_rng([seed, AUGMENTATION, step])
-            top, left = random.integers(2 * PADDING + 1, size=(2, size))[:, own]
-            flipped = random.random(size)[own] < 0.5
-            padded = np.empty((len(own), height + 2 * PADDING, width + 2 * PADDING, channels), np.uint8)
-            padded[:] = np.full(padded.shape[1:], np.round(fill), np.uint8)  # whole images copy far faster than pixels
-            padded[:, PADDING:-PADDING, PADDING:-PADDING] = self._images[chosen]
-            images = sliding_window_view(padded, (1, height, width, channels))[np.arange(len(own)), top, left, 0, 0]
-            images[flipped] = images[flipped].take(np.arange(width)[::-1], axis=2)
-            yield Examples(images, self._labels[chosen])
+def padded_crops(examples: Examples, sampler: Sampler, seed: int, first: int, fill: Any) -> Iterator[Examples]:
+    """The batches of images in memory from step `first` on: padded with the colour `fill`, cropped and flipped."""
+    (height, width, channels), size = examples.images.shape[1:], sampler.batch_size
+    own = sampler.share.rows(size)
+    for step, (_, chosen) in enumerate(sampler.from_step(seed, first), first):
+        random = np.random.default_rng([seed, AUGMENTATION, step])
+        top, left = random.integers(2 * PADDING + 1, size=(2, size))[:, own]
+        flipped = random.random(size)[own] < 0.5
+        padded = np.empty((len(own), height + 2 * PADDING, width + 2 * PADDING, channels), np.uint8)
+        padded[:] = np.full(padded.shape[1:], np.round(fill), np.uint8)  # whole images copy far faster than pixels
+        padded[:, PADDING:-PADDING, PADDING:-PADDING] = examples.images[chosen]
+        images = sliding_window_view(padded, (1, height, width, channels))[np.arange(len(own)), top, left, 0, 0]
+        images[flipped] = images[flipped].take(np.arange(width)[::-1], axis=2)
+        yield Examples(images, examples.labels[chosen])
 
 
 class FileFeed:

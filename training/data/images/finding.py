@@ -18,35 +18,28 @@ _STRAY = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 def find(inputs: Sequence[Path]) -> list[Path]:
     """The files among `inputs`, and the images at any depth in its folders."""
-    found = []
-    for path in inputs:
-        if not path.exists():
-            raise UserError(f"{path} does not exist. Name image files or folders of them.")
-        found += images_in(path) if path.is_dir() else [path]
-    return found
+    if missing := [path for path in inputs if not path.exists()]:
+        raise UserError(f"{missing[0]} does not exist. Name image files or folders of them.")
+    return [found for path in inputs for found in (images_in(path) if path.is_dir() else [path])]
 
 
 def images_in(folder: Path) -> list[Path]:
     """The images at any depth in `folder`, with a note on its other files."""
-    files = files_in(folder)
-    images = [path for path in files if is_image(path)]
+    images, others = _files_in(folder)
     if not images:
         raise UserError(f"{folder} holds no images. These are read: {', '.join(FORMATS)}.")
-    if others := [path for path in files if not is_image(path)]:
+    if others:
         console.print(f"Skipping {len(others)} of the files in {folder} as not images, such as {others[0].name}.")
     return images
 
 
-def files_in(folder: Path) -> list[Path]:
-    """The files at any depth in `folder`, without those that operating systems leave."""
+def _files_in(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The images and the other files at any depth in `folder`, without those that operating systems leave."""
     # Unlike Path.rglob, glob follows linked folders and leaves out hidden names.
     names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207
     paths = (folder / name for name in names if _STRAY.isdisjoint(Path(name.lower()).parts))
-    return sorted(path for path in paths if not path.is_dir())
-
-
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
+    files = sorted(path for path in paths if not path.is_dir())
+    return [p for p in files if p.suffix.lower() in _SUFFIXES], [p for p in files if p.suffix.lower() not in _SUFFIXES]
 
 
 class Finder:
@@ -76,7 +69,7 @@ class Finder:
     @functools.cached_property
     def _by_name(self) -> dict[str, list[Path]]:
         found = collections.defaultdict(list)
-        for path in filter(is_image, files_in(self._folder)):
+        for path in _files_in(self._folder)[0]:
             for name in (path.name, path.stem):
                 found[composed(name).casefold()].append(path)
         return found

@@ -1,10 +1,11 @@
 """The one reader of users' image files."""
 
+import contextlib
 import logging
-import math
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import imagecodecs
 import numpy as np
@@ -21,14 +22,9 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF")  # not all of Pillow's: 
 
 # What the user should hear about some files.
 DEEP = "have more than 8 bits"
-CRUSHED = "have a channel that keeps only a few gray levels (--levels each scales each channel by itself)"
 PARTIAL = "have pages or channels that are not read (see --channels)"
 TRANSPARENT = "are partly transparent, and are read over white (see --channels)"
 
-AS_RELEASED: Any = "first page"  # like "rgb", but an array of (height, width, 5) is its first row, as in version 0.1.0
-_PICTURE = (None, "rgb", AS_RELEASED)
-_CHOOSE = "Train with --channels all, or a list such as --channels 0,1,2,"
-_FEW_LEVELS = 8
 _PNG_DEPTH = 24  # the offset of the byte that holds the bits in a sample
 
 # Pillow has these settings only for the whole process, and threads could not safely take turns to change them.
@@ -39,26 +35,57 @@ for _decoder in ("tifffile", "imagecodecs"):  # they log each oddity in a file; 
 
 
 class Decoded(NamedTuple):
-    pixels: np.ndarray  # (height, width, channels) uint8, upright
+    pixels: np.ndarray  # (height, width, channels) from 0 to 255, upright: uint8, unless the contrast is not rounded
     remarks: set[str]
 
 
+class Stored(NamedTuple):
+    values: np.ndarray  # (height, width, channels) in the file's own type, upright
+    remarks: set[str]
+    is_picture: bool = False  # whether one or two channels are still to become red, green and blue
+    opacity: np.ndarray | None = None  # (height, width, 1) from 0 to 1
+    inverted: bool = False  # whether the lowest value is white
+
+
 def read(path: Path, contrast: Contrast, channels: Channels = None) -> Decoded:
-    """Threads may call it at once.
+    """The image as a model gets it. Threads may call it at once."""
+    pixels, remarks, is_picture, opacity, inverted = load(path, channels)
+    if pixels.dtype != np.uint8:
+        with naming(path):
+            pixels, remarks = contrast.scaled(pixels), remarks | {DEEP}
+    pixels = 255 - pixels if inverted else pixels
+    if is_picture and pixels.shape[-1] < 3:  # gray, or red and green
+        pixels = np.dstack([pixels] * 3 if pixels.shape[-1] == 1 else [pixels, np.zeros_like(pixels[..., 0])])
+    if opacity is not None:
+        over_white = 255 - (255 - pixels) * opacity
+        pixels = np.rint(over_white).astype(np.uint8) if pixels.dtype == np.uint8 else over_white
+    return Decoded(pixels if contrast.rounded else pixels.astype(np.float32, copy=False), remarks)
+
+
+def load(path: Path, channels: Channels = None) -> Stored:
+    """The file's own values.
 
     `channels` is "all", or a list of the file's own. "rgb" makes a picture: the first three channels, with white where
-    it is transparent. None does too, but refuses a file that may not be such a picture.
+    it is transparent. None makes a picture of a picture, and takes all of a stack.
     """
-    try:
-        with path.open("rb") as file:
-            header = file.read(_PNG_DEPTH + 1)
+    # Given a name instead of a file, Pillow maps the pixels into memory, and scrambles a TIFF that lies on its side.
+    with naming(path), path.open("rb") as file:
+        header = file.read(_PNG_DEPTH + 1)
         if header.startswith(tiff.MAGIC):
-            return _read_tiff(path, contrast, channels)
-        with Image.open(path, formats=FORMATS) as image:
+            return _load_tiff(path, file, channels)
+        with Image.open(file, formats=FORMATS) as image:
             _check_size(*image.size)
+            if channels is None and image.format != "MPO" and getattr(image, "is_animated", False):  # MPO has previews
+                raise UserError(f"{path} is an animation. Save one frame, or train with --channels rgb for the first.")
             if image.format == "PNG" and header[_PNG_DEPTH] == 16:
-                return _from_planes(_png_planes(path, image), contrast, channels)
+                return _from_planes(_png_planes(path, image), channels)
             return _from_pillow(image, channels)
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except UnidentifiedImageError as error:
         raise UserError(f"{path} is not a readable image. Convert it to one of: {', '.join(FORMATS)}.") from error
     except Image.DecompressionBombError as error:
@@ -74,102 +101,61 @@ def _check_size(width: int, height: int, unpacked: int = 0) -> None:
     if width * height > MAX_PIXELS:
         raise ValueError(f"its {width}×{height} pixels are over the limit of {MAX_PIXELS:,}")
     if unpacked > MAX_BYTES:
-        raise ValueError(
-            f"it unpacks to {unpacked / 2**30:.1f} GiB, which is over the limit of {MAX_BYTES // 2**30} GiB"
-        )
+        raise ValueError(f"it unpacks to {unpacked / 2**30:.1f} GiB, over the limit of {MAX_BYTES // 2**30} GiB")
 
 
-def _read_tiff(path: Path, contrast: Contrast, channels: Channels) -> Decoded:
+def _load_tiff(path: Path, opened: BinaryIO, channels: Channels) -> Stored:
     with tifffile.TiffFile(path) as file:
-        picture = tiff.Picture(file, as_channels=channels not in _PICTURE, by_rows=channels != AS_RELEASED)
+        picture = tiff.Picture(file, as_channels=channels != "rgb")
         _check_size(picture.page.imagewidth, picture.page.imagelength, picture.unpacked_bytes)
-        in_doubt = channels is None and picture.has_doubtful_alpha
-        planes = picture.planes() if in_doubt or not picture.suits_pillow else None
-    if channels is None and picture.is_by_rows:
-        raise UserError(f"{path} does not say which of its axes holds the channels. {_CHOOSE} to take the last one.")
-    if in_doubt and planes and planes.alpha is not None and (planes.alpha < _opaque(planes.alpha)).any():
-        raise UserError(
-            f"The last channel of {path} is marked as transparency, and may be data. {_CHOOSE} if it is data, "
-            "or with --channels rgb if it is not."
-        )
-    if planes:
-        decoded = _from_planes(planes, contrast, channels)
-    else:
-        with Image.open(path, formats=FORMATS) as image:
-            image.seek(picture.page.index)
-            decoded = _from_pillow(image, channels)
-    return decoded._replace(remarks=decoded.remarks | {PARTIAL}) if picture.has_more_pages else decoded
+        if channels is None and picture.has_more_planes:
+            raise UserError(
+                f"{path} holds several images, such as depths or times. Save one of them, or their projection; "
+                "or train with --channels all to take the first."
+            )
+        if picture.suits_pillow and not (channels is None and picture.has_doubtful_alpha):
+            with Image.open(opened, formats=FORMATS) as image:
+                image.seek(picture.page.index)
+                stored = _from_pillow(image, channels)
+        else:
+            stored = _from_planes(picture.planes(), channels)
+    return stored._replace(remarks=stored.remarks | {PARTIAL}) if picture.has_more_planes else stored
 
 
 def _png_planes(path: Path, image: Image.Image) -> tiff.Planes:
     samples = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
     colour, alpha = (samples, None) if samples.shape[-1] % 2 else (samples[..., :-1], samples[..., -1])
-    return tiff.Planes(colour, alpha, orientation=image.getexif().get(ExifTags.Base.Orientation, 1))
+    return tiff.Planes(colour, alpha, True, orientation=image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
-def _from_pillow(image: Image.Image, channels: Channels) -> Decoded:
+def _from_pillow(image: Image.Image, channels: Channels) -> Stored:
     ImageOps.exif_transpose(image, in_place=True)
-    if channels in _PICTURE:
-        return _as_rgb(image)
-    stored = image if image.mode in ("L", "LA", "RGB", "RGBA") else image.convert("L" if image.mode == "1" else "RGB")
-    return Decoded(_chosen(np.atleast_3d(np.asarray(stored)), channels), set())
-
-
-def _from_planes(planes: tiff.Planes, contrast: Contrast, channels: Channels) -> Decoded:
-    if channels in _PICTURE:
-        stored, alpha = planes.colour[..., :3], planes.alpha
-        remarks = {PARTIAL} if planes.colour.shape[-1] > 3 else set()
+    if channels in (None, "rgb"):
+        mode = "RGBA" if image.has_transparency_data else "RGB"
     else:
-        every = planes.colour if planes.alpha is None else np.dstack([planes.colour, planes.alpha])
-        stored, alpha, remarks = _chosen(every, channels), None, set()
-    pixels = stored
-    if stored.dtype != np.uint8:
-        pixels = contrast.to_bytes(stored)
-        remarks |= {DEEP, CRUSHED} if _is_crushed(stored, pixels) else {DEEP}
-    pixels = 255 - pixels if planes.inverted else pixels
-    if channels not in _PICTURE:
-        return Decoded(_upright(pixels, planes.orientation), remarks)
-    if pixels.shape[-1] == 2:  # red and green
-        pixels = np.dstack([pixels, np.zeros_like(pixels[..., 0])])
-    image = Image.fromarray(_upright(pixels[..., 0] if pixels.shape[-1] == 1 else pixels, planes.orientation))
-    if alpha is not None:
-        image.putalpha(Image.fromarray(_upright(Contrast([0, _opaque(alpha)]).to_bytes(alpha), planes.orientation)))
-    picture = _as_rgb(image)
-    return Decoded(picture.pixels, remarks | picture.remarks)
+        mode = image.mode if image.mode in ("L", "LA", "RGB", "RGBA") else "L" if image.mode == "1" else "RGB"
+    samples = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+    planes = tiff.Planes(samples[..., :-1], samples[..., -1]) if mode.endswith("A") else tiff.Planes(samples)
+    return _from_planes(planes, channels)
 
 
-def _chosen(samples: np.ndarray, channels: Any) -> np.ndarray:
-    if channels != "all" and max(channels) >= samples.shape[-1]:
-        raise ValueError(f"--channels asks for channel {max(channels)}, and it has 0 to {samples.shape[-1] - 1}")
-    return samples if channels == "all" else samples[..., channels]
-
-
-def _is_crushed(stored: np.ndarray, pixels: np.ndarray) -> bool:
-    """Whether a channel that had many gray levels keeps few. A thousand or so of its pixels decide."""
-    step = max(math.isqrt(math.prod(stored.shape[:2]) // 1000), 1)
-    before, after = (each[::step, ::step].reshape(-1, each.shape[-1]).T for each in (stored, pixels))
-    return any(
-        len(np.unique(b)) > 4 * _FEW_LEVELS and np.ptp(a) < _FEW_LEVELS for b, a in zip(before, after, strict=True)
-    )
-
-
-def _opaque(alpha: np.ndarray) -> int:
-    return 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
+def _from_planes(planes: tiff.Planes, channels: Channels) -> Stored:
+    colour, count = _upright(planes.colour, planes.orientation), planes.colour.shape[-1]
+    alpha = None if planes.alpha is None else _upright(planes.alpha, planes.orientation)[..., None]
+    is_opaque = alpha is None or (alpha == tiff.opaque(alpha)).all()
+    if channels is None:
+        channels = "rgb" if count in (1, 3) and (is_opaque or not planes.alpha_may_be_data) else "all"
+    if channels == "rgb":
+        opacity = None if alpha is None or is_opaque else np.float32(alpha / tiff.opaque(alpha)).clip(0, 1)
+        remarks = {remark for remark, holds in ((PARTIAL, count > 3), (TRANSPARENT, not is_opaque)) if holds}
+        return Stored(colour[..., :3], remarks, True, opacity, planes.inverted)
+    every = colour if alpha is None else np.dstack([colour, alpha])
+    if channels != "all" and max(channels) >= every.shape[-1]:
+        raise ValueError(f"--channels asks for channel {max(channels)}, and it has 0 to {every.shape[-1] - 1}")
+    return Stored(every if channels == "all" else every[..., channels], set(), inverted=planes.inverted)
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """EXIF's orientations 5 to 8 are 1 to 4 with the rows and columns exchanged."""
-    if orientation not in range(2, 9):
-        return pixels
-    return np.flip(
-        pixels.swapaxes(0, 1) if orientation > 4 else pixels, [(), (1,), (0, 1), (0,)][(orientation - 1) % 4]
-    )
-
-
-def _as_rgb(image: Image.Image) -> Decoded:
-    remarks = set()
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        remarks |= {TRANSPARENT} if np.asarray(image.getchannel("A")).min() < 255 else set()
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    return Decoded(np.asarray(image if image.mode == "RGB" else image.convert("RGB")), remarks)
+    flips = dict(enumerate([(), (1,), (0, 1), (0,)] * 2, 1)).get(orientation, ())
+    return np.flip(pixels.swapaxes(0, 1) if 4 < orientation < 9 else pixels, flips)

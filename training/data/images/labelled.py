@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from training.data import tfds
-from training.data.images import finding
+from training.data.images import finding, images
 from training.data.labels import composed
-from training.data.reading import LABEL, Reading, note_merged
+from training.data.reading import LABEL, Reading, note_merged, splits_called, words_of
 from training.data.splits import TRAIN, Splits
 from training.data.tables.table import Column, Table
 from training.errors import UserError, listed
@@ -22,6 +22,8 @@ PATH = Column(
     "--path-column",
 )
 _LAYOUT = "a folder of class folders, or a table of paths and labels"
+_IMAGES = {"image", "img", "raw", "input", "frame", "scan", "photo", "picture", "original", "slice"}
+_MASKS = {"mask", "label", "annotation", "segmentation", "seg", "gt", "truth", "groundtruth", "trimap"}
 _Folders = tuple[str, ...]  # those between the root and a file
 
 
@@ -37,7 +39,7 @@ class Item:
 
     @functools.cached_property
     def sha256(self) -> str:
-        with self.path.open("rb") as file:
+        with images.naming(self.path), self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -46,30 +48,38 @@ def load(data: str | None, reading: Reading) -> Splits[Item]:
 
     Each split is sorted, so that every source of the same files gives the same run.
     """
-    if data is None:
-        raise UserError(f"Give --data {_LAYOUT}; or a tensorflow-datasets name.")
-    path = Path(data).expanduser()
-    if path.is_dir():
-        reading.require_no_columns(data)
-        splits = _from_folders(path, reading)
-    elif path.exists():
-        splits = _from_table(path, reading)
-    elif tfds.is_name(data):
-        reading.require_no_columns(data)
-        splits = _from_table(tfds.as_image_files(data), Reading())
+    source = tfds.path_or_name(data, _LAYOUT)
+    if isinstance(source, str) or source.is_dir():
+        reading.require_no_columns(source)
+    if isinstance(source, str):
+        splits = _from_table(tfds.as_files(source, tfds.write_labelled) / "labels.csv", Reading())
     else:
-        raise UserError(f"{data} does not exist, and is not a name in tensorflow-datasets. Give --data {_LAYOUT}.")
-    reading.check_labels({item.label for items in splits.values() for item in items}, data)
-    return Splits.of({name: sorted(items, key=_place) for name, items in splits.items()}, reading.as_released)
+        splits = _from_folders(source, reading) if source.is_dir() else _from_table(source, reading)
+    return Splits.of({name: sorted(items, key=_place) for name, items in reading.settled(splits, source).parts.items()})
 
 
 def _place(item: Item) -> tuple[str, list[str]]:
     return item.label, [composed(part) for part in item.path.parts]
 
 
+def _refuse_masks(root: Path, paths: set[Path]) -> None:
+    """Masks would be learnt as a class, or as examples of one. Only beside images: `mask` and `no_mask` are classes."""
+    pairs = [(path.with_stem(path.stem[:-5]), path) for path in paths if path.stem[1:].lower().endswith("_mask")]
+    pairs = [pair for pair in pairs if pair[0] in paths]
+    of_images, of_masks = dict[Path, Path](), dict[Path, Path]()  # by their parents
+    for folder in sorted({root / each for path in paths for each in path.relative_to(root).parents[:-1]}):
+        if (words := {word.removesuffix("s") for word in words_of(folder.name)}) & (_IMAGES | _MASKS):
+            (of_masks if words & _MASKS else of_images)[folder.parent] = folder
+    if pairs := sorted(pairs) or [(of_images[parent], of_masks[parent]) for parent in of_masks if parent in of_images]:
+        raise UserError(
+            f"{pairs[0][1]} looks like the segmentation masks of {pairs[0][0]}, and a classifier needs one label for "
+            "each image. Move the masks away and put each class in a folder; or rename it, if it is a class."
+        )
+
+
 def _from_folders(root: Path, reading: Reading) -> dict[str, list[Item]]:
     paths = {path: path.relative_to(root).parts[:-1] for path in finding.images_in(root)}
-    places = _places(root, {*paths.values()}, reading)
+    places = _places(root, {*paths.values()})
     splits, loose = collections.defaultdict(list), []
     for path, folders in paths.items():
         split, inner = places[folders]
@@ -82,23 +92,25 @@ def _from_folders(root: Path, reading: Reading) -> dict[str, list[Item]]:
             f"The images in {root} are not in class folders. "
             "Put each class in a folder of its name, or give --data a CSV of paths and labels."
         )
+    if reading.begins_run:
+        _refuse_masks(root, {item.path for items in splits.values() for item in items})
     if loose:
         console.print(f"Skipping {len(loose)} of the images as in no class folder, such as {loose[0]}.")
     return splits
 
 
-def _places(root: Path, found: set[_Folders], reading: Reading) -> dict[_Folders, tuple[str | None, _Folders]]:
+def _places(root: Path, found: set[_Folders]) -> dict[_Folders, tuple[str | None, _Folders]]:
     """For each place of images: its split, and its folders without the split's. The first of those is the class."""
     deep = [folders for folders in found if folders[1:]]
-    tops = _splits_among((folders[0] for folders in found if folders), reading, loosely=bool(deep))
+    tops = _splits_among((folders[0] for folders in found if folders), loosely=bool(deep))
     # Otherwise, among folders that name no split, it is a class that is called train.
     if TRAIN in tops.values() and (all(tops.values()) or any(tops[folders[0]] for folders in deep)):
         _tell(tops, root)
-        doubled = {each for each in deep if each[0] == each[1] and each[2:] and not reading.as_released}  # by unzipping
+        doubled = {each for each in deep if each[0] == each[1] and each[2:]}  # by unzipping
         return {each: (tops[each[0]] if each else None, each[1 + (each in doubled) :]) for each in found}
-    if len(tops) < 2 or reading.as_released:
+    if len(tops) < 2:
         return {each: (TRAIN, each) for each in found}
-    inside = {top: _splits_among((each[1] for each in deep if each[0] == top), reading, loosely=True) for top in tops}
+    inside = {top: _splits_among((each[1] for each in deep if each[0] == top), loosely=True) for top in tops}
     is_split = all(TRAIN in own.values() for own in inside.values()) and any(
         {TRAIN} < {*own.values()} - {None} for own in inside.values()
     )  # as CLASS/train and CLASS/test
@@ -115,12 +127,12 @@ def _places(root: Path, found: set[_Folders], reading: Reading) -> dict[_Folders
     return {each: (inside[each[0]][each[1]] if each[1:] else TRAIN, each[:1]) for each in found}
 
 
-def _splits_among(names: Iterable[str], reading: Reading, loosely: bool = False) -> dict[str, str | None]:
+def _splits_among(names: Iterable[str], loosely: bool = False) -> dict[str, str | None]:
     """Names such as seg_train count only among folders that are all named so, since train_station may be a class."""
-    loose = reading.splits_called(names, loosely)
+    loose = splits_called(names, loosely)
     prefixes = {name.lower().partition("train")[0] for name, split in loose.items() if split == TRAIN} - {""}
     is_family = all(loose.values()) or any(all(name.lower().startswith(each) for name in loose) for each in prefixes)
-    return loose if is_family and len({*loose.values()} - {None}) > 1 else reading.splits_called(loose)
+    return loose if is_family and len({*loose.values()} - {None}) > 1 else splits_called(loose)
 
 
 def _tell(splits: dict[str, str | None], folder: Path) -> None:
@@ -133,7 +145,7 @@ def _from_table(path: Path, reading: Reading) -> dict[str, list[Item]]:
     columns = {"path": PATH.called(reading.path), "label": LABEL.called(reading.label)}
     finder, problems = finding.Finder(path.parent), []
     entries: dict[Path, tuple[str, Item, int]] = {}
-    for line, cells, _ in reading.rows(Table(path, reading.as_released), columns):
+    for line, cells, _ in reading.rows(Table(path, reading.encoding), columns):
         try:
             item = Item(cells["label"], finder.find(cells["path"]), cells["group"])
         except UserError as error:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from training.output import console
 SUFFIXES = (".tsv", ".csv", ".jsonl", ".ndjson", ".json", ".xlsx")
 
 _MAX_TITLE_ROWS = 50
+# CoLA is the one task of GLUE whose files have no header.
+_COLA_HEADER, _COLA_ROW = ("\t", 0, ["source", "label", "mark", "sentence"]), re.compile(r"[\w-]+\t[01]\t[*?]*\t.")
 _Header = tuple[str, int, list[str]]  # its delimiter or its sheet, its line and its cells
 
 
@@ -30,8 +33,8 @@ class Column:
         return self if heading is None else dataclasses.replace(self, headings=(heading,), required=True)
 
     def positions(self, cells: Sequence[str]) -> list[int]:
-        wanted = set(map(_plain, self.headings))
-        return [at for at, cell in enumerate(cells) if _plain(cell) in wanted]
+        wanted = set(map(plain, self.headings))
+        return [at for at, cell in enumerate(cells) if plain(cell) in wanted]
 
 
 Columns = Mapping[str, Column]
@@ -50,26 +53,27 @@ def is_named_so(path: Path) -> bool:
 
 
 class Table:
-    """A file, read once. `lenient` is for `text_file.read`."""
+    """A file, read once. `encoding` is for `text_file.read`."""
 
-    def __init__(self, path: Path, lenient: bool = False) -> None:
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
         self._sheets = workbook.sheets(path) if workbook.is_one(path) else None
-        self.text = text_file.read(path, lenient) if self._sheets is None else ""
+        self.text = text_file.read(path, encoding) if self._sheets is None else ""
         is_json = text_file.unpacked_name(path).suffix.lower() in (".jsonl", ".ndjson", ".json")
         is_json = self._sheets is None and (is_json or self.text.lstrip()[:2] == '{"')
         self._objects = text_file.json_objects(path, self.text) if is_json else None
 
-    def has(self, columns: Columns) -> bool:
-        """Whether a header names every required column."""
-        return any(not _lacks(cells, columns) for _, _, cells in self._possible_headers())
+    def has(self, columns: Columns) -> list[str]:
+        """The sheets in which a header names every required column. Any other table counts as one sheet."""
+        found = (part for part, _, cells in self._possible_headers() if not _lacks(cells, columns))
+        return list(dict.fromkeys(found))[: None if self._sheets else 1]
 
-    def rows(self, columns: Columns, header: Sequence[str] | None = None, keep_empty: bool = False) -> list[Row]:
+    def rows(self, columns: Columns, keep_empty: bool = False) -> list[Row]:
         """Those below the header, which is the first row that names every required column.
 
-        `header` stands in for that of a TSV which has none. With `keep_empty`, empty rows among the others are kept.
+        With `keep_empty`, empty rows among the others are kept.
         """
-        part, header_line, header = ("\t", 0, list(header)) if header else self._header(columns)
+        part, header_line, header = self._header(columns)
         positions = self._positions(header_line, header, columns)
         others: dict[str, int] = {}
         for at in (at for at in range(len(header)) if at not in positions.values()):
@@ -90,12 +94,13 @@ class Table:
         return rows
 
     def _possible_headers(self) -> list[_Header]:
+        if _COLA_ROW.match(self.text):
+            return [_COLA_HEADER]
         if self._objects is not None:
             return [("", self._objects[0][0], list(dict.fromkeys(key for _, each in self._objects for key in each)))]
         if self._sheets is not None:
-            return [
-                (name, *row) for name, rows in self._sheets.items() for row in rows[:_MAX_TITLE_ROWS] if any(row[1])
-            ]
+            tops = ((name, *row) for name, rows in self._sheets.items() for row in rows[:_MAX_TITLE_ROWS])
+            return [top for top in tops if any(top[2])]
         return delimited.possible_headers(self.text, _MAX_TITLE_ROWS)
 
     def _header(self, columns: Columns) -> _Header:
@@ -104,12 +109,10 @@ class Table:
 
         def rank(candidate: _Header) -> tuple[int, int, int]:
             """The first line that has every column, cut into the most cells; or else the nearest to that."""
-            lacking = len(_lacks(candidate[2], columns))
-            return (
-                lacking,
-                0 if lacking or self._sheets else candidate[1],
-                -len(candidate[2]) * bool(lacking or not self._sheets),
-            )
+            _, line, cells = candidate
+            if lacking := len(_lacks(cells, columns)):
+                return lacking, 0, -len(cells)
+            return (0, 0, 0) if self._sheets else (0, line, -len(cells))
 
         part, line, header = min(candidates, key=rank)
         if missing := _lacks(header, columns):
@@ -145,9 +148,7 @@ class Table:
                 raise UserError(f"{self.path}, line {line}: {header[at]!r} holds several values, and must hold one.")
             return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value).strip()
 
-        return [
-            (line, [cell(line, at, each.get(key)) for at, key in enumerate(header)]) for line, each in self._objects
-        ]
+        return [(n, [cell(n, at, each.get(key)) for at, key in enumerate(header)]) for n, each in self._objects]
 
 
 def _kept(records: list[Record], width: int, keep_empty: bool) -> list[Record]:
@@ -162,5 +163,5 @@ def _lacks(cells: list[str], columns: Columns) -> list[str]:
     return [name for name, column in columns.items() if column.required and not column.positions(cells)]
 
 
-def _plain(heading: str) -> str:
+def plain(heading: str) -> str:
     return "".join(filter(str.isalnum, heading.casefold()))

@@ -1,7 +1,6 @@
 """Users' text files: their compression, their encodings, and the JSON objects in them."""
 
 import bz2
-import codecs
 import gzip
 import io
 import json
@@ -11,16 +10,14 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import webencodings
 
 from training.errors import UserError
-from training.output import console
 
 MAX_BYTES = 2**30  # unpacked; a table is read into memory whole
 
 _OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 # Numbers stay as they were written. NaN is how pandas writes a missing value.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
@@ -30,21 +27,22 @@ def unpacked_name(path: Path) -> Path:
     return path.with_name(path.stem) if path.suffix.lower() in _OPENERS else path
 
 
-def read(path: Path, lenient: bool = False) -> str:
-    """With `lenient`, UTF-8 with a bad byte may pass for Windows-1252, as it did in runs of version 0.1.0."""
+def read(path: Path, encoding: str | None = None) -> str:
+    """A byte-order mark says what the encoding is. Without one, it is `encoding`, or else UTF-8."""
     content = _unpacked(path)
     if content.startswith(_OLD_WORKBOOK):
         raise UserError(f'{path} is an old or encrypted workbook. Save the sheet as .xlsx or "CSV UTF-8".')
-    matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    # By the library's own ranking, a few Cyrillic words in UTF-8 would be read as Chinese in UTF-16.
-    match = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
-    is_windows = match is not None and match.encoding == "cp1252"
-    if match is None or "\0" in str(match) or (is_windows and not lenient and _is_partly_utf8(content)):
-        line = len(re.findall("\r\n?|\n", re.split("[\0\ufffd]", content.decode(errors="replace"), maxsplit=1)[0])) + 1
-        raise UserError(f'{path} is not a text table, or is damaged at line {line}. Save it as "CSV UTF-8".')
-    if is_windows:
-        console.print(f'Note: {path} is not UTF-8, so it is read as Windows-1252. If wrong, save it as "CSV UTF-8".')
-    return str(match).replace("\ufeff", "").rstrip("\x1a")
+    try:
+        text, _ = webencodings.decode(content, encoding or "utf-8", errors="strict")
+        if "\0" not in text:  # as in a binary file, or in UTF-16 without its mark
+            return text.replace("\ufeff", "").rstrip("\x1a")
+    except UnicodeError:
+        text, _ = webencodings.decode(content, encoding or "utf-8", errors="replace")
+    line = len(re.findall("\r\n?|\n", re.split("[\0\ufffd]", text, maxsplit=1)[0])) + 1
+    raise UserError(
+        f'{path}, line {line} is not {encoding or "UTF-8"} text. Save the file as "CSV UTF-8", or name its encoding '
+        "with --encoding, such as windows-1252, windows-1250, windows-1251, shift_jis or utf-16le."
+    )
 
 
 def _unpacked(path: Path) -> bytes:
@@ -56,13 +54,6 @@ def _unpacked(path: Path) -> bytes:
             except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
                 raise UserError(f"{path} cannot be unpacked: {error}. Replace it.") from error
     raise UserError(f"{path} holds more than {MAX_BYTES // 2**30} GiB, the limit for a table. Use a part of it.")
-
-
-def _is_partly_utf8(content: bytes) -> bool:
-    """Whether its accents are mostly UTF-8's, or all of some line's are. Windows-1252 would garble those."""
-    lines = [line.decode(errors="replace") for line in content.splitlines() if not line.isascii()]
-    bad, accents = (sum(len(re.findall(pattern, line)) for line in lines) for pattern in ("\ufffd", "[^\0-\x7f]"))
-    return content.startswith(codecs.BOM_UTF8) or accents >= 2 * bad or any("\ufffd" not in line for line in lines)
 
 
 def json_objects(path: Path, text: str) -> list[tuple[int, dict[str, Any]]]:

@@ -26,7 +26,7 @@ class Buckets:
         self,
         tokenizer: zoo.Tokenizer,
         encodings: Sequence[Any],
-        labels: Sequence[int],
+        labels: Sequence[int] | np.ndarray,
         lengths: Sequence[int],
         batch_size: int,
         share: Share = WHOLE,

@@ -7,12 +7,12 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-from training.data import tfds
-from training.data.reading import LABEL, Reading
-from training.data.splits import TEST, TRAIN, VALIDATION, Splits
+from training.data import labels, tfds
+from training.data.reading import LABEL, Reading, split_called
+from training.data.splits import TEST, TRAIN, Splits
 from training.data.tables import table, text_file
 from training.data.tables.table import Column, Columns, Table
 from training.errors import UserError
@@ -26,7 +26,6 @@ _TEXT = Column(("text", "sentence", "review", "content", "comment", "question", 
 _PAIR = Column(_SECOND, "--pair-column", required=False)
 _LABEL = dataclasses.replace(LABEL, headings=(*LABEL.headings, "gold label", "is duplicate", "quality", "sentiment"))
 _QUESTION_AND_ANSWER = {"text": Column(("question",)), "pair": Column(("sentence",))}  # QNLI
-_COLA_HEADER, _COLA_ROW = ("source", "label", "mark", "sentence"), re.compile(r"[\w-]+\t[01]\t[*?]*\t.")
 _LAYOUT = "a GLUE folder, or a table of texts and labels"
 
 
@@ -42,30 +41,20 @@ class Example:
         return hashlib.sha256(ascii(self.texts).encode()).hexdigest()
 
 
-def digest(data: Splits[Example]) -> str:
-    return data.digest(lambda example: (example.texts, example.label))
-
-
 def load(data: str | None, reading: Reading) -> Splits[Example]:
     """The examples of the folder, table or tensorflow-datasets name `data`."""
-    if data is None:
-        raise UserError(f"Give --data {_LAYOUT}; or a tensorflow-datasets name.")
-    path = Path(data).expanduser()
-    if path.is_dir():
-        splits = _from_folder(path, reading)
-    elif path.exists():
-        splits = _from_table(Table(path, reading.as_released), reading)
-    elif tfds.is_name(data):
-        reading.require_no_columns(data)
+    if isinstance(source := tfds.path_or_name(data, _LAYOUT), str):
+        reading.require_no_columns(source)
         keys = [name for name in (reading.text, reading.pair) if name]
         splits = {
             split: [Example(*example, source=f"{data}, {split} example {at}") for at, example in enumerate(examples)]
-            for split, examples in tfds.labelled_texts(data, keys, (*_FIRST, "question"), reading.label).items()
+            for split, examples in tfds.labelled_texts(source, keys, (*_FIRST, "question"), reading.label).items()
         }
+    elif source.is_dir():
+        splits = _from_folder(source, reading)
     else:
-        raise UserError(f"{data} does not exist, and is not a name in tensorflow-datasets. Give --data {_LAYOUT}.")
-    found = Splits.of(splits, reading.as_released)
-    reading.check_labels({example.label for example in found.everything}, data)
+        splits = _from_table(Table(source, reading.encoding), reading)
+    found = reading.settled(splits, source)
     if len({len(example.texts) for example in found.everything}) > 1:
         raise UserError(f"{data} has pairs of sentences in one split, and single ones in another.")
     return found
@@ -73,11 +62,8 @@ def load(data: str | None, reading: Reading) -> Splits[Example]:
 
 def class_names(data: Splits[Example]) -> list[str]:
     """Whole numbers are in their own order, so that label 10 is class 10."""
-    names = sorted({example.label for example in data.train})
+    names = labels.class_names(example.label for example in data.train)
     names = sorted(names, key=int) if all(re.fullmatch(r"-?\d{1,9}", name) for name in names) else names
-    if len(names) < 2:
-        found = f"only the class {names[0]!r}" if names else "no examples"
-        raise UserError(f"The training set has {found}. Check --data and --label-column.")
     if len(names) > MAX_CLASSES or (len(names) > 10 and any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", n) for n in names)):
         raise UserError(
             f"The labels take {len(names):,} values, such as {names[-1]!r}. This command learns up to {MAX_CLASSES:,} "
@@ -99,56 +85,50 @@ def unlabelled(given: str, reading: Reading) -> list[tuple[tuple[str, ...], dict
             raise UserError(f"{given} is not a file. Give sentences, .txt files or tables.")
         return [(tuple(given.split("\t", 1)), {})]
     if is_lines:
-        lines = io.StringIO(text_file.read(path).rstrip(), newline=None)
+        lines = io.StringIO(text_file.read(path, reading.encoding).rstrip(), newline=None)
         return [(tuple(line.strip().split("\t", 1)), {}) for line in lines]
-    file = Table(path)
-    rows = file.rows(_text_columns(file, reading), _missing_header(file), keep_empty=True)
+    file = Table(path, reading.encoding)
+    rows = file.rows(_text_columns(file, reading), keep_empty=True)
     return [(_texts(row.cells), row.others) for row in rows]
 
 
 def _from_folder(folder: Path, reading: Reading) -> dict[str, list[Example]]:
     files = collections.defaultdict(list)
     for path in filter(table.is_named_so, sorted(folder.iterdir())):
-        name = text_file.unpacked_name(path)
-        is_new_kind = name != path or path.suffix.lower() == ".xlsx"
-        split = reading.split_called(name.stem.lower().removesuffix("_matched"))  # as MNLI has it
-        if split and not (is_new_kind and reading.as_released):
+        if split := split_called(text_file.unpacked_name(path).stem.lower().removesuffix("_matched")):  # as in MNLI
             files[split].append(path)
     if TRAIN not in files:
         raise UserError(f"{folder} has no train.tsv, train.csv or train.jsonl. Give --data such a folder, or one file.")
-    if reading.as_released and VALIDATION in files:
-        files.pop(TEST, None)
     splits: dict[str, list[Example]] = collections.defaultdict(list)
     for split, (path, *others) in files.items():
         if others:
             raise UserError(f"{path} and {others[0]} could each be the {split} split. Move one away.")
-        file = Table(path, reading.as_released)
+        file = Table(path, reading.encoding)
         if split == TEST and not _is_labelled(file, reading):
             console.print(f"{path} has no labels, so it is not used.")
         else:
-            rules = reading if split == TRAIN or reading.as_released else dataclasses.replace(reading, split="none")
+            rules = reading if split == TRAIN else dataclasses.replace(reading, split="none")
             for own, examples in _from_table(file, rules).items():  # the training file may mark rows to hold out
-                splits[own if split == TRAIN and not reading.as_released else split] += examples
+                splits[own if split == TRAIN else split] += examples
     return splits
 
 
 def _is_labelled(file: Table, reading: Reading) -> bool:
     """A test set's labels may be withheld: left out, left empty, or all -1."""
     column = {"label": _LABEL.called(reading.label)}
-    return file.has(column) and bool({row.cells["label"] for row in file.rows(column)} - {"", "-1"})
+    return bool(file.has(column) and {row.cells["label"] for row in file.rows(column)} - {"", "-1"})
 
 
 def _from_table(file: Table, reading: Reading) -> dict[str, list[Example]]:
     columns = {**_text_columns(file, reading), "label": _LABEL.called(reading.label)}
-    rows = reading.rows(file, columns, _missing_header(file))
+    rows = reading.rows(file, columns)
     is_sum = rows[1:] and re.fullmatch(r"(grand )?total:?|sum:?", rows[-1].cells["text"].lower())
     if is_sum and all(row.cells["label"] != rows[-1].cells["label"] for row in rows[:-1]):
         console.print(f"Skipping line {rows.pop().line} of {file.path}, which is a total.")
     splits = collections.defaultdict(list)
     for line, cells, _ in rows:
-        splits[cells["split"]].append(
-            Example(_texts(cells), cells["label"], cells["group"], f"{file.path}, line {line}")
-        )
+        example = Example(_texts(cells), cells["label"], cells["group"], f"{file.path}, line {line}")
+        splits[cells["split"]].append(example)
     return splits
 
 
@@ -158,11 +138,6 @@ def _text_columns(file: Table, reading: Reading) -> Columns:
     if reading.text is not None and reading.pair is None:  # the user has named all that is wanted
         return {"text": _TEXT.called(reading.text)}
     return {"text": _TEXT.called(reading.text), "pair": _PAIR.called(reading.pair)}
-
-
-def _missing_header(file: Table) -> Sequence[str] | None:
-    """CoLA is the one task of GLUE whose files have none."""
-    return _COLA_HEADER if _COLA_ROW.match(file.text) else None
 
 
 def _texts(cells: Mapping[str, str]) -> tuple[str, ...]:

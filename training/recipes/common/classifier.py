@@ -1,23 +1,25 @@
 """The steps of any classifier: a model that maps preprocessed inputs to logits."""
 
 import collections
-import itertools
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from training.cluster import ALONE, Cluster
+from training import models
+from training.cluster import ALONE
+from training.data.splits import Example
 from training.errors import UserError
 from training.flags import ClassWeights
-from training.recipes.common.scores import Report, Scores, areas_under_curves
+from training.recipes.common import scores, trainer
 from zoo.memory import StepSpec
 
 Preprocess = Callable[[Any], Any]
 Infer = Callable[[Any], np.ndarray]
-Batches = Iterable[tuple[Any, Any]]  # of inputs and labels
 
 
 class CrossEntropy(keras.losses.Loss):
@@ -41,51 +43,52 @@ def step_spec(class_weights: Sequence[float] | None = None, **fields: Any) -> St
     return StepSpec(loss=CrossEntropy(class_weights), metrics=metrics, **fields)
 
 
-def inference(model: keras.Model, preprocess: Preprocess, xla: bool = False, cluster: Cluster = ALONE) -> Infer:
-    """A function from a batch of inputs to float32 logits, traced once for each shape."""
-    return cluster.mapped(logits_of(model, preprocess), xla)
+class Trainer(trainer.Trainer):
+    held_out: Callable[[], Iterable[Any]]  # gives the batches that hold each held-out example once
+
+    @functools.cached_property
+    def _infer(self) -> Infer:
+        return self.cluster.mapped(logits_of(self.model, self.spec.preprocess or dict), bool(self.spec.xla))
+
+    def evaluate(self) -> dict[str, float]:
+        return scores.metrics(*results(self._infer, self.held_out()), self.held_out_split, self.cluster)
 
 
 def logits_of(model: keras.Model, preprocess: Preprocess) -> Callable[[Any], Any]:
     return lambda inputs: tf.cast(model(preprocess(inputs), training=False), tf.float32)
 
 
-def score(infer: Infer, batches: Batches, cluster: Cluster = ALONE) -> Scores:
-    """Count each labelled example once, over all processes. Inputs beyond a batch's labels only fill its shape."""
-    return _counted(((infer(inputs)[: len(labels)], labels) for inputs, labels in batches), cluster)
+def of_run(path: Path, preprocess: Preprocess) -> Infer:
+    """A function from a batch of inputs to float32 logits, traced once for each shape."""
+    return ALONE.mapped(logits_of(models.of_run(path), preprocess), xla=False)
 
 
-def report(model: keras.Model, preprocess: Preprocess, batches: Batches, names: Sequence[str], noun: str) -> Report:
-    """The figures of `zoo evaluate`."""
-    infer = inference(model, preprocess)
-    results = [(infer(inputs)[: len(labels)], labels) for inputs, labels in batches]
-    logits, labels = map(np.concatenate, zip(*results, strict=True))
-    return _counted(results, ALONE).report(names, noun, areas_under_curves(labels, tf.nn.softmax(logits).numpy()))
+def results(infer: Infer, batches: Iterable[tuple[Any, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """The logits and the label of each labelled example. Inputs beyond a batch's labels only fill its shape."""
+    logits, labels = zip(*((infer(inputs)[: len(labels)], labels) for inputs, labels in batches), strict=True)
+    return np.concatenate(logits), np.concatenate(labels)
 
 
-def _counted(results: Iterable[tuple[np.ndarray, np.ndarray]], cluster: Cluster) -> Scores:
-    total_loss, classes, pairs = 0.0, 0, collections.Counter[tuple[int, int]]()
-    for logits, labels in results:
-        total_loss += float(tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)))
-        classes = logits.shape[-1]
-        pairs.update(zip(labels.tolist(), logits.argmax(axis=-1).tolist(), strict=True))
-    losses, counts = zip(*cluster.gather((total_loss, list(pairs.items()))), strict=True)
-    confusion = np.zeros((classes, classes), np.int64)
-    for (true, predicted), count in itertools.chain.from_iterable(counts):
-        confusion[true, predicted] += count
-    return Scores(sum(losses) / int(confusion.sum()), confusion)
-
-
-def class_weights(given: ClassWeights, labels: Sequence[str], names: Sequence[str]) -> list[float] | None:
-    """`--class-weights` as a number for each class. `labels` are those of the training examples."""
+def class_weights(given: ClassWeights, train: Sequence[Example], names: Sequence[str]) -> list[float] | None:
+    """`--class-weights` as a number for each class."""
     if given is None:
         return None
     if isinstance(given, str):
-        counts = collections.Counter(labels)
-        given = {name: len(labels) / (len(names) * counts[name]) for name in names}
+        counts = collections.Counter(example.label for example in train)
+        given = {name: len(train) / (len(names) * counts[name]) for name in names}
     if unknown := sorted(given.keys() - {*names}):
         raise UserError(f"--class-weights names {unknown[0]!r}, but the classes are: {', '.join(names)}.")
     return [float(given.get(name, 1)) for name in names]
+
+
+def numbers(examples: Iterable[Example], names: Sequence[str]) -> np.ndarray:
+    places = {name: number for number, name in enumerate(names)}
+    return np.array([places[example.label] for example in examples], np.int32)
+
+
+def served(logits: Any, names: Sequence[str]) -> dict[str, Any]:
+    """What an exported model returns."""
+    return {"label": tf.gather(list(names), tf.argmax(logits, -1)), "probabilities": tf.nn.softmax(logits)}
 
 
 def prediction(

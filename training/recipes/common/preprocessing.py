@@ -32,8 +32,8 @@ class Preprocessing:
     resize: bool = True
     """Whether images are resized to the one shape, or padded to the first that holds them."""
     contrast: Contrast = dataclasses.field(default_factory=Contrast)
-    read_channels: flags.Channels = images.AS_RELEASED
-    """For `images.read`. A run of version 0.1.0 stores none."""
+    read_channels: flags.Channels = None
+    """For `images.read`."""
     channel_count: int = 3
     """Of what that gives."""
 
@@ -43,6 +43,10 @@ class Preprocessing:
         stored = {field.name: resolved[field.name] for field in dataclasses.fields(cls) if field.name in resolved}
         stored["contrast"] = Contrast(**resolved.get("contrast", {}))
         return cls(**stored)
+
+    @property
+    def dtype(self) -> str:
+        return "uint8" if self.contrast.rounded else "float32"
 
     def read(self, path: Path) -> images.Decoded:
         decoded = images.read(path, self.contrast, self.read_channels)
@@ -66,32 +70,16 @@ class Preprocessing:
             return np.broadcast_to(self.shapes[0], sizes.shape)
         return padded(sizes, self.shapes)
 
-    def stretch(self, values: Any) -> Any:
-        """`Contrast.to_bytes` for a batch of finite float32 tensors, gray or with the run's channels."""
-        if isinstance(levels := self.contrast.levels, list):
-            black, white = tf.constant(levels[::2], tf.float32), tf.constant(levels[1::2], tf.float32)
-        else:
-            ranges = tf.shape(values)[-1] if levels == "each" else 1
-            ordered = tf.sort(tf.reshape(values, [tf.shape(values)[0], 1, 1, -1, ranges]), axis=3)
-            beyond = tf.cast(tf.cast(tf.shape(ordered)[3], tf.float64) * self.contrast.clipped, tf.int32)
-            black, white = ordered[..., beyond, :], ordered[..., -1 - beyond, :]
-            even = tf.equal(black, white)
-            black, white = tf.where(even, ordered[..., 0, :], black), tf.where(even, ordered[..., -1, :], white)
-        scaled = _to_bytes(tf.math.divide_no_nan(values - black, white - black) * 255)
-        return scaled + tf.zeros([self.channel_count], tf.uint8)
-
     def fit(self, pixels: Any) -> Any:
-        """A batch of uint8 images at its final size."""
+        """A batch of images at its final size."""
         if self.resize:
-            return _to_bytes(tf.image.resize(pixels, self.shapes[0], antialias=True))
+            return _clipped(tf.image.resize(pixels, self.shapes[0], antialias=True), self.contrast)
         size = tf.shape(pixels)[1:3]
         candidates = tf.concat([self.shapes, [size]], axis=0)
         spare = tf.boolean_mask(candidates, tf.reduce_all(candidates >= size, axis=1))[0] - size
         margins = tf.pad(tf.stack([spare // 2, spare - spare // 2], axis=1), [[1, 1], [0, 0]])
-        fill = np.broadcast_to(np.clip(np.rint(self.mean), 0, 255), self.channel_count)[
-            :: -1 if self.channels == "bgr" else 1
-        ]
-        fill = tf.constant(fill.astype(np.uint8))  # which wraps and unwraps
+        fill = np.broadcast_to(np.clip(np.rint(self.mean), 0, 255), self.channel_count)
+        fill = tf.constant(fill[:: -1 if self.channels == "bgr" else 1].astype(self.dtype))  # bytes wrap and unwrap
         return tf.ensure_shape(tf.pad(pixels - fill, margins) + fill, [None, None, None, self.channel_count])
 
     def standardize(self, pixels: Any) -> Any:
@@ -104,5 +92,21 @@ class Preprocessing:
         return (values - self.mean) / self.std
 
 
-def _to_bytes(values: Any) -> Any:
-    return tf.cast(tf.round(tf.clip_by_value(values, 0, 255)), tf.uint8)
+def stretch(values: Any, contrast: Contrast, count: int) -> Any:
+    """`Contrast.scaled` for a batch of finite float32 tensors, which are gray or have `count` channels."""
+    if isinstance(levels := contrast.levels, list):
+        black, white = tf.constant(levels[::2], tf.float32), tf.constant(levels[1::2], tf.float32)
+    else:
+        ranges = tf.shape(values)[-1] if levels == "each" else 1
+        ordered = tf.sort(tf.reshape(values, [tf.shape(values)[0], 1, 1, -1, ranges]), axis=3)
+        beyond = tf.cast(tf.cast(tf.shape(ordered)[3], tf.float64) * contrast.clipped, tf.int32)
+        black, white = ordered[..., beyond, :], ordered[..., -1 - beyond, :]
+        even = tf.equal(black, white)
+        black, white = tf.where(even, ordered[..., 0, :], black), tf.where(even, ordered[..., -1, :], white)
+    scaled = tf.math.divide_no_nan(values - black, white - black) * 255 + tf.zeros([count])
+    return tf.ensure_shape(_clipped(scaled, contrast), [None, None, None, count])
+
+
+def _clipped(values: Any, contrast: Contrast) -> Any:
+    values = tf.clip_by_value(values, 0, 255)
+    return tf.cast(tf.round(values), tf.uint8) if contrast.rounded else values

@@ -29,11 +29,11 @@ def streamed(model: keras.Model, tile: int | None) -> keras.Model:
 
 
 def batch_size(
-    size: int | str, plain: keras.Model, policy: Any, spec: StepSpec, cluster: Cluster, examples: int
+    settings: Settings, plain: keras.Model, spec: StepSpec, cluster: Cluster, examples: int, usual: int = 1
 ) -> int:
-    """`--batch-size` as a number."""
-    if isinstance(size, str):
-        size = capacity.largest_alone(with_policy(plain, policy, 1, spec), spec, cluster, examples)
+    """`--batch-size` as a number. Without the flag it is `usual`."""
+    if isinstance(size := settings.batch_size or usual, str):
+        size = capacity.largest_alone(with_policy(plain, settings.checkpoint, 1, spec), spec, cluster, examples)
     if size > examples:
         console.print(f"A batch of {size} exceeds the training set, so the batch is the whole set.")
     replicas, size = cluster.size, min(size, examples)
@@ -70,11 +70,8 @@ def uses_xla(xla: Xla, model: keras.Model) -> bool:
     return reason is None
 
 
-def trains_with_xla(settings: Settings, model: keras.Model, cluster: Cluster) -> bool:
-    return uses_xla(settings.xla, model) and not (settings.sync_norm and cluster.size > 1)
-
-
-def synchronize(model: keras.Model, settings: Settings, cluster: Cluster) -> None:
-    """Apply `--sync-norm`."""
-    if settings.sync_norm and cluster.size > 1:
+def replicated(model: keras.Model, settings: Settings, cluster: Cluster) -> bool:
+    """Apply `--sync-norm`, and return whether the model then trains under XLA."""
+    if synchronizes := settings.sync_norm and cluster.size > 1:
         zoo.distribute.synchronize_norms(model)
+    return uses_xla(settings.xla, model) and not synchronizes

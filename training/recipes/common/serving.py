@@ -12,20 +12,20 @@ import tensorflow as tf
 from training import models
 from training.cluster import capacity
 from training.data.images import finding, inspection, labelled
+from training.data.reading import Reading
 from training.data.tables import table
 from training.errors import UserError
-from training.recipes.common import classifier, example_lists
-from training.recipes.common.preprocessing import Preprocessing
-from training.run import Run
-from training.settings import Images, Settings
+from training.recipes.common import classifier, study
+from training.recipes.common.preprocessing import Preprocessing, stretch
+from training.run import Config
 
 
-def predict(run: Run, settings: Settings, model_path: Path, inputs: Sequence[str]) -> list[dict[str, Any]]:
-    resolved, splits = run.config().resolved, example_lists.splits(run)
-    wanted = [each for given in inputs for each in _images(Path(given).expanduser(), settings)]
+def predict(config: Config, model_path: Path, inputs: Sequence[str]) -> list[dict[str, Any]]:
+    resolved, splits = config.resolved, {row.sha256: row.split for row in config.examples}
+    wanted = [each for given in inputs for each in _images(Path(given).expanduser(), study.reading(config.settings))]
     preprocessing, rows, remarks = Preprocessing.of(resolved), [], dict[Path, set[str]]()
     # An image that is larger than every trained shape keeps its size. An open signature avoids a trace for each.
-    any_size = [tf.TensorSpec([1, None, None, preprocessing.channel_count], tf.uint8)]
+    any_size = [tf.TensorSpec([1, None, None, preprocessing.channel_count], preprocessing.dtype)]
     logits_of = classifier.logits_of(models.of_run(model_path), preprocessing.standardize)
     infer = tf.function(logits_of, input_signature=None if preprocessing.resize else any_size, autograph=False)
     for name, find, others in wanted:
@@ -44,28 +44,28 @@ def predict(run: Run, settings: Settings, model_path: Path, inputs: Sequence[str
     return rows
 
 
-def _images(given: Path, settings: Settings) -> list[tuple[str, Callable[[], Path], dict[str, str]]]:
+def _images(given: Path, reading: Reading) -> list[tuple[str, Callable[[], Path], dict[str, str]]]:
     """For each image of a file, folder or table: its name, a way to find it, and the rest of its row."""
     if not (given.is_file() and (table.is_named_so(given) or given.suffix.lower() == ".txt")):
         return [(str(path), functools.partial(Path, path), {}) for path in finding.find([given])]
-    file, finder = table.Table(given), finding.Finder(given.parent)
-    own = {"path": labelled.PATH.called(settings.path_column if isinstance(settings, Images) else None)}
+    file, finder = table.Table(given, reading.encoding), finding.Finder(given.parent)
+    own = {"path": labelled.PATH.called(reading.path)}
     usual = {"path": dataclasses.replace(labelled.PATH, flag=None)}
     rows = file.rows(own if file.has(own) else usual, keep_empty=True)
     return [(row.cells["path"], functools.partial(finder.find, row.cells["path"]), row.others) for row in rows]
 
 
-def export(run: Run, model_path: Path, target: Path) -> None:
-    model, resolved = models.of_run(model_path), run.config().resolved
-    preprocessing, class_names = Preprocessing.of(resolved), resolved["class_names"]
+def export(config: Config, model_path: Path, target: Path) -> None:
+    model, preprocessing = models.of_run(model_path), Preprocessing.of(config.resolved)
     shape = [None, None, None, preprocessing.channel_count]
 
     def serve(images: Any) -> dict[str, Any]:
-        logits = classifier.logits_of(model, preprocessing.standardize)(preprocessing.fit(images))
-        return {"label": tf.gather(list(class_names), tf.argmax(logits, -1)), "probabilities": tf.nn.softmax(logits)}
+        pixels = preprocessing.fit(tf.cast(images, preprocessing.dtype))
+        logits = classifier.logits_of(model, preprocessing.standardize)(pixels)
+        return classifier.served(logits, config.resolved["class_names"])
 
     def serve_levels(levels: Any) -> dict[str, Any]:
-        return serve(tf.ensure_shape(preprocessing.stretch(levels), shape))
+        return serve(stretch(levels, preprocessing.contrast, preprocessing.channel_count))
 
     archive = keras.export.ExportArchive()
     archive.track(model)

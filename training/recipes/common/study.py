@@ -1,98 +1,102 @@
-"""Which examples a run trains on and holds out: deciding that once, and holding a resumed run to it."""
+"""Which examples a run trains on and holds out: deciding that once, listing them, and finding them again."""
 
-import contextlib
+import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic
+import hashlib
+from collections.abc import Sequence
+from typing import Any
 
+from training.data.images import cifar, domains, labelled
 from training.data.reading import Reading
-from training.data.splits import E, Splits
+from training.data.splits import TRAIN, E, Example, Splits, group_key
+from training.data.text import sentences
 from training.errors import UserError
-from training.output import console
-from training.recipes.common import example_lists
-from training.run import Run
-from training.settings import Classifier, OwnData, Settings
-
-SHARES = "held_out_shares"  # in `resolved`: those drawn for validation and for testing. Version 0.1.0 stored none.
-
-Resolved = Mapping[str, Any] | None
+from training.output import cell, console
+from training.run import Config, Listed, digest
+from training.settings import Cifar10, Classifier, CycleGan, OwnData, Settings, Text
 
 
-def is_released(resolved: Resolved) -> bool:
-    """Whether version 0.1.0 began the run."""
-    return resolved is not None and SHARES not in resolved
-
-
-def reading(settings: Settings, resolved: Resolved, other_data: str | None = None) -> Reading:
+def reading(settings: Settings, begins_run: bool = False) -> Reading:
     given = dataclasses.asdict(settings)
     headings = {name.removesuffix("_column"): value for name, value in given.items() if name.endswith("_column")}
-    return Reading(**headings, as_released=is_released(resolved), may_lack_columns=other_data is not None)
+    return Reading(**headings, encoding=given.get("encoding"), begins_run=begins_run)
 
 
-@dataclasses.dataclass(frozen=True)
-class Study(Generic[E]):
-    data: Splits[E]
-    class_names: list[str]
-    resolved: dict[str, Any]  # its part of the run's
-    files: dict[str, str]  # for the run folder
+def load(settings: Settings, begins_run: bool = False) -> Splits[Any]:
+    """The examples of `--data`, in the splits that it gives them."""
+    if isinstance(settings, Cifar10):
+        return cifar.load(settings.recipe, settings.data)
+    if isinstance(settings, CycleGan):
+        return domains.load(settings.data)
+    return (sentences if isinstance(settings, Text) else labelled).load(settings.data, reading(settings, begins_run))
 
 
-def begin(
-    found: Splits[E],
-    class_names: list[str],
-    settings: Classifier,
-    resolved: Resolved,
-    digest: Callable[[Splits[E]], str],
-    noun: str,
-) -> Study[E]:
-    """Split a classifier's examples, as the run did before if it resumes."""
-    drawn = shares(found, settings, resolved)
-    data = found.drawn(*drawn, settings.seed, noun)
-    sha256 = digest(data)
-    require_same(data, sha256, resolved, noun)
-    data.check(class_names, noun)
-    if not data.validation and settings.patience:
-        raise UserError("--patience needs a validation split, and this run began without one. Start a new run.")
-    if not data.validation and isinstance(settings, OwnData):
-        console.print("Note: the test split may not choose the best epoch. Give --validation or --patience for that.")
-    return Study(
-        data,
-        class_names,
-        {"class_names": class_names, "data_sha256": sha256, SHARES: drawn},
-        example_lists.contents(data),
-    )
-
-
-def shares(found: Splits[E], settings: Classifier, resolved: Resolved) -> tuple[float | None, float | None]:
-    """Of the training examples, to hold out for validation and for testing."""
-    if resolved is not None:
-        return (
-            (None if found.held_out else settings.validation, None)
-            if is_released(resolved)
-            else tuple(resolved[SHARES])
+def split(config: Config) -> tuple[Splits[Any], Config]:
+    """The run's examples, and the config that lists them. A run that resumes has those that it began with."""
+    settings, noun = config.settings, config.settings.noun
+    found = load(settings, begins_run=not config.examples)
+    if config.examples:
+        data, rows = as_listed(found, config.examples, noun)
+    else:
+        rows = listed(data := _new_split(found, settings, noun))
+    if config.resolved and config.resolved["data_sha256"] != digest(rows):
+        raise UserError(
+            f"The run's held_out.csv or trained_on.csv is missing or damaged, and these {noun} do not give them again. "
+            "Restore them, or give --data the original ones."
         )
-    usual = settings.usual_validation if settings.patience or not found.test else None
-    return settings.validation or usual, settings.test if isinstance(settings, OwnData) else None
+    if isinstance(settings, Classifier) and settings.patience and not data.validation:
+        raise UserError("--patience needs a validation split, and this run has none. Start a new run.")
+    if isinstance(settings, OwnData) and not data.validation:
+        console.print("Note: the test split may not choose the best epoch. Give --validation or --patience for that.")
+    return data, dataclasses.replace(config, examples=rows)
 
 
-class _ChangedData(UserError):
-    data: Splits[Any]
+def _new_split(found: Splits[E], settings: Settings, noun: str) -> Splits[E]:
+    data = found.apart()
+    if isinstance(settings, Classifier):
+        usual = settings.usual_validation if settings.patience or not data.test else None
+        shares = settings.validation or usual, settings.test if isinstance(settings, OwnData) else None
+        data = data.drawn(*shares, settings.seed, noun).apart()  # a copy may have another label, or another group
+    if count := len(found.everything) - len(data.everything):
+        kept = {*map(id, data.everything)}
+        console.print(
+            f"Leaving {count:,} of the {noun} out of training, or out of validation, since the same ones are in a "
+            f"later split, such as {next(each.source for each in found.everything if id(each) not in kept)}."
+        )
+    data.check(noun)
+    return data
 
 
-def require_same(data: Splits[E], digest: str, resolved: Resolved, noun: str) -> None:
-    """A run resumes only on the data that it began with."""
-    if resolved is not None and resolved["data_sha256"] != digest:
-        error = _ChangedData(f"These are not the {noun} that the run was started on. Give --data the original ones.")
-        error.data = data
-        raise error
+def listed(data: Splits[E]) -> list[Listed]:
+    return [
+        Listed(each.source, cell(each.label), name, hashed(each.group), each.sha256, isinstance(each, labelled.Item))
+        for name, examples in data.parts.items()
+        for each in examples
+    ]
 
 
-@contextlib.contextmanager
-def naming_changes(run: Run) -> Iterator[None]:
-    """Add to the refusal of `require_same` what has changed. Not every rank need see the run's lists."""
-    try:
-        yield
-    except _ChangedData as error:
-        if not (before := example_lists.read(run)):
-            raise
-        raise UserError(f"{error} {example_lists.first_change(before, error.data)}.") from None
+def hashed(group: str) -> str:
+    """Run folders get shared, so they do not name a patient."""
+    return group and hashlib.sha256(group_key(group).encode(errors="replace")).hexdigest()[:16]
+
+
+def key(example: Example) -> tuple[str, str]:
+    return cell(example.label), example.sha256
+
+
+def as_listed(found: Splits[E], rows: Sequence[Listed], noun: str) -> tuple[Splits[E], list[Listed]]:
+    """The examples of these rows, in their splits and their order; and the rows with the places that they now have."""
+    copies, parts = collections.defaultdict(list), collections.defaultdict(list)
+    for example in found.everything:
+        copies[key(example)].append(example)
+    known = {row.sha256 for row in rows}
+    faults = [f"{each.source} is new or has changed" for each in found.everything if each.sha256 not in known]
+    for row in rows:
+        if own := copies[row.key]:
+            parts[row.split].append(own.pop(0 if row.split == TRAIN else -1))
+        else:
+            faults.append(f"{row.source} is missing or has another label")
+    if faults:
+        raise UserError(f"These are not the {noun} that the run was started on: {faults[0]}. Give --data those.")
+    data = Splits.of(parts)
+    return data, [row._replace(source=each.source) for row, each in zip(rows, data.everything, strict=True)]

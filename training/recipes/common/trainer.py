@@ -10,9 +10,10 @@ import keras
 import numpy as np
 
 from training.cluster import ALONE, Cluster
+from training.data.splits import TEST, VALIDATION
 from training.output import console
 from training.recipes.common import runtime
-from training.settings import Settings
+from training.run import Config, digest
 from zoo.memory import StepSpec
 from zoo.training_step import TrainingStep
 
@@ -38,20 +39,22 @@ class Update:
 
 
 class Trainer(abc.ABC):
-    """A recipe's subclass takes `(settings, resolved, cluster)`, where `resolved` is None unless the run resumes."""
+    """A recipe's subclass takes `(config, data, cluster)`. Nothing is resolved yet, unless the run resumes."""
 
     smaller_step: str  # advice for a step that runs out of memory
     steps_per_epoch: int
     schedule: Callable[[int], float]
     heaviest_step = 0  # one that needs as much memory as any
-    validates = False  # whether `evaluate` scores a validation split, which may choose an epoch
     files: Mapping[str, str] = {}  # texts for the run folder, by name
 
     def __init__(
-        self, plain: keras.Model, spec: StepSpec, settings: Settings, resolved: dict[str, Any], cluster: Cluster
+        self, plain: keras.Model, spec: StepSpec, config: Config, resolved: dict[str, Any], cluster: Cluster
     ) -> None:
+        settings, self.examples = config.settings, config.examples
+        resolved = resolved | {"data_sha256": digest(self.examples), "replicas": cluster.size}
         spec = dataclasses.replace(spec, compression=None if settings.compression == "none" else settings.compression)
         self.spec, self.settings, self.resolved, self.cluster = spec, settings, resolved, cluster
+        self.held_out_split = VALIDATION if any(row.split == VALIDATION for row in self.examples) else TEST
         self.model = runtime.with_policy(plain, settings.checkpoint, resolved["batch_size"] // cluster.size, spec)
         self._update = Update(self.model, spec, cluster)
         # All that a step changes, in the order of a snapshot. `weights` would lack dropout's seeds.
@@ -64,7 +67,7 @@ class Trainer(abc.ABC):
 
     @abc.abstractmethod
     def evaluate(self) -> dict[str, float]:
-        """Metrics on held-out data, with names that begin "test_". It leaves `variables` as they were."""
+        """Metrics on `held_out_split`, as `scores.named` names them. It leaves `variables` as they were."""
 
     def samples(self) -> np.ndarray | None:
         """A uint8 RGB picture to go beside a snapshot, for a recipe whose progress is best seen."""

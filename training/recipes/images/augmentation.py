@@ -36,16 +36,13 @@ class Augmentation:
     def _traced(self, shape: tuple[int, ...]) -> tuple[Callable[..., Any], int]:
         """The function for images of this shape, and the number of seeds that it takes."""
         flip = [layers.RandomFlip(mode) for mode in _FLIP_MODES[self._flip] if "flip" in self._kinds]
-        turns = [
-            layers.RandomRotation((k / 4, k / 4), "reflect", "nearest") for k in (1, 2, 3) if "turn" in self._kinds
-        ]
+        angles = [(quarters / 4, quarters / 4) for quarters in (1, 2, 3) if "turn" in self._kinds]
+        turns = [layers.RandomRotation(angle, "reflect", "nearest") for angle in angles]
         rest = [layers.RandomCrop(*shape[:2])] if "crop" in self._kinds else []
         if "colour" in self._kinds:
             rest += [layers.RandomBrightness(BRIGHTNESS), layers.RandomContrast(CONTRAST)]
-            rest += [
-                layers.RandomSaturation((0.5 - SATURATION, 0.5 + SATURATION)),
-                layers.RandomHue(HUE),
-            ] * self._is_rgb
+            if self._is_rgb:
+                rest += [layers.RandomSaturation((0.5 - SATURATION, 0.5 + SATURATION)), layers.RandomHue(HUE)]
         states = [state for layer in (*flip, *rest) for state in layer.variables]
         margins = [[0, 0], *([round(side * SHIFT) * ("crop" in self._kinds)] * 2 for side in shape[:2]), [0, 0]]
 
@@ -56,14 +53,12 @@ class Augmentation:
             for layer in flip:
                 x = layer(x, training=True)
             if turns:
-                ways = [
-                    functools.partial(tf.identity, x),
-                    *(functools.partial(each, x, training=True) for each in turns),
-                ]
-                x = tf.switch_case(tf.cast(turn[0], tf.int32), ways)
+                ways = [functools.partial(each, x, training=True) for each in turns]
+                x = tf.switch_case(tf.cast(turn[0], tf.int32), [functools.partial(tf.identity, x), *ways])
             x = tf.pad(tf.ensure_shape(x, [1, *shape]), margins, "SYMMETRIC")
             for layer in rest:
                 x = layer(x, training=True)
-            return tf.cast(tf.round(tf.clip_by_value(x[0], 0, 255)), tf.uint8)
+            x = tf.clip_by_value(x[0], 0, 255)
+            return x if image.dtype.is_floating else tf.cast(tf.round(x), tf.uint8)
 
         return tf.function(augmented, autograph=False), len(states)

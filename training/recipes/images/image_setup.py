@@ -9,15 +9,17 @@ import numpy as np
 
 import zoo
 from training.cluster import ALONE, Cluster
-from training.data.images import shapes
+from training.data import labels
+from training.data.images import images, inspection, shapes
 from training.data.images.contrast import Contrast
-from training.data.images.inspection import Shapes
+from training.data.images.inspection import Looks
+from training.data.images.labelled import Item
+from training.data.splits import Splits
 from training.errors import UserError
 from training.output import console
 from training.recipes.common import classifier, runtime
 from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.common.schedule import adam_scale
-from training.recipes.common.study import Study
 from training.recipes.images import networks
 from training.settings import Images
 from zoo.blocks import batch_norms
@@ -30,42 +32,44 @@ SCRATCH_RATE, MAX_FINE_TUNING_RATE = 1e-3, 3e-3  # peak rates, for 16 images a s
 
 
 def prepare(
-    settings: Images, study: Study, found: Shapes, resolved: dict[str, Any] | None, cluster: Cluster = ALONE
+    settings: Images, data: Splits[Item], found: Looks, resolved: dict[str, Any], cluster: Cluster = ALONE
 ) -> tuple[keras.Model, StepSpec, dict[str, Any]]:
     """The model without its policy, its step, and the run's `resolved`: the one given, or a new one."""
     wanted = settings.image_size or [SIDE, SIDE]
-    data, names, count = study.data, study.class_names, next(iter(found.values()))[2]
-    sizes = np.array([found[item.path][:2] for item in (*data.train, *data.held_out)])
+    names = labels.class_names(item.label for item in data.train)
+    names, count = resolved.get("class_names", names), next(iter(found.values())).shape[2]
+    sizes = np.array([found[item.path].shape[:2] for item in (*data.train, *data.held_out)])
     all_shapes = shapes.covering(sizes) if isinstance(wanted, str) else [wanted]
-    keras.utils.set_random_seed(settings.seed)
     size = (None, None) if isinstance(wanted, str) else (wanted[0], wanted[1])
     model = networks.create(settings, (*size, count), len(names))
     if settings.image_size is None and None not in model.input_shape[1:3]:
         all_shapes = [list(model.input_shape[1:3])]
-    runtime.synchronize(model, settings, cluster)
 
-    if resolved is None:
+    if not resolved:
         _check_shapes(settings, model, all_shapes, sizes)
-        scale, contrast = networks.input_scale(settings, model, count), Contrast(settings.levels)
+        levels = settings.levels or inspection.levels_of((item.path for item in data.train), found, settings.channels)
+        are_bytes = not any(images.DEEP in look.remarks for look in found.values())  # then the batches are too
+        scale = networks.input_scale(settings, model, count)
+        contrast = Contrast(None if levels == "image" else levels, rounded=are_bytes)
         scale |= {"contrast": contrast, "read_channels": settings.channels, "channel_count": count}
         preprocessing = Preprocessing(**scale, shapes=all_shapes, resize=not isinstance(wanted, str))
     else:
         preprocessing = Preprocessing.of(resolved)
     shape = (*preprocessing.shapes[-1], model.input_shape[-1])
     spec = classifier.step_spec(
-        classifier.class_weights(settings.class_weights, [item.label for item in data.train], names),
+        classifier.class_weights(settings.class_weights, data.train, names),
         input_shape=shape,
         optimizer=runtime.adamw(settings.precision),
-        xla=runtime.trains_with_xla(settings, model, cluster),
+        xla=runtime.replicated(model, settings, cluster),
         preprocess=preprocessing.standardize,
-        raw_batch=lambda size: runtime.random_pixels(size, shape, count),
+        raw_batch=lambda size: runtime.random_pixels(size, shape, count).astype(preprocessing.dtype),
         accumulate=settings.accumulate,
     )
-    resolved = resolved or {
-        **_step_settings(settings, model, spec, cluster, len(data.train)),
-        **dataclasses.asdict(preprocessing),
-        **study.resolved,
-    }
+    if not resolved:
+        resolved = _step_settings(settings, model, spec, cluster, len(data.train))
+        resolved |= {**dataclasses.asdict(preprocessing), "class_names": names}
+    for layer in [] if settings.model.endswith(".keras") else batch_norms(model):
+        layer.momentum = resolved["norm_momentum"]
     if resolved["freeze_norm"]:  # otherwise nothing changes, so a file's own frozen layers stay frozen
         zoo.blocks.freeze_norms(model)
     if not model.trainable_weights:
@@ -74,15 +78,15 @@ def prepare(
 
 
 def _step_settings(
-    settings: Images, model: keras.Model, spec: StepSpec, cluster: Cluster, images: int
+    settings: Images, model: keras.Model, spec: StepSpec, cluster: Cluster, examples: int
 ) -> dict[str, Any]:
     pretrained = networks.is_pretrained(settings, model)
     each = min(max(BATCH_PIXELS // math.prod(spec.input_shape[:2]), 1), BATCH_SIZE)
-    size = settings.batch_size or min(each * cluster.size, images)
-    frozen = settings.freeze_norm
+    usual = min(each * cluster.size, examples)
+    size, frozen = settings.batch_size or usual, settings.freeze_norm
     if frozen is None:
         apart = 1 if settings.sync_norm else cluster.size
-        small = size == "max" or min(size, images) / apart < SMALL_BATCH  # the search needs this before it has a size
+        small = size == "max" or min(size, examples) / apart < SMALL_BATCH  # the search needs this before it has a size
         frozen = bool(pretrained and small and batch_norms(model))
         if frozen:
             reason = f"the batch {'may be' if size == 'max' else 'is'} small"
@@ -90,11 +94,14 @@ def _step_settings(
     searched = model
     if size == "max":
         searched = runtime.streamed(zoo.blocks.freeze_norms(model) if frozen else model, settings.tile)
-    size = runtime.batch_size(size, searched, settings.checkpoint, spec, cluster, images)
+    size = runtime.batch_size(settings, searched, spec, cluster, examples, usual)
 
     rate = _fine_tuning_rate(model, frozen) if pretrained else SCRATCH_RATE
-    scale = adam_scale(min(size * settings.accumulate, images) / BATCH_SIZE)
-    return {"batch_size": size, "freeze_norm": frozen, "learning_rate": settings.learning_rate or rate * scale}
+    scale = adam_scale(min(size * settings.accumulate, examples) / BATCH_SIZE)
+    # Half-way through even a short run, a hundredth is left of the statistics that batch norm started with.
+    momentum = min(networks.NORM_MOMENTUM, 0.01 ** (2 / (settings.epochs * math.ceil(examples / size))))
+    rate = settings.learning_rate or rate * scale
+    return {"batch_size": size, "freeze_norm": frozen, "learning_rate": rate, "norm_momentum": momentum}
 
 
 def _fine_tuning_rate(model: keras.Model, frozen: bool) -> float:

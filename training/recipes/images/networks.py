@@ -22,7 +22,7 @@ _OUTPUT_ACTIVATIONS = ("linear", "softmax", "log_softmax", "sigmoid")
 
 def create(settings: Images, shape: tuple[Any, ...], classes: int) -> keras.Model:
     """The plain model, for images of `shape`. A file has its own height and width."""
-    if is_file(settings):
+    if settings.model.endswith(".keras"):
         return _from_file(settings, classes, shape[2])
     if shape[2] == 3 or settings.weights is None:
         return _built(settings, shape, classes, settings.weights)
@@ -48,20 +48,16 @@ def _built(settings: Images, shape: tuple[int | None, ...], classes: int, weight
     return models.create_model(settings.model, settings.precision, **options)
 
 
-def is_file(settings: Images) -> bool:
-    return settings.model.endswith(".keras")
-
-
 def is_pretrained(settings: Images, model: keras.Model) -> bool:
     """A .keras file counts as pretrained, unless its batch norm has never seen a batch."""
-    if not is_file(settings):
+    if not settings.model.endswith(".keras"):
         return settings.weights is not None
     return not batch_norms(model) or any(np.any(layer.moving_mean) for layer in batch_norms(model))
 
 
 def input_scale(settings: Images, model: keras.Model, count: int) -> dict[str, Any]:
     """The `mean`, `std` and `channels` of `Preprocessing` that the model expects, for images of `count` channels."""
-    if is_file(settings):
+    if settings.model.endswith(".keras"):
         scale = _scale_of_file(Path(settings.model))
     elif settings.model in zoo.list_models():
         own = zoo.preprocessing(settings.model, settings.weights)
@@ -92,8 +88,6 @@ def _from_applications(settings: Images, classes: int, options: dict[str, Any]) 
         if type(error) is not Exception:  # Keras gives a failed download no class of its own
             raise
         raise UserError(f"{error}\nCheck the connection, or fetch that file and name it with --weights.") from error
-    for layer in batch_norms(body):
-        layer.momentum = NORM_MOMENTUM
     return _with_head(body, classes, dropout)
 
 
@@ -158,9 +152,6 @@ def _with_head(body: keras.Model, classes: int, dropout: float | None = None) ->
 
 def _scale_of_file(path: Path) -> dict[str, Any]:
     """A run's model gets that run's scaling. Any other gets 0-255 pixels, as a model with Rescaling expects."""
-    scale = {"mean": [0.0], "std": [1.0], "channels": "rgb"}
     run = Run(path.parent)
-    if path in (run.model_path, run.best_path) and run.has_snapshot():
-        resolved = run.config().resolved
-        return {name: resolved.get(name, default) for name, default in scale.items()}
-    return scale
+    resolved = run.config().resolved if path in (run.model_path, run.best_path) and run.has_snapshot() else {}
+    return {name: resolved.get(name, usual) for name, usual in (("mean", [0.0]), ("std", [1.0]), ("channels", "rgb"))}

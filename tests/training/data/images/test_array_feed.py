@@ -2,14 +2,15 @@ import itertools
 
 import numpy as np
 
-from training.data.images.feed import ArrayFeed, Examples
+from training.data.images.feed import Examples, padded_crops
+from training.data.sampler import Sampler
 
 FILL = (1, 2, 3)
 EXAMPLES = Examples(np.random.default_rng(0).integers(0, 256, (50, 6, 8, 3), np.uint8), np.arange(50, dtype=np.int32))
 
 
 def batch(step, seed=0, size=16):
-    return next(ArrayFeed(EXAMPLES, size).from_step(seed, step, FILL))
+    return next(padded_crops(EXAMPLES, Sampler(np.zeros(50), size), seed, step, FILL))
 
 
 def test_each_epoch_shows_every_example_in_a_new_order():
@@ -22,7 +23,7 @@ def test_each_epoch_shows_every_example_in_a_new_order():
 def test_a_batch_depends_on_seed_and_step_alone():
     expected = batch(5)
     assert batch(5, seed=1).labels.tolist() != expected.labels.tolist()
-    from_the_start = ArrayFeed(EXAMPLES, 16).from_step(0, 0, FILL)
+    from_the_start = padded_crops(EXAMPLES, Sampler(np.zeros(50), 16), 0, 0, FILL)
     np.testing.assert_equal(next(itertools.islice(from_the_start, 5, None)), expected)
 
 
@@ -35,7 +36,3 @@ def test_images_are_padded_crops_with_every_shift_and_flip():
     batches = (batch(step, size=50) for step in range(40))
     seen = {moves[label, image.tobytes()] for each in batches for image, label in zip(*each, strict=True)}
     assert len(seen) == 9 * 9 * 2
-
-
-def test_in_order_keeps_the_last_few():
-    assert [each.labels.tolist() for each in ArrayFeed(EXAMPLES, 48).in_order()] == [list(range(48)), [48, 49]]

@@ -18,9 +18,8 @@ def pack(folder, archive):
 
 
 def assert_same(loaded, expected):
-    np.testing.assert_equal((loaded.train, loaded.test), (expected.train, expected.test))
-    assert loaded.class_names == expected.class_names
-    assert loaded.digest() == expected.digest()
+    np.testing.assert_equal([cifar.stacked(loaded.train), cifar.stacked(loaded.test)], [expected.train, expected.test])
+    assert [each.label for each in loaded.test] == [expected.class_names[label] for label in expected.test.labels]
 
 
 @pytest.mark.parametrize("layout", ["binary", "python"])
@@ -37,7 +36,7 @@ def test_every_layout_gives_the_same_arrays(name, layout, synthetic, write_layou
 def test_class_names_saved_on_windows(encoding, synthetic, write_layout, tmp_path):
     names = write_layout(tmp_path) / "batches.meta.txt"
     names.write_text(names.read_text() + "\n\n", encoding=encoding, newline="\r\n")
-    assert cifar.load("cifar10", str(tmp_path)).class_names == synthetic("cifar10").class_names
+    assert cifar.load("cifar10", str(tmp_path)).train[0].class_names == synthetic("cifar10").class_names
 
 
 @pytest.mark.parametrize(

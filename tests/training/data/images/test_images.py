@@ -30,6 +30,20 @@ def test_lossless_formats(suffix, tmp_path):
     np.testing.assert_array_equal(reread(Image.fromarray(RGB), tmp_path / f"größe.{suffix}", lossless=True), RGB)
 
 
+@pytest.mark.parametrize("suffix", ["gif", "png", "webp"])
+def test_an_animation_loses_no_frames_unasked(suffix, tmp_path):
+    first, second = (Image.new("RGB", (6, 4), colour) for colour in ("red", "blue"))
+    first.save(path := tmp_path / f"a.{suffix}", save_all=True, append_images=[second], lossless=True)
+    with pytest.raises(UserError, match="is an animation"):
+        read(path)
+    np.testing.assert_array_equal(images.read(path, Contrast(), "rgb").pixels, first)
+
+
+def test_a_cameras_preview_is_no_animation(tmp_path):
+    Image.new("RGB", (16, 8)).save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[Image.new("RGB", (8, 4))])
+    assert read(tmp_path / "a.jpg").shape == (8, 16, 3)
+
+
 @pytest.mark.parametrize("suffix", ["png", "tif"])
 def test_exif_rotation(suffix, tmp_path):
     exif = Image.Exif()
@@ -72,9 +86,9 @@ def test_deep_images_keep_their_contrast(stored, dtype, tmp_path):
 def test_the_range_ignores_hot_and_missing_pixels_but_not_a_lone_spot():
     values = np.tile(np.float32([100, 120, 200]), 10_000)
     values[:3] = 65535, np.nan, -np.inf
-    assert Contrast().to_bytes(values)[:6].tolist() == [255, 0, 0, 0, 51, 255]
-    assert Contrast().to_bytes(np.array([7] * 30_000 + [9], np.uint16))[-2:].tolist() == [0, 255]
-    assert Contrast().to_bytes(np.array([7, 7], np.uint16)).tolist() == [0, 0]
+    assert Contrast().scaled(values)[:6].tolist() == [255, 0, 0, 0, 51, 255]
+    assert Contrast().scaled(np.array([7] * 30_000 + [9], np.uint16))[-2:].tolist() == [0, 255]
+    assert Contrast().scaled(np.array([7, 7], np.uint16)).tolist() == [0, 0]
 
 
 def test_given_levels_keep_dim_images_dim(tmp_path):
@@ -103,7 +117,9 @@ def test_colour_tiffs_as_microscopes_write_them(stored, options, tmp_path):
 def test_a_stack_gives_the_channels_of_its_first_plane(axes, order, tmp_path):
     stack = np.stack([DEEP, DEEP[::-1]])[..., :2].transpose(order)
     tifffile.imwrite(tmp_path / "a.ome.tif", stack, photometric="minisblack", metadata={"axes": axes})
-    pixels, remarks = images.read(tmp_path / "a.ome.tif", Contrast())
+    with pytest.raises(UserError, match="holds several images, such as depths or times"):
+        read(tmp_path / "a.ome.tif")
+    pixels, remarks = images.read(tmp_path / "a.ome.tif", Contrast(), "rgb")
     np.testing.assert_array_equal(pixels, RGB * [1, 1, 0])
     assert images.PARTIAL in remarks
 
@@ -124,7 +140,9 @@ def test_16_bit_colour_png_with_alpha(tmp_path):
     alpha = np.full((4, 6), 65535, np.uint16)
     alpha[-1] = 0
     (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(np.dstack([DEEP, alpha])))
-    np.testing.assert_array_equal(read(tmp_path / "a.png"), np.where(alpha[..., None], RGB, 255))
+    assert read(tmp_path / "a.png").shape == (4, 6, 4)  # it may be data
+    picture = images.read(tmp_path / "a.png", Contrast(), "rgb").pixels
+    np.testing.assert_array_equal(picture, np.where(alpha[..., None], RGB, 255))
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -17,7 +17,7 @@ def prepare(data, seed=0, **reading):
     found = labelled.load(str(data), Reading(**reading))
     inspection.inspect([item.path for item in found.everything], Contrast())
     data = found.drawn(None if found.test else 0.2, None, seed, "images")
-    data.check(names(data), "images")
+    data.check("images")
     return data
 
 
@@ -47,14 +47,12 @@ def test_copies_of_a_file_stay_on_one_side(write_classes, tmp_path):
 
 @pytest.mark.parametrize(("folders", "used"), [(["Val", "test"], "Val"), (["TEST"], "TEST")])
 def test_split_folders(folders, used, write_classes, tmp_path, capsys):
-    for folder in ("train", "extra", *folders):
-        write_classes(tmp_path / folder, {"a": 2, "b": 3})
+    for seed, folder in enumerate(("train", "extra", *folders)):
+        write_classes(tmp_path / folder, {"a": 2, "b": 3}, seed=seed)
     data = prepare(tmp_path)
     assert {file.path.parts[-3] for file in data.train} == {"train"}
     assert [file.path.parts[-3] for file in data.held_out] == [used] * 5
-    notes = capsys.readouterr().err
-    assert "Skipping extra" in notes
-    assert "images are also trained on" in notes
+    assert "Skipping extra" in capsys.readouterr().err
 
 
 def test_class_folders_with_stray_files_and_a_class_called_train(write_classes, tmp_path, capsys):
@@ -152,9 +150,26 @@ def test_unknown_folders_above_the_classes_get_a_note(write_classes, tmp_path, c
     assert "the classes are check, fit, and each holds cat, dog" in capsys.readouterr().err
 
 
-def test_a_released_run_keeps_its_reading(write_classes, tmp_path):
-    write_classes(tmp_path, {"train_set/cat": 2, "test_set/cat": 2})
-    assert names(prepare(tmp_path, as_released=True)) == ["test_set", "train_set"]
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("images", "masks"),
+        ("imagesTr", "labelsTr"),
+        ("train/img", "train/gt", "val/img", "val/gt"),
+        ("Images/train", "Images/test", "Annotations/train", "Annotations/test"),
+        ("benign/images", "benign/masks", "malignant/images", "malignant/masks"),
+    ],
+)
+def test_masks_are_no_class(folders, write_classes, tmp_path):
+    with pytest.raises(UserError, match=r"looks like the segmentation masks of .* a classifier needs one label"):
+        prepare(write_classes(tmp_path, dict.fromkeys(folders, 2)))
+
+
+def test_masks_beside_their_images_and_classes_that_only_sound_like_masks(write_classes, tmp_path):
+    assert names(prepare(write_classes(tmp_path, {"mask": 2, "no_mask": 2}))) == ["mask", "no_mask"]
+    shutil.copy(tmp_path / "mask/0.png", tmp_path / "mask/0_mask.png")
+    with pytest.raises(UserError, match=r"0_mask\.png looks like the segmentation masks of .*0\.png"):
+        prepare(tmp_path)
 
 
 @pytest.mark.parametrize("layout", ["{top}/{name}", "{name}/{top}"])

@@ -1,5 +1,6 @@
 import json
 
+import openpyxl
 import pytest
 
 from training import UserError
@@ -88,13 +89,18 @@ def test_a_folder_holds_out_its_dev_set_or_else_a_share(load, tmp_path):
         ("a.csv", "text,label,set\na,0,\nb,1,\nc,1,test\n", "line 2: the split is ''"),
         ("a.csv", "text,label\na,0\nb,1\nc,None\n", "the label 'None'"),
         ("a.csv", "text,label\na,0.5\nb,0.50\n", "Spell them alike"),
+        ("a.csv", "text,label\na,cat\nb,dog\nc,NA\n", "the label 'NA' beside 'cat' and 'dog'"),
+        ("a.csv", "text,label,slide,donor\na,0,1,1\nb,1,1,1\n", "'slide' and 'donor' .* Give --group-column"),
+        ("a.csv", "text,label,donor\na,0,1\nb,1,1\nc,1,\n", "line 4: 'donor' is empty.* --group-column none"),
+        ("a.csv", "text,label,donor,split\na,0,1,train\nb,1,2,train\nc,1,1,val\n", "group '1' is in the train and"),
         ("a.jsonl", "7\n", "line 1 is not an object"),
     ],
 )
 def test_what_cannot_be_used_is_explained(name, text, message, load):
     with pytest.raises(UserError, match=message):
         data = load(text, name)
-        data.check(sentences.class_names(data), "examples")
+        sentences.class_names(data)
+        data.check("examples")
 
 
 def test_a_name_in_tensorflow_datasets(tmp_path, monkeypatch):
@@ -129,19 +135,41 @@ def test_a_split_column_under_any_heading_with_unlabelled_test_rows(heading, loa
         ["d"],
     ]
     assert len(load(text, split="none").train) == 4
-    assert len(load(text, as_released=True).train) == (2 if heading == "split" else 4)
 
 
 def test_a_column_called_set_may_hold_something_else(load):
     assert len(load("text,label,set\na,0,train\nb,1,chess\nc,0,tea\n").train) == 3
 
 
-def test_a_released_run_keeps_its_odd_classes(load):
-    assert {each.label for each in load("text,label\na,01\nb,1\nc,#N/A\n", as_released=True).train} == {
-        "01",
-        "1",
-        "#N/A",
-    }
+@pytest.mark.parametrize(
+    "heading", ["patient", "Subject ID", "slide", "donor", "tcga_case_id", "PatientNo.", "Pacjent"]
+)
+def test_a_column_of_patients_gives_the_groups(heading, load, capsys):
+    rows = [f"text {at},{at % 2},P{at // 4},{at},{at % 3}" for at in range(40)]
+    text = "\n".join([f"text,label,{heading},specimen,patient age", *rows])
+    for group, is_apart in ((None, True), ("none", False)):
+        data = load(text, group=group).drawn(0.3, None, 0, "")
+        train, held_out = ({int(each.texts[0][5:]) // 4 for each in part} for part in (data.train, data.held_out))
+        assert train.isdisjoint(held_out) == is_apart
+        assert (f"Each {heading!r} of" in capsys.readouterr().err) == is_apart
+
+
+def test_a_patient_in_two_files_is_refused_though_neither_repeats_one(load, tmp_path):
+    load("text,label,patient\na,0,P1\nb,1,P2\n", "train.csv")
+    load("text,label,patient\nc,0,P1\n", "dev.csv")
+    with pytest.raises(UserError, match="The group 'P1' is in the train and the validation split"):
+        sentences.load(str(tmp_path), Reading()).check("examples")
+    assert len(sentences.load(str(tmp_path), Reading(split="none")).train) == 3
+
+
+def test_no_sheet_of_examples_is_passed_over(tmp_path):
+    book = openpyxl.Workbook()
+    for sheet in (book.active, book.create_sheet("April")):
+        for row in (["text", "label"], ["good", 1]):
+            sheet.append(row)
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(UserError, match=r"The sheets 'Sheet' and 'April' .* both have examples"):
+        sentences.load(str(tmp_path / "t.xlsx"), Reading())
 
 
 @pytest.mark.parametrize("last", ["external test", "evaluation"])

@@ -3,11 +3,9 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from sklearn.metrics import roc_auc_score
 
-from training.recipes.common import classifier, runtime
-from training.recipes.common.scores import Scores, areas_under_curves
+from training.recipes.common import classifier, runtime, scores
 from training.recipes.common.trainer import Update
 
 X = np.random.default_rng(0).normal(size=(8, 5)).astype(np.float32)
@@ -85,29 +83,28 @@ def test_class_weights_and_the_models_own_penalties():
 
 
 def test_figures_by_class():
-    report = Scores(0.0, np.array([[3, 1, 0], [2, 0, 0], [0, 0, 0]])).report(
-        ["a", "b", "absent"], "images", [0.5, 1, None]
-    )
+    logits, labels = np.eye(3, dtype=np.float32)[[0, 0, 0, 1, 0, 0]], np.array([0, 0, 0, 0, 1, 1])
+    report = scores.report(logits, labels, ["a", "b", "absent"], "images", "test")
     assert (report["test_accuracy"], report["balanced_accuracy"], report["images"]) == (0.5, 0.375, 6)
     assert [list(row.values()) for row in report["classes"]] == [
-        ["a", 4, 0.6, 0.75, 2 / 3, 0.5],
-        ["b", 2, 0, 0, 0, 1],
+        ["a", 4, 0.6, 0.75, 2 / 3, 0.375],
+        ["b", 2, 0, 0, 0, 0.375],
         ["absent", 0, None, None, None, None],
     ]
 
 
 def test_evaluation_counts_each_example_once():
     model = linear()
-    kernel, infer = model.get_weights()[0], classifier.inference(model, tf.identity)
-    metrics = classifier.score(infer, [(X[:7], Y[:7]), (X[[7, 0, 1]], Y[7:])]).metrics()
-    expected = {"test_loss": loss_and_gradient(kernel)[0], "test_accuracy": np.mean((X @ kernel).argmax(axis=1) == Y)}
+    kernel, batches = model.get_weights()[0], [(X[:7], Y[:7]), (X[[7, 0, 1]], Y[7:])]
+    metrics = scores.metrics(*classifier.results(model, batches), "validation")
+    expected = {"val_loss": loss_and_gradient(kernel)[0], "val_accuracy": np.mean((X @ kernel).argmax(axis=1) == Y)}
     assert metrics == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("classes", [2, 5])
 def test_areas_equal_scikit_learns_with_ties(classes):
     random = np.random.default_rng(classes)
-    labels, scores = random.integers(classes, size=200), random.random((200, classes + 1)).round(1)
-    expected = [roc_auc_score(labels == at, scores[:, at]) for at in range(classes)]
-    *areas, absent = areas_under_curves(labels, scores)
+    labels, values = random.integers(classes, size=200), random.random((200, classes + 1)).round(1)
+    expected = [roc_auc_score(labels == at, values[:, at]) for at in range(classes)]
+    *areas, absent = (scores.area_under_curve(labels == at, own) for at, own in enumerate(values.T))
     assert (areas, absent) == (pytest.approx(expected, abs=1e-12), None)

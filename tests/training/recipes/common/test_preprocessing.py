@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from training.data.images.contrast import Contrast
-from training.recipes.common.preprocessing import Preprocessing
+from training.recipes.common.preprocessing import Preprocessing, stretch
 
 RANDOM = np.random.default_rng(0)
 
@@ -23,12 +23,16 @@ def test_the_exported_stretch_is_the_readers(levels):
     noisy, spot = RANDOM.normal(1000, 50, (200, 200, 1)).round(), np.zeros((200, 200, 1))
     spot[0, 0] = 5
     batch, contrast = np.float32([noisy, spot, spot * 0]), Contrast(levels)
-    stretched = Preprocessing([0], [1], shapes=[], contrast=contrast).stretch(batch)
-    np.testing.assert_array_equal(stretched, [contrast.to_bytes(image).repeat(3, axis=-1) for image in batch])
+    stretched = stretch(batch, contrast, 3)
+    np.testing.assert_array_equal(stretched, [contrast.scaled(image).repeat(3, axis=-1) for image in batch])
 
 
 @pytest.mark.parametrize("levels", [None, "each", [0, 10, 0, 100, 0, 1000, 5, 50]])
-def test_it_is_also_for_four_channels(levels):
-    batch, contrast = np.float32(RANDOM.integers((10, 100, 1000, 50), size=(2, 9, 7, 4))), Contrast(levels)
-    stretched = Preprocessing([0], [1], contrast=contrast, channel_count=4).stretch(batch)
-    np.testing.assert_array_equal(stretched, [contrast.to_bytes(image) for image in batch])
+@pytest.mark.parametrize("rounded", [True, False])
+def test_it_is_also_for_four_channels(levels, rounded):
+    batch, contrast = (
+        np.float32(RANDOM.integers((10, 100, 1000, 50), size=(2, 9, 7, 4))),
+        Contrast(levels, rounded=rounded),
+    )
+    stretched = stretch(batch, contrast, 4)
+    np.testing.assert_allclose(stretched, [contrast.scaled(image) for image in batch], atol=1e-4)

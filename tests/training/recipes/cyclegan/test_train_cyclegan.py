@@ -10,12 +10,12 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tifffile
 from PIL import Image
 
 import training
 from training import Run, UserError, cli
 from training.data.images import domains
-from training.data.reading import Reading
 from training.data.sampler import Share
 from training.settings import settings_for
 
@@ -83,13 +83,27 @@ def test_predict_keeps_sizes_and_overwrites_nothing(run, tmp_path, capsys):
         np.testing.assert_allclose(endpoint(pixels[None])["translations"][0], expected, atol=0.51)
 
 
+def test_each_domain_has_the_levels_of_its_own_training_images(tmp_path):
+    ramp = np.arange(24 * 24, dtype=np.uint16).reshape(24, 24)
+    for folder, scale in {"trainA": 1, "trainB": 100, "valA": 2}.items():
+        (tmp_path / folder).mkdir()
+        tifffile.imwrite(tmp_path / folder / "0.tif", ramp * scale)
+    last = training.train("cyclegan", out=tmp_path / "run", data=tmp_path, checkpoint=False, max_steps=1, **SMALL)
+    assert Run(tmp_path / "run").config().resolved["levels"] == {"A": [0, 575], "B": [0, 57_500]}
+    assert training.evaluate(tmp_path / "run")["val_cycle_loss"] == pytest.approx(last["val_cycle_loss"], rel=1e-4)
+    [row] = training.predict(tmp_path / "run", tmp_path / "valA")
+    exported = tf.saved_model.load(training.export(tmp_path / "run"))
+    served = exported.a_to_b_levels(np.float32(ramp[None, ..., None] * 2))
+    np.testing.assert_allclose(served["translations"][0], Image.open(row["translation"]), atol=1)
+
+
 def test_each_domain_is_gone_through_whole_and_shared_without_overlap(data):
-    paths = [domains.paths_of(domains.load(str(data), Reading()).train, domain) for domain in "AB"]
+    paths = [domains.paths_of(domains.load(str(data)).train, domain) for domain in "AB"]
 
     def batches(share, first=0):
-        stream = domains.Pairs(paths, lambda path, _: np.full((1, 1), int(path.stem)), 2, share, 0, (1,)).from_step(
-            first
-        )
+        stream = domains.Pairs(
+            paths, [lambda path, _: np.full((1, 1), int(path.stem))] * 2, 2, share, 0, (1,)
+        ).from_step(first)
         return np.array([next(stream) for _ in range(15 - first)])[..., 0, 0]  # (step, domain, row)
 
     whole = batches(Share())
@@ -103,8 +117,8 @@ def test_each_domain_is_gone_through_whole_and_shared_without_overlap(data):
 def test_folders_as_people_name_them(name, data, tmp_path):
     for domain in "AB":
         shutil.copytree(data / f"train{domain}", tmp_path / name.format(domain))
-    assert [file.sha256 for file in domains.load(str(tmp_path), Reading()).train] == [
-        file.sha256 for file in domains.load(str(data), Reading()).train
+    assert [file.sha256 for file in domains.load(str(tmp_path)).train] == [
+        file.sha256 for file in domains.load(str(data)).train
     ]
 
 
@@ -122,7 +136,7 @@ def test_a_name_in_tensorflow_datasets(data, tmp_path, monkeypatch):
         monkeypatch.setitem(cycle_gan._DL_URLS, "horse2zebra", f"http://127.0.0.1:{server.server_port}/horse2zebra.zip")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
-            found = domains.load("cycle_gan/horse2zebra", Reading())
+            found = domains.load("cycle_gan/horse2zebra")
         finally:
             server.shutdown()
     assert [len(domains.paths_of(files, domain)) for files in (found.train, found.held_out) for domain in "AB"] == [
@@ -159,6 +173,6 @@ def test_bad_input_is_named(data, finished, tmp_path):
     for name in ("one", "two"):
         shutil.copytree(data, tmp_path / "sets" / name)
     with pytest.raises(UserError, match="several data sets"):
-        domains.load(str(tmp_path / "sets"), Reading())
+        domains.load(str(tmp_path / "sets"))
     with pytest.raises(UserError, match="Only a CycleGAN has a direction"):
         training.predict(finished.folder, data, direction="AtoB")

@@ -8,12 +8,11 @@ from keras import layers
 from PIL import Image
 
 import training
+import zoo
 from training import Run, UserError
 from training.data.images import inspection, labelled
 from training.data.images.contrast import Contrast
 from training.data.reading import Reading
-from training.data.splits import Splits
-from training.recipes.common import study
 from training.recipes.common.preprocessing import Preprocessing
 from training.recipes.images import image_setup, networks
 from training.settings import settings_for
@@ -52,9 +51,7 @@ def resolve(folder):
     shapes = inspection.inspect([item.path for item in found.train], Contrast())
 
     def model_and_resolved(settings):
-        return image_setup.prepare(
-            settings, study.begin(found, ["a", "b"], settings, None, Splits.digest, ""), shapes, None
-        )[::2]
+        return image_setup.prepare(settings, found.drawn(0.2, None, 0, ""), shapes, {})[::2]
 
     return model_and_resolved
 
@@ -115,6 +112,16 @@ def test_the_fine_tuning_rate_follows_the_size_of_the_weights(size, given, rate,
     assert resolve(saved(own, **given))[1]["learning_rate"] == pytest.approx(rate)
 
 
+@pytest.mark.parametrize(("epochs", "momentum"), [(10, 0.01 ** (1 / 10)), (100, 0.9)])
+def test_a_short_run_forgets_the_statistics_that_it_starts_with(epochs, momentum, resolve):
+    model, _ = resolve(
+        settings_for("images", {"model": "densenet_cifar", "depth": 10, "epochs": epochs, "image_size": 8})
+    )
+    norms = zoo.blocks.batch_norms(model)
+    model(X[:, :8, :8] * 0, training=True)  # all variances are 0, and an epoch has two batches
+    np.testing.assert_allclose(np.concatenate([each.moving_variance for each in norms]), momentum, rtol=1e-4)
+
+
 def test_untrained_norm_is_not_frozen(saved, resolve):
     (own := scores()).get_layer("norm").moving_mean.assign(np.zeros(4))
     assert not resolve(saved(own, batch_size=1))[1]["freeze_norm"]
@@ -143,7 +150,7 @@ def test_a_tiled_run_equals_a_whole_one_and_can_be_served_and_trained_further(sa
     training.train("images", out=whole.folder, mean=[9], **given)
     last = training.train("images", out=tiled.folder, mean=[9], tile=16, **given)
     assert [row["loss"] for row in tiled.steps()] == pytest.approx([row["loss"] for row in whole.steps()], rel=1e-4)
-    assert training.evaluate(tiled.folder)["test_loss"] == pytest.approx(last["test_loss"], rel=1e-4)
+    assert training.evaluate(tiled.folder)["val_loss"] == pytest.approx(last["val_loss"], rel=1e-4)
     exported = tf.saved_model.load(training.export(tiled.folder))
     served = exported.serve(np.asarray(Image.open(folder / "a/0.png"))[None])
     predicted = training.predict(tiled.folder, folder / "a/0.png")[0]

@@ -61,13 +61,50 @@ def test_no_patient_is_on_two_sides(run):
     assert len({row["path"] for row in rows}) == 73
     assert len({(row["group"], row["split"]) for row in rows}) == 30
     assert len({(row["label"], row["split"]) for row in rows}) == 9
+    assert not {row["group"] for row in rows} & {f"P{patient}" for patient in range(30)}
+    assert len({(row["path"].rpartition("/")[2].partition("-")[0], row["split"]) for row in rows}) == 30
+
+
+def test_the_levels_are_of_the_training_images_alone(run):
+    trained = np.stack([tifffile.imread(row["path"]) for row in rows_of(run.trained_on_path)])
+    ranges = np.stack([trained.min(axis=(0, 1, 2)), trained.max(axis=(0, 1, 2))], axis=1)
+    assert run.config().resolved["contrast"]["levels"] == ranges.ravel().tolist()  # too few pixels to clip any
+
+
+def test_classes_that_differ_only_in_brightness_are_told_apart(study, tmp_path):
+    random, rows = np.random.default_rng(0), ["file,label,Subject ID"]
+    for at in range(40):
+        tifffile.imwrite(
+            tmp_path / f"{at}.tif", (random.uniform(0, 900, (8, 8, 4)) * (1 + at // 20)).astype("u2"), photometric="rgb"
+        )
+        rows.append(f"{at}.tif,{at // 20},{at // 2}")
+    (tmp_path / "t.csv").write_text("\n".join(rows))
+    keras.utils.set_random_seed(0)
+    layers = [
+        keras.layers.Rescaling(1 / 64, -1.5),
+        keras.layers.GlobalAveragePooling2D(),
+        keras.layers.Dense(2, kernel_initializer="zeros"),
+    ]
+    keras.Sequential([keras.Input((8, 8, 4)), *layers]).save(tmp_path / "mean.keras")
+    given = {"model": tmp_path / "mean.keras", "checkpoint": False, "learning_rate": 0.3, "epochs": 3}
+    assert training.train("images", data=tmp_path / "t.csv", out=tmp_path / "run", **given)["val_accuracy"] == 1
+
+
+def test_other_data_is_scored_without_the_patients_that_were_trained_on(run, study, tmp_path, capsys):
+    trained = rows_of(run.trained_on_path)[0]["path"].rpartition("/")[2].partition("-")[0]
+    for at in range(3):
+        tifffile.imwrite(tmp_path / f"{at}.tif", np.full((8, 8, 4), 2000 + at, np.uint16), photometric="rgb")
+    (tmp_path / "t.csv").write_text(f"file,label,patient\n0,healthy,p{trained}\n1,healthy,Q\n2,treated,Q\n")
+    assert training.evaluate(run.folder, data=tmp_path / "t.csv")["images"] == 2
+    assert "1 of the images are of groups that the run was trained on" in capsys.readouterr().err
+    assert training.evaluate(run.folder, split="all")["images"] == len(rows_of(run.held_out_path))
 
 
 def test_it_stops_early_and_keeps_the_best_epoch(run, capsys):
-    losses = [row["test_loss"] for row in run.metrics()]
+    losses = [row["val_loss"] for row in run.metrics()]
     assert np.argmin(losses) + 1 + 3 == len(losses) < 30
     best, last = (training.evaluate(run.folder, split="validation", model=model) for model in (None, "last"))
-    assert [best["test_loss"], last["test_loss"]] == pytest.approx([min(losses), losses[-1]], rel=1e-4)
+    assert [best["val_loss"], last["val_loss"]] == pytest.approx([min(losses), losses[-1]], rel=1e-4)
     assert (best["model"], best["epoch"], last["model"]) == ("best.keras", len(losses) - 3, "model.keras")
     assert f"best.keras: epoch {best['epoch']}" in capsys.readouterr().err
 
@@ -125,7 +162,7 @@ def test_a_resumed_run_chooses_and_stops_alike_whatever_the_test_images_hold(run
 
 def test_a_changed_copy_is_scored_on_the_same_images_or_refused(run, moved):
     book = openpyxl.load_workbook(moved / "cells.xlsx")
-    shutil.copy(moved / "images/0-0.tif", moved / "images/new.tif")
+    tifffile.imwrite(moved / "images/new.tif", tifffile.imread(moved / "images/0-0.tif") + 1, photometric="rgb")
     book.active.append(["x", "images/new.tif", "healthy", "P99"])
     book.save(moved / "cells.xlsx")
     assert training.evaluate(run.folder, data=moved / "cells.xlsx") == training.evaluate(run.folder)
@@ -169,7 +206,6 @@ def test_a_test_split_alone_chooses_no_epoch(study, tmp_path):
     given = {
         "data": tmp_path / "t.csv",
         "model": study / "tiny.keras",
-        "channels": "all",
         "checkpoint": False,
         "epochs": 1,
     }

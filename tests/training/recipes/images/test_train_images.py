@@ -45,7 +45,7 @@ def test_it_learns_and_stores_what_it_worked_out(run):
     resolved = run.config().resolved
     assert resolved["class_names"] == ["=rouge", "blue", "grün"]
     assert (resolved["shapes"], resolved["resize"], resolved["freeze_norm"]) == ([[12, 12], [10, 16]], False, False)
-    assert resolved["contrast"] == {"levels": None, "clipped": 0.0001}
+    assert resolved["contrast"] == {"levels": None, "clipped": 0.0001, "rounded": True}
 
 
 def test_resuming_within_an_epoch_on_moved_data_is_exact(run, given, tmp_path):
@@ -62,9 +62,21 @@ def test_resuming_within_an_epoch_on_moved_data_is_exact(run, given, tmp_path):
         training.train("images", out=parts.folder, resume=True)
 
 
+def test_an_image_on_both_sides_of_the_users_split_is_not_trained_on(given, write_classes, tmp_path, capsys):
+    write_classes(tmp_path / "data/train", {"a": 4, "b": 4})
+    shutil.copy(tmp_path / "data/train/a/3.png", write_classes(tmp_path / "data/test", {"a": 1, "b": 1}, seed=1) / "a")
+    last = training.train(
+        "images", out=tmp_path / "run", **given | {"data": tmp_path / "data", "max_steps": 1, "checkpoint": False}
+    )
+    assert "Leaving 1 of the images out of training" in capsys.readouterr().err
+    rows = Run(tmp_path / "run").config().examples
+    assert [row.split for row in rows if row.source.endswith("a/3.png")] == ["test"]
+    assert "test_loss" in last and "val_loss" not in last
+
+
 def test_evaluate_repeats_the_held_out_score(run):
     report = training.evaluate(run.folder, model="last")
-    assert report["test_loss"] == pytest.approx(run.metrics()[-1]["test_loss"], rel=1e-4)
+    assert report["val_loss"] == pytest.approx(run.metrics()[-1]["val_loss"], rel=1e-4)
     assert [row["images"] for row in report["classes"]] == [2, 1, 1]
 
 
@@ -74,7 +86,7 @@ def test_evaluate_prints_a_table_for_other_images(run, unseen, tmp_path, capsys)
     shutil.copy(unseen / "blue/1.png", tmp_path / "grün/mislabelled.png")
     assert cli.main(["evaluate", str(run.folder), "--data", str(tmp_path), "--model", "last"]) == 0
     printed = capsys.readouterr()
-    assert "all 5 are scored" in printed.err
+    assert "all are scored" in printed.err
     assert [[*words[:6], *words[7:]] for words in map(str.split, printed.out.splitlines()[3:6])] == [
         ["0", "=rouge", "2", "1.000", "1.000", "1.000", "2", "0", "0"],
         ["1", "blue", "0", "0.000", "-", "0.000", "0", "0", "0"],
@@ -111,6 +123,7 @@ def test_the_export_agrees_with_predict_on_8_and_16_bits(run, unseen, tmp_path):
         ("--class-weights blue=0", "--class-weights must be"),
         ("--validation 20", "--validation must be less than 1"),
         ("--levels 9,1", "--levels must be a lower and a higher value"),
+        ("--encoding klingon", "no --encoding 'klingon'"),
         ("--std 0", "--std must be"),
         ("--model resnet5", "Did you mean resnet50"),
         ("--model densenet121 --image-size 8", "at least 29×29"),
@@ -136,7 +149,7 @@ def test_fine_tuning_a_downloaded_resnet_tile_by_tile(given, tmp_path, capsys):
     assert cli.main(["train", "images", "--data", str(given["data"]), "--out", str(tmp_path), *flags.split()]) == 0
     printed = capsys.readouterr()
     assert "Batch norm is frozen" in printed.err
-    assert training.evaluate(tmp_path)["test_loss"] == pytest.approx(json.loads(printed.out)["test_loss"], rel=1e-3)
+    assert training.evaluate(tmp_path)["val_loss"] == pytest.approx(json.loads(printed.out)["val_loss"], rel=1e-3)
 
 
 @pytest.mark.slow
