@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Each worker holds a TensorFlow, and most tests keep just one core busy.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo install horovod jax test test-quick test-slow test-gpu-compiler test-keras-hub test-distributed lint docs
+.PHONY: demo install horovod jax test test-quick test-differential test-slow test-gpu-compiler test-keras-hub test-distributed lint docs
 
 demo: $(VENV)/.runtime
 	$(BIN)/zoo compare bert_tiny --length 1536 --batch-size 2
@@ -30,6 +30,12 @@ test-quick: $(VENV)/.dev
 	$(PYTEST) zoo tests/zoo/backend tests/zoo/pretrained/test_bert_weights.py tests/zoo/recompute/test_layer.py \
 		tests/zoo/recompute/engine/test_user_code.py::test_each_habit tests/zoo/recompute/api/test_saving.py \
 		tests/training/loop/test_train.py::test_the_plain_model_has_the_same_losses
+
+# A run that was stopped goes on where it was.
+SEEDS ?= 0:2000
+JOBS ?= 2
+test-differential: $(VENV)/.dev
+	$(BIN)/python -m tests.differential --seeds $(SEEDS) --jobs $(JOBS)
 
 # Several of these run out of memory on purpose, which makes TensorFlow wait idly, so there are more workers than cores.
 test-slow: $(VENV)/.dev

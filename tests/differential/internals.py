@@ -1,0 +1,19 @@
+"""All that the tester uses of zoo beyond its public names."""
+
+from unittest import mock
+
+from tests.differential.draw import VOCABULARY
+from zoo.backend import replay_count, tiler
+from zoo.recompute.engine.weights import Weights
+
+counting_replays = replay_count.counting
+
+
+def is_loop_over_tiles(replay):
+    """Of the things that `counting_replays` collects."""
+    return isinstance(replay, Weights)
+
+
+def small_tiles():
+    """A context in which the attention and the logits of a tiny model take several tiles."""
+    return mock.patch.multiple(tiler, ATTENTION_ROWS=4, LEAST_VOCABULARY=VOCABULARY, LOGITS_IN_TILE=10 * VOCABULARY)
