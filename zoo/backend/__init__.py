@@ -21,6 +21,7 @@ from zoo.backend.tf import (
     structure,
     tensors,
     tracing,
+    widening,
     windows,
 )
 from zoo.backend.tf.autodiff import Gradients, Tensor

@@ -117,6 +117,11 @@ def has_call(model: keras.Layer) -> bool:
     return type(model).call is not keras.Model.call
 
 
+def loss_of_step(model: keras.Model, x: Any, y: Any, outputs: Any, sample_weight: Any, training: bool) -> Any:
+    """As `train_step` asks for it: a `compute_loss` of the user's need not take `training`."""
+    return model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, training=training)
+
+
 def built_for(model: keras.Model) -> Any:
     """Float inputs of the shapes that a subclassed model was first called with."""
     [shapes] = model._build_shapes_dict.values()

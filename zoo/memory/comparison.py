@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from zoo.backend import bytes_of, devices, tensors
-from zoo.memory.difference import PRECISIONS, Arrays, difference
+from zoo.memory.difference import Arrays, difference
 from zoo.memory.search import MARGIN, probe
 from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
@@ -53,7 +53,7 @@ class Comparison:
             return Row(max_batch_size=self._largest(step, memory, {}))
         if policy is False:
             self._plain = gradients
-        error = None if self._plain is None else difference(gradients, self._plain, PRECISIONS["float32"]).error
+        error = None if self._plain is None else difference(gradients, self._plain).error
         return Row(
             peak_bytes=measured.peak_bytes,
             step_seconds=measured.step_seconds,

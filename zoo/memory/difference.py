@@ -1,36 +1,15 @@
-"""Whether two sets of tensors are equal up to rounding.
-
-No fixed tolerance will do. A deep untrained network magnifies rounding a thousandfold, and the gradient of a bias
-before batch normalisation is rounding and nothing else, while a small network repeats itself to six digits. So a
-tensor that misses a tight tolerance is judged by how far it moves when the weights are nudged in their last digits.
-"""
+"""How far two sets of named tensors are apart, in the L2 norm."""
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 Arrays = Mapping[str, np.ndarray | None]
+Sizes = Mapping[str, float]
 
-_NOISE_FACTOR = 4  # two samples of the same noise differ in size
-
-
-@dataclasses.dataclass(frozen=True)
-class Precision:
-    """Relative sizes for one dtype."""
-
-    nudge: float  # a change in the last digits
-    tolerance: float  # a tensor this close passes at once
-    ceiling: float  # all tensors together must be this close, however noisy the model is
-
-
-PRECISIONS = {
-    "float64": Precision(2e-15, 1e-9, 1e-4),
-    "float32": Precision(1e-6, 1e-4, 0.05),
-    "float16": Precision(1e-3, 5e-3, 0.25),
-    "bfloat16": Precision(8e-3, 2e-2, 0.25),
-}
+UNJUDGED = "cannot be judged"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,57 +17,69 @@ class Difference:
     """One kind of tensor in two passes. Errors are relative, in the L2 norm."""
 
     error: float  # of all of them together
-    worst: str | None = None  # the tensor whose error is largest compared with its allowance for rounding
+    worst: str | None = None  # the tensor whose error is largest compared with what it is allowed
     worst_error: float = 0.0
     problem: str | None = None
+    float64_error: float | None = None  # of all of them, if the passes had to be repeated in float64
 
     @property
     def ok(self) -> bool:
         return self.problem is None
 
+    @property
+    def is_judged(self) -> bool:
+        return not (self.problem or "").startswith(UNJUDGED)
+
     def __str__(self) -> str:
         if not self.ok:
             return f"{self.error:.1e}  {self.problem}"
-        worst = f"worst: {self.worst} ({self.worst_error:.1e}, which rounding explains)"
-        return f"{self.error:.1e}  {worst}" if self.error else "identical"
+        if self.float64_error is not None:
+            return f"{self.error:.1e}  which is rounding: in float64 it is {self.float64_error:.1e}"
+        return f"{self.error:.1e}  worst: {self.worst} ({self.worst_error:.1e})" if self.error else "identical"
 
 
-def difference(actual: Arrays, expected: Arrays, precision: Precision, nudged: Sequence[Arrays] = ()) -> Difference:
-    """Compare by name. `nudged` are further samples of `expected`, from weights that differ by rounding."""
-    floats = {}
-    for name in {**expected, **actual}:
-        found, wanted = actual.get(name), expected.get(name)
-        if problem := _mismatch(found, wanted):
-            return Difference(math.inf, name, math.inf, f"{name} {problem}")
-        if found is not None and wanted is not None and _is_float(wanted):
-            floats[name] = found, wanted
-    distances = {name: _distance(found, wanted) for name, (found, wanted) in floats.items()}
-    if not any(distances.values()):
+def difference(actual: Arrays, expected: Arrays, tolerance: float = 0.0, slack: Sizes | None = None) -> Difference:
+    """Each tensor is allowed a distance of `tolerance` times its own norm, and its `slack` besides."""
+    if mismatched := mismatch(actual, expected):
+        return mismatched
+    apart, sizes = distances(actual, expected), norms(expected)
+    if not any(apart.values()):
         return Difference(0.0)
-
-    norms = {name: _norm(wanted) for name, (_, wanted) in floats.items()}
-    total = math.hypot(*norms.values())
-    typical = total / math.sqrt(sum(wanted.size for _, wanted in floats.values()))
-    excess = {}
-    for name, (_, wanted) in floats.items():
-        moves = [_distance(other, wanted) for sample in nudged if (other := sample.get(name)) is not None]
-        noise = max(filter(math.isfinite, moves), default=0.0)
-        # A tensor that is zero apart from rounding has no scale, so it is judged by the typical size of the others.
-        is_zero = bool(nudged) and norms[name] <= _NOISE_FACTOR * noise
-        scale = max(norms[name], typical * math.sqrt(wanted.size)) if is_zero else norms[name]
-        excess[name] = _ratio(distances[name], precision.tolerance * scale + _NOISE_FACTOR * noise)
-
+    excess = {name: _ratio(apart[name], tolerance * sizes[name] + (slack or {}).get(name, 0.0)) for name in apart}
     worst = max(excess, key=excess.__getitem__)
-    error, worst_error = _ratio(math.hypot(*distances.values()), total), _ratio(distances[worst], norms[worst])
-    problem = None
-    if excess[worst] > 1:
-        problem = f"{worst} differs by {worst_error:.1e}, more than rounding explains"
-    elif error > precision.ceiling:
-        problem = (
-            "cannot be judged: the plain pass varies as much by itself. It may draw from tf.random or NumPy, "
-            "or need float32 or a larger batch"
-        )
-    return Difference(error, worst, worst_error, problem)
+    floats = (apart[name] for name, wanted in _present(expected).items() if _is_float(wanted))
+    error, worst_error = _ratio(math.hypot(*floats), math.hypot(*sizes.values())), _ratio(apart[worst], sizes[worst])
+    by = f" by {worst_error:.1e}" if sizes[worst] else ""
+    return Difference(error, worst, worst_error, f"{worst} differs{by}" if excess[worst] > 1 else None)
+
+
+def mismatch(actual: Arrays, expected: Arrays) -> Difference | None:
+    """The first difference that is not one of degree."""
+    for name in {**expected, **actual}:
+        if problem := _mismatch(actual.get(name), expected.get(name)):
+            return Difference(math.inf, name, math.inf, f"{name} {problem}")
+    return None
+
+
+def distances(actual: Arrays, expected: Arrays) -> dict[str, float]:
+    """Integers and texts are one apart wherever they are not equal."""
+    found = _present(actual)
+    return {
+        name: _norm(_wide(found[name]) - _wide(wanted) if _is_float(wanted) else found[name] != wanted)
+        for name, wanted in _present(expected).items()
+    }
+
+
+def norms(arrays: Arrays) -> dict[str, float]:
+    """Zero for integers and texts, so that no tolerance applies to them."""
+    return {name: _norm(array) if _is_float(array) else 0.0 for name, array in _present(arrays).items()}
+
+
+def typical_norms(arrays: Arrays) -> dict[str, float]:
+    """The norm that each tensor would have if its values were as large as those of all tensors together."""
+    counts = {name: array.size * _is_float(array) for name, array in _present(arrays).items()}
+    total = math.hypot(*norms(arrays).values())
+    return {name: total * math.sqrt(_ratio(count, sum(counts.values()))) for name, count in counts.items()}
 
 
 def _mismatch(found: np.ndarray | None, wanted: np.ndarray | None) -> str | None:
@@ -99,10 +90,14 @@ def _mismatch(found: np.ndarray | None, wanted: np.ndarray | None) -> str | None
     if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         return f"is {found.dtype}{list(found.shape)}, but {wanted.dtype}{list(wanted.shape)} in the plain pass"
     if not _is_float(wanted):
-        return None if np.array_equal(found, wanted) else "differs from the plain pass"
+        return None
     if not np.isfinite(wanted).all():
         return "is not finite in the plain pass"
     return None if np.isfinite(found).all() else "is not finite"
+
+
+def _present(arrays: Arrays) -> dict[str, np.ndarray]:
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def _is_float(array: np.ndarray) -> bool:
@@ -110,15 +105,11 @@ def _is_float(array: np.ndarray) -> bool:
 
 
 def _wide(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    return np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
 def _norm(array: np.ndarray) -> float:
     return float(np.linalg.norm(_wide(array).ravel()))
-
-
-def _distance(a: np.ndarray, b: np.ndarray) -> float:
-    return _norm(_wide(a) - _wide(b)) if a.shape == b.shape else math.inf
 
 
 def _ratio(size: float, scale: float) -> float:

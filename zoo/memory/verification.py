@@ -1,35 +1,19 @@
 """`zoo.verify`: one training pass with recomputation and one without, compared."""
 
-import contextlib
 import dataclasses
+import math
 from collections.abc import Iterable
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import keras
 import numpy as np
 
-from zoo.backend import (
-    Tensor,
-    autodiff,
-    devices,
-    keras_private,
-    keras_training,
-    programs,
-    replay_count,
-    state,
-    structure,
-    tensors,
-)
-from zoo.memory.difference import PRECISIONS, Arrays, Difference, Precision, difference
-from zoo.recompute.engine import sweep
-from zoo.recompute.planning import dry_run
-
-Mode = Literal["eager", "graph", "xla"]
-Results = dict[str, Arrays]
-
-_KINDS = ("outputs", "weight_gradients", "input_gradients", "losses", "state")
-_NUDGES = 3
-_LARGEST_NUDGE = 16  # times the usual one
+from zoo.backend import devices, keras_private, keras_training, replay_count, state, structure, tensors
+from zoo.memory import rounding
+from zoo.memory.difference import Difference
+from zoo.memory.passes import KINDS, Mode, OwnLoss, Pass, Results, Values, has_only_a_step
+from zoo.recompute.api.model import plain_class
+from zoo.recompute.step_spec import samples
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -48,14 +32,19 @@ class Verification:
 
     @property
     def ok(self) -> bool:
-        return all(getattr(self, kind).ok for kind in _KINDS)
+        return all(getattr(self, kind).ok for kind in KINDS)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
-        verdict = "equals the plain pass up to rounding" if self.ok else "FAILS against the plain pass"
-        lines = (f"  {kind.replace('_', ' '):<17} {getattr(self, kind)}" for kind in _KINDS)
+        failed = [each for kind in KINDS if not (each := getattr(self, kind)).ok]
+        verdict = "equals the plain pass up to rounding"
+        if failed:
+            verdict = (
+                f"{'FAILS' if any(each.is_judged for each in failed) else 'CANNOT BE JUDGED'} against the plain pass"
+            )
+        lines = (f"  {kind.replace('_', ' '):<17} {getattr(self, kind)}" for kind in KINDS)
         notes = [f"  {self.note}"] if self.note else []
         return "\n".join([f"{self.model} {verdict} ({self.mode} mode)", *lines, f"  {self._replays()}", *notes])
 
@@ -75,17 +64,21 @@ def verify(
     reference: keras.Layer | None = None,
     mode: Mode | None = None,
     training: bool = True,
+    targets: Any = None,
 ) -> Verification:
-    """Check that recomputation changes no output, gradient, added loss or state. The model is left as it was.
+    """Check that recomputation changes no output, gradient, loss or state. The model is left as it was.
 
     The plain pass is that of the same model with all recomputation off, `tf.recompute_grad` and `keras.remat` included.
-    Both passes run without TensorFloat-32, whose rounding is as large as the faults that this looks for.
+    A difference that may be rounding is settled by running both passes again in float64. If that is impossible, the
+    report says that the model cannot be judged, and is not `ok`.
 
     Args:
-        x: A batch of inputs. A small one will do, but the plain pass must fit in memory. A model that has a
-            `train_step` and no `call` gets it as that step's data, and its optimizers' gradients are compared.
+        x: A batch of inputs, or a dataset whose first batch is taken. A small one will do, but the plain pass must fit
+            in memory. A model that has a `train_step` and no `call` gets it as that step's data, and its optimizers'
+            gradients are compared.
         reference: A model to compare with instead. It is run on `model`'s weights and seeds, paired in order.
         mode: "eager", "graph" or "xla"; by default, as `fit` would run the model.
+        targets: For the loss of a compiled model, which is compared too. By default they are the dataset's, or made up.
 
     >>> from zoo import Recompute
     >>> block = keras.Sequential([keras.layers.Dense(16), keras.layers.Dropout(0.5)])
@@ -98,134 +91,108 @@ def verify(
     mode = mode or _mode_of(model)
     if mode not in get_args(Mode):
         raise ValueError(f'Unknown mode {mode!r}. Use "eager", "graph" or "xla".')
-    x = keras.tree.map_structure(_as_tensor, x)
-    precision = _precision(model)
+    if (has_loss := _has_loss(model)) and not isinstance(models[-1], keras.Model):
+        raise TypeError(f"{model.name!r} is compared through its loss, so its reference must be a keras.Model.")
+    x, targets, sample_weight = _batch(model, x, targets)
 
     with keras_private.keeping_losses(*models), devices.full_float32(), state.Snapshot() as snapshot:
         for each in models:
-            if not each.built and not _has_only_a_step(each):
+            if not each.built and not has_only_a_step(each):
                 keras_private.symbolic_result(each, (x,), {})
-        own = _named(model.variables)
-        theirs = own if reference is None else _paired(own, model, reference)
-        for variable in [*own.values(), *theirs.values(), keras_private.global_seed()]:
+        ours = _named(model.variables)
+        theirs = ours if reference is None else _paired(ours, model, reference)
+        for variable in [*ours.values(), *theirs.values(), keras_private.global_seed()]:
             snapshot.add(keras_private.stored_value(variable))
-        values = {name: variable.numpy() for name, variable in own.items()}
-
+        values = {name: np.asarray(variable.numpy()) for name, variable in ours.items()}
+        own = Pass(model=model, variables=ours, x=x, mode=mode, training=training, snapshot=snapshot)
+        plain = dataclasses.replace(own, model=models[-1], variables=theirs, recomputes=reference is not None)
         remat = keras_private.built_in_remat_scope(model)
-        with replay_count.counting() as replayed:
+        try:
+            found, actual, replayed = _compared(own, plain, values)
+        except ValueError as error:
+            if remat:
+                raise ValueError(f"{model.name!r} cannot run in {mode} mode. {remat}") from error
+            raise
+        if has_loss:
             try:
-                actual = _Pass(model, own, x, mode, training, snapshot).run(values)
-            except ValueError as error:
-                if remat:
-                    raise ValueError(f"{model.name!r} cannot run in {mode} mode. {remat}") from error
+                loss = _own_loss(model, own.symbolic_outputs(actual), targets, sample_weight)
+                own, plain = (dataclasses.replace(each, loss=loss) for each in (own, plain))
+                through_loss, _, with_loss = _compared(own, plain, values)
+            except Exception as error:  # a user's loss may fail in any way
+                if targets is None:
+                    error.add_note(f"verify had no targets for the loss of {model.name!r}. Give targets=.")
                 raise
-        with contextlib.ExitStack() as switches:
-            if reference is None:
-                switches.enter_context(sweep.disabled())
-                switches.enter_context(autodiff.recompute_grad_disabled())
-            plain = _Pass(models[-1], theirs, x, mode, training, snapshot)
-            expected = plain.run(values)
-            nudged: list[Results] = []
-            found = _differences(actual, expected, precision, nudged)
-            while not all(each.ok for each in found.values()) and len(nudged) < _NUDGES:
-                size = _nudge_size(found["outputs"].error, expected, nudged, precision)
-                nudged.append(plain.run(_nudged(values, size, seed=len(nudged))))
-                found = _differences(actual, expected, precision, nudged)
-    return Verification(model=model.name, mode=mode, replayed_segments=len(replayed), note=remat, **found)
+            found, replayed = (
+                {kind: _worse(found[kind], through_loss[kind]) for kind in KINDS},
+                max(replayed, with_loss),
+            )
+    return Verification(model=model.name, mode=mode, replayed_segments=replayed, note=remat, **found)
 
 
-class _Pass:
-    """A forward and backward pass, which always starts from the snapshot."""
-
-    def __init__(
-        self,
-        model: keras.Layer,
-        variables: dict[str, keras.Variable],
-        x: Any,
-        mode: Mode,
-        training: bool,
-        snapshot: state.Snapshot,
-    ) -> None:
-        self._model, self._variables, self._snapshot = model, variables, snapshot
-        skeleton, self._inputs = structure.split(x)
-        trainable = set(map(id, model.trainable_weights))
-        weights = {name: keras_private.stored_value(v) for name, v in variables.items() if id(v) in trainable}
-
-        def compute(*inputs: Tensor) -> dict[str, dict[str, Tensor | None]]:
-            x = structure.join(skeleton, inputs)
-            watched = {name: each for name, each in _by_path("input", x).items() if autodiff.is_differentiable(each)}
-
-            def forward() -> tuple[Tensor, dict[str, Any]]:
-                outputs, losses = model(x, training=training), model.losses
-                results = {"outputs": _by_path("output", outputs), "losses": _by_path("loss", losses)}
-                return tensors.arbitrary_loss(outputs, losses), results
-
-            sources = {"weight_gradients": weights, "input_gradients": watched}
-            gradients, results = autodiff.gradients_of(forward, keras.tree.flatten(sources))
-            return {**keras.tree.pack_sequence_as(sources, gradients), **results}
-
-        def take_step(*inputs: Tensor) -> dict[str, dict[str, Tensor | None]]:
-            with keras_training.intercepting_updates(model) as updates:
-                logs = model.train_step(structure.join(skeleton, inputs))
-            names = {id(variable): name for name, variable in variables.items()}
-            gradients = {f"{names.get(id(w), w.name)} (update {i})": g for i, (g, w) in enumerate(updates)}
-            outputs = _by_path("result", logs)
-            return {"weight_gradients": gradients, "input_gradients": {}, "outputs": outputs, "losses": {}}
-
-        self._compute = take_step if _has_only_a_step(model) else compute
-        if mode != "eager":
-            with snapshot.adding_all_used(), dry_run.python_undone([model]):
-                self._compute = programs.trace(self._compute, self._inputs, xla=mode == "xla")
-
-    def run(self, values: dict[str, np.ndarray]) -> Results:
-        self._snapshot.restore()
-        for name, variable in self._variables.items():
-            variable.assign(values[name])
-        with self._snapshot.adding_all_used(), dry_run.python_undone([self._model]):
-            results = self._compute(*self._inputs)
-        arrays = {kind: {name: _as_array(x) for name, x in group.items()} for kind, group in results.items()}
-        return {**arrays, "state": self._changes(values)}
-
-    def _changes(self, values: dict[str, np.ndarray]) -> Arrays:
-        """A moving average moves little in one step, so a second update shows only in the change."""
-        names = {id(keras_private.stored_value(variable)): name for name, variable in self._variables.items()}
-        changes = {}
-        for index, (variable, saved) in enumerate(self._snapshot):
-            name = names.get(id(variable), f"{variable.name.removesuffix(':0')} (untracked, {index})")
-            before, after = np.asarray(values.get(name, saved)), np.asarray(variable.numpy())
-            if not np.array_equal(before, after):
-                changes[name] = after - before if variable.dtype.is_numeric else after
-        return changes
+def _compared(own: Pass, plain: Pass, values: Values) -> tuple[dict[str, Difference], Results, int]:
+    """The differences, the results of `own`, and how many segments it replayed."""
+    with replay_count.counting() as replayed:
+        actual = own.run(values)
+    return rounding.judged(own, plain, values, actual), actual, len(replayed)
 
 
-def _differences(
-    actual: Results, expected: Results, precision: Precision, nudged: list[Results]
-) -> dict[str, Difference]:
-    """A variable that only one pass changed has changed by zero in the other."""
-    changes = {**actual["state"], **expected["state"]}
-    zeros = {name: np.zeros_like(change) for name, change in changes.items()}
-    actual, expected, *nudged = ({**each, "state": {**zeros, **each["state"]}} for each in (actual, expected, *nudged))
-    return {kind: difference(actual[kind], expected[kind], precision, [n[kind] for n in nudged]) for kind in _KINDS}
+def _batch(model: keras.Layer, x: Any, targets: Any) -> tuple[Any, Any, Any]:
+    """The inputs, the targets and the sample weights, as tensors."""
+    sample_weight = None
+    if tensors.is_dataset(x) or isinstance(x, keras.utils.PyDataset):
+        x = next(iter(x), None)
+        if x is None:
+            raise ValueError("The dataset is empty, so there is nothing to verify.")
+        if not has_only_a_step(model):
+            x, its_targets, sample_weight = keras.utils.unpack_x_y_sample_weight(x)
+            targets = its_targets if targets is None else targets
+    x, targets, sample_weight = keras.tree.map_structure(_as_tensor, (x, targets, sample_weight))
+    for name, given in ({"x": x} if targets is None else {"x": x, "targets": targets}).items():
+        if not structure.split(given)[1]:
+            raise TypeError(
+                f"{name}= takes arrays or tensors, and this {type(given).__name__} has none. "
+                "Give a list of numbers or texts to np.array first."
+            )
+    if all(0 in each.shape for each in structure.split(x)[1]):
+        raise ValueError("The batch is empty, so there is nothing to verify.")
+    return x, targets, sample_weight
 
 
-def _has_only_a_step(model: keras.Layer) -> bool:
-    return isinstance(model, keras.Model) and not keras_private.has_call(model)
+def _as_tensor(x: Any) -> Any:
+    return tensors.dense(x) if isinstance(x, np.ndarray) else x
+
+
+def _has_loss(model: keras.Layer) -> bool:
+    """Whether it is compiled with one, or computes one itself."""
+    if not getattr(model, "compiled", False) or has_only_a_step(model):
+        return False
+    plain: type[keras.Model] = plain_class(model)
+    return model.loss is not None or plain.compute_loss is not keras.Model.compute_loss
+
+
+def _own_loss(model: keras.Model, outputs: Any, targets: Any, sample_weight: Any) -> OwnLoss:
+    function = keras_training.compiled_loss(model)  # a new one, since building it ties it to these targets
+    shapes = [y.shape for y in keras.tree.flatten(outputs) if y is not None and y.shape]
+    if targets is None and function is not None:
+        targets = keras.tree.map_structure(_as_tensor, samples.targets_for(outputs, function, shapes[0][0]))
+    # The loss is usually a mean over rows, and the gradient of the outputs then gets a length of about one.
+    rows = max((math.prod(shape[:-1]) for shape in shapes), default=1)
+    return OwnLoss(function, targets, sample_weight, math.sqrt(rows))
+
+
+def _worse(projected: Difference, through_loss: Difference) -> Difference:
+    def rank(each: Difference) -> tuple[bool, bool, float]:
+        return not each.ok, each.is_judged, each.error
+
+    if not through_loss.ok:
+        through_loss = dataclasses.replace(through_loss, problem=f"{through_loss.problem} (with the model's own loss)")
+    return max(projected, through_loss, key=rank)
 
 
 def _mode_of(model: keras.Layer) -> Mode:
     if getattr(model, "run_eagerly", False):
         return "eager"
     return "xla" if getattr(model, "jit_compile", False) else "graph"
-
-
-def _precision(model: keras.Layer) -> Precision:
-    """That of the coarsest type in which any layer computes."""
-    dtypes = {
-        layer.compute_dtype
-        for layer in keras_private.sublayers(model)
-        if not isinstance(layer, keras.layers.InputLayer)
-    }
-    return max((PRECISIONS.get(dtype, PRECISIONS["float32"]) for dtype in dtypes), key=lambda p: p.nudge)
 
 
 def _named(variables: Iterable[keras.Variable]) -> dict[str, keras.Variable]:
@@ -251,41 +218,3 @@ def _paired(own: dict[str, keras.Variable], model: keras.Layer, reference: keras
         )
     partners = {id(a): b for a, b in zip(ours, theirs, strict=True)}
     return {name: partners.get(id(variable), variable) for name, variable in own.items()}
-
-
-def _nudge_size(output_error: float, expected: Results, nudged: list[Results], precision: Precision) -> float:
-    """After the first, a nudge moves the outputs further than the model's own rounding did, if that was slight.
-
-    Tiles add up a norm's statistics in another order. In a large image, that tips a few ReLUs and poolings that were
-    on the edge, and each of them changes the gradients far more than the outputs. The nudges must tip some too.
-    """
-    if not nudged or output_error > precision.tolerance:
-        return precision.nudge
-    moved = difference(nudged[0]["outputs"], expected["outputs"], precision).error
-    return precision.nudge * min(max(3 * output_error / moved, 1), _LARGEST_NUDGE) if moved else precision.nudge
-
-
-def _nudged(values: dict[str, np.ndarray], size: float, seed: int) -> dict[str, np.ndarray]:
-    random = np.random.default_rng(seed)
-
-    def nudged(value: np.ndarray) -> np.ndarray:
-        return (value * (1 + size * random.uniform(-1, 1, value.shape))).astype(value.dtype)
-
-    return {name: nudged(value) if "float" in value.dtype.name else value for name, value in values.items()}
-
-
-def _by_path(kind: str, nested: Any) -> dict[str, Tensor]:
-    """The tensors of a structure, under names such as "output['logits']"."""
-    named = {}
-    for path, leaf in keras.tree.flatten_with_path(nested):
-        for index, tensor in enumerate(structure.split(leaf)[1]):  # a ragged tensor has several parts
-            named[kind + "".join(f"[{key!r}]" for key in path) + (f" (part {index})" if index else "")] = tensor
-    return named
-
-
-def _as_tensor(x: Any) -> Any:
-    return tensors.dense(x) if isinstance(x, np.ndarray) else x
-
-
-def _as_array(x: Tensor | None) -> np.ndarray | None:
-    return None if x is None else np.asarray(tensors.dense(x).numpy())

@@ -213,3 +213,52 @@ def test_nested_and_integer_inputs():
 def test_a_misspelt_mode_is_an_error():
     with pytest.raises(ValueError, match="Unknown mode 'jit'"):
         zoo.verify(around(layers.ReLU()), X, mode="jit")
+
+
+def test_a_compiled_model_is_left_unbuilt_and_unchanged():
+    x = keras.Input((8,))
+    hidden = around(layers.BatchNormalization(), zoo.Recompute)(x)
+    model = keras.Model(x, {"a": hidden, "b": layers.Dense(1)(hidden)})
+    model.compile("adam", {"a": "sparse_categorical_crossentropy", "b": "mse"})
+
+    def everything():
+        values = [each.numpy().tolist() for each in (*model.variables, *model.metrics_variables)]
+        return values, dict(vars(model)), model.optimizer.built, model._compile_loss.built
+
+    before = everything()
+    assert zoo.verify(model, X).ok
+    assert everything() == before
+
+
+def test_a_dataset_gives_its_first_batch_with_its_targets():
+    model = around(layers.ReLU(), zoo.Recompute)
+    model.compile("sgd", lambda y, outputs: keras.ops.mean(outputs * keras.ops.reshape(y, (-1, 2, 4))[:, 0]))
+    with pytest.raises(ValueError, match="Give targets="):
+        zoo.verify(model, X[:3])
+    assert zoo.verify(model, X, targets=X).ok
+    assert zoo.verify(model, tf.data.Dataset.from_tensor_slices((X, X)).batch(3)).ok
+
+
+def test_a_compute_loss_of_the_models_own_is_compared():
+    class Scaled(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, sample_weight):
+            return self.factor * keras.ops.mean(keras.ops.square(y_pred - x))
+
+    model, reference = (Scaled([keras.Input((8,)), layers.Dense(8)]) for _ in range(2))
+    model.factor, reference.factor = 1.01, 1.0
+    model.compile("sgd")
+    assert zoo.verify(model, X, reference=reference).losses.error == pytest.approx(0.01, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("batch", "error", "message"),
+    [
+        (lambda: X[:0], ValueError, "batch is empty"),
+        (lambda: tf.data.Dataset.from_tensors(X).take(0), ValueError, "dataset is empty"),
+        (X.tolist, TypeError, "list of numbers or texts to np.array"),
+        (list, TypeError, "takes arrays or tensors"),
+    ],
+)
+def test_what_is_no_batch_is_an_error(batch, error, message):
+    with pytest.raises(error, match=message):
+        zoo.verify(around(layers.ReLU()), batch())

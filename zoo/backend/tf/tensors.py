@@ -15,6 +15,10 @@ def is_composite(x: Any) -> bool:
     return isinstance(x, tf.RaggedTensor | tf.SparseTensor)
 
 
+def is_dataset(x: Any) -> bool:
+    return isinstance(x, tf.data.Dataset)
+
+
 def dtype_of(array: np.ndarray) -> str:
     return tf.as_dtype(array.dtype).name
 
