@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from zoo.backend import tiler
+from zoo.backend import state, tiler, widening
 
 LENGTH, VOCABULARY = 37, 41  # primes, which no other axis and no tile's size can be
 
@@ -34,12 +34,25 @@ def computed(function):
 
 
 def attention_matrices(function):
-    """With open sizes, a matrix has three of them: the batch and two lengths.
+    """The tensors that have the length twice among their sizes, on the inputs that `traced` was given."""
+    suspects = [y for y in computed(function) if sum(size in (None, LENGTH) for size in y.shape) > 1]
+    suspects = [y for y in suspects if y.shape.rank > 2 or y.shape.is_fully_defined()]  # at open sizes, with a batch
+    return [y for y, shape in zip(suspects, _shapes(function, suspects), strict=True) if shape.count(LENGTH) > 1]
 
-    The loss and the metrics have none, though their features look like one after a `tensordot` has hidden the width.
-    """
-    shapes = ((y, y.shape.as_list()) for y in computed(function) if not y.name.startswith(("compile_loss", "ArgMax")))
-    return [y for y, shape in shapes if shape.count(LENGTH) > 1 or (shape.count(None) > 2 and None in shape[-1:])]
+
+def _shapes(function, tensors):
+    """A graph cannot tell an open length from a width that it has lost track of, so we run it and look."""
+    if all(y.shape.is_fully_defined() for y in tensors):
+        return [y.shape.as_list() for y in tensors]
+    graph, given = function.graph, [*tf.nest.flatten(function.example), *function.captured_inputs]
+
+    def measure():
+        inputs = {own.name: tf.identity(x) for own, x in zip(graph.inputs, given, strict=True)}
+        found = tf.import_graph_def(graph.as_graph_def(), inputs, [y.name for y in tensors])
+        return [tf.shape(y) for y in found]
+
+    with state.Snapshot(function.variables), widening.unoptimized():
+        return [shape.numpy().tolist() for shape in tf.function(measure, autograph=False)()]
 
 
 def logits(function):
@@ -52,7 +65,9 @@ def traced(fn, *inputs, open_axes=0, xla=False):
     specs = keras.tree.map_structure(
         lambda x: tf.TensorSpec([*[None] * open_axes, *x.shape[open_axes:]][: x.ndim], x.dtype), inputs
     )
-    return tf.function(fn, jit_compile=xla).get_concrete_function(*specs)
+    function = tf.function(fn, jit_compile=xla).get_concrete_function(*specs)
+    function.example = inputs
+    return function
 
 
 def from_same_state(model, *calls):

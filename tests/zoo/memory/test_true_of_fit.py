@@ -8,6 +8,7 @@ from keras import layers
 import zoo
 from benchmarks.pages.meter import SPARSE, fit_peak
 from tests.networks import chain, mlp, normal
+from zoo.backend import costs
 
 TOKENS = np.ones((4, 256), "int32")
 
@@ -40,13 +41,15 @@ def test_sample_weights_need_a_compiled_model():
         zoo.profile(chain(1), 2, sample_weight=np.ones(2))
 
 
-@pytest.mark.parametrize("batch_size", [1, 4])  # a larger cache unfolds more volumes at once
-def test_a_budget_counts_what_a_3d_convolution_unfolds(batch_size):
+@pytest.mark.parametrize("fills_the_cache", [False, True])
+def test_a_budget_counts_what_a_3d_convolution_unfolds(fills_the_cache):
+    """The kernel unfolds as many volumes as the processor's cache holds, but only for a batch about as large."""
+    volume = 32**3 * 27 * 8 * 4
+    batch_size = max(4, costs._cache_bytes() // volume) if fills_the_cache else 1
     plain = keras.Sequential([keras.Input((32, 32, 32, 8)), *(layers.Conv3D(8, 3, padding="same") for _ in range(2))])
-    model = zoo.checkpoint(plain, zoo.Budget("1GiB", batch_size, optimizer="sgd"))
+    model = zoo.checkpoint(plain, zoo.Budget("8GiB", batch_size, optimizer="sgd"))
     peak = zoo.profile(model, batch_size, optimizer="sgd", steps=1).peak_bytes
-    assert batch_size > 1 or peak > 32**3 * 27 * 8 * 4  # with a huge cache, a larger batch unfolds nothing
-    assert peak < 1.1 * model.plan.peak_bytes
+    assert volume < peak < 1.1 * model.plan.peak_bytes
 
 
 def test_a_loop_is_replayed_only_after_a_kept_loop_has_let_go():

@@ -10,6 +10,7 @@ from tensorflow.python.framework import op_def_registry
 import zoo
 from tests.networks import assert_close, in_mode, normal, precision
 from zoo.backend import replay_count
+from zoo.backend.tf import order
 from zoo.backend.tf.replay import operations
 from zoo.blocks.layers import MaxPooling2D
 
@@ -43,9 +44,20 @@ def replayed_types(step, x):
     return {op.type for op in ops if op.name.startswith("replay/")}
 
 
-@pytest.mark.parametrize("name", WINNERS)
+@pytest.fixture
+def replays_round_otherwise(monkeypatch):
+    """Whether XLA's do depends on what it fuses. So we change the last digits of what passes a replay's barrier."""
+    together = order._together
+    monkeypatch.setattr(order, "_together", lambda tensors: [x * (1 + 2**-21) for x in together(tensors)])
+
+
+@pytest.mark.usefixtures("replays_round_otherwise")
 @pytest.mark.parametrize("kept", ["result", "candidates"])
-@pytest.mark.parametrize("from_outside", [False, True])
+@pytest.mark.parametrize(
+    ("name", "from_outside"),
+    # Traced outside XLA, pooling is the stock operation, whose compiled gradient reads the candidates alone.
+    [*((name, False) for name in WINNERS), *((name, True) for name in WINNERS if name != "pooling")],
+)
 def test_the_winner_gets_its_gradient_under_xla(name, kept, from_outside):
     dense, x = layers.Dense(64, "swish"), tf.constant(normal(4, 16, 16, 8))
     dense.build(x.shape)
@@ -55,12 +67,16 @@ def test_the_winner_gets_its_gradient_under_xla(name, kept, from_outside):
         winners = WINNERS[name](candidates)
         return winners if kept == "result" else (candidates, tf.sin(winners) * 50)
 
+    def headed(results):
+        """A segment that leads straight into the backward pass would not be replayed."""
+        return keras.tree.map_structure(lambda y: y @ normal(64, 4), results)
+
     recomputed = zoo.Recompute(block)
-    forward = in_mode(lambda x: recomputed(x, training=True), "graph" if from_outside else "eager")
+    forward = in_mode(lambda x: headed(recomputed(x, training=True)), "graph" if from_outside else "eager")
     with replay_count.counting() as replayed:
         actual = in_mode(gradients_of(forward, dense.weights), "xla")(x)
     assert replayed
-    assert_close(actual, gradients_of(block, dense.weights)(x))
+    assert_close(actual, gradients_of(lambda x: headed(block(x)), dense.weights)(x))
 
 
 @pytest.mark.parametrize("op_type", CHOICES)

@@ -51,12 +51,13 @@ def test_a_callers_mask_reaches_a_streamed_norm():
             super().__init__()
             self.masking, self.inner = layers.Masking(), inner
 
-        def call(self, x):
-            return self.inner(self.masking(x))
+        def call(self, x, training=None):  # without this argument `fit` would leave the norm in inference
+            return self.inner(self.masking(x), training=training)
 
     plain, model = Masked(backbone), Masked(zoo.stream(backbone, 8, until="last"))
     plain(images), model(images)
     assert_trains_alike(plain, model, x, normal(2, 12, 12, 8), "mse")
+    np.testing.assert_allclose(backbone.layers[0].moving_mean, 0.01 * x[:, :5].mean((0, 1, 2)), rtol=1e-4)
 
 
 def test_a_shared_norm_updates_its_statistics_in_the_order_of_its_calls():
