@@ -65,12 +65,12 @@ def resnet(is_full):
 
 def unet_in_tiles(is_full):
     if is_full:
-        return zoo.stream(zoo.unet(filters=8, depth=2), 64), normal(1, 160, 160, 3)
+        return zoo.stream(zoo.unet(filters=8, depth=2), 64), normal(1, 192, 192, 3)
     return zoo.stream(zoo.unet(filters=2, depth=1), 16, "down1_1_relu"), normal(1, 40, 40, 3)
 
 
 def transformer(is_full):
-    size = {"depth": 3, "width": 128, "heads": 4} if is_full else {"depth": 1, "width": 8, "heads": 2}
+    size = {"depth": 4, "width": 128, "heads": 4} if is_full else {"depth": 1, "width": 8, "heads": 2}
     ids = np.random.default_rng(0).integers(20, size=(2, 200 if is_full else 70), dtype="int32")
     model = zoo.bert(**size, vocabulary_size=20, max_length=200, checkpoint="memory")
     return model, {"token_ids": ids, "segment_ids": ids % 2, "padding_mask": np.ones_like(ids)}

@@ -38,7 +38,7 @@ def _traced(layout: str, is_training: bool, epsilon: float, factor: float | None
         y = (x - spread(mean)) * spread(scale * tf.math.rsqrt(variance + epsilon)) + spread(offset)
         return [y, *reported, mean, variance, tf.zeros((), tf.float64)]
 
-    def backward(dy: Tensor, x: Tensor, scale: Tensor, mean: Tensor, variance: Tensor, _: Tensor) -> list[Tensor]:
+    def backward(dy: Tensor, x: Tensor, scale: Tensor, mean: Tensor, variance: Tensor, *rest: Tensor) -> list[Tensor]:
         inverse = spread(tf.math.rsqrt(variance + epsilon))
         normal, through = (x - spread(mean)) * inverse, dy
         if is_training:
