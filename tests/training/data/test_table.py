@@ -61,9 +61,8 @@ def test_a_mark_gives_the_encoding(encoding, given, tmp_path):
 )
 def test_any_other_encoding_is_refused_until_it_is_named(label, encoding, line, tmp_path):
     (tmp_path / "t.csv").write_bytes(f"path,label\r\na,b\r\nc,{label}\r\n".encode(encoding))
-    with pytest.raises(
-        UserError, match=f'line {line} is not UTF-8 text. Save the file as "CSV UTF-8", or .*--encoding'
-    ):
+    fault = "has a NUL byte" if encoding == "utf-16le" else "is not UTF-8 text"
+    with pytest.raises(UserError, match=f'line {line} {fault}. Save the file as "CSV UTF-8", or .*--encoding'):
         table.Table(tmp_path / "t.csv")
     assert table.Table(tmp_path / "t.csv", encoding).rows(COLUMNS)[1].cells["label"] == label
 
@@ -101,7 +100,7 @@ def test_a_named_column_and_an_optional_one(read):
         ('path,label\na,1\nb,"2\nc,3\n', "line 3: a quoted cell does not end"),
         ("PK\x03\x04", "is not an .xlsx file"),
         ('"path","label"\n"a","cat","Ann"\n"b","dog","Bo"\n', "line 2: there are 3 cells under 2 headings"),
-        ("GIF89a\0\0", "line 1 is not UTF-8 text"),
+        ("GIF89a\0\0", "line 1 has a NUL byte"),
     ],
 )
 def test_what_cannot_be_read_is_explained(text, message, read):

@@ -38,10 +38,11 @@ def read(path: Path, encoding: str | None = None) -> str:
             return text.replace("\ufeff", "").rstrip("\x1a")
     except UnicodeError:
         text, _ = webencodings.decode(content, encoding or "utf-8", errors="replace")
-    line = len(re.findall("\r\n?|\n", re.split("[\0\ufffd]", text, maxsplit=1)[0])) + 1
+    line = len(re.findall("\r\n?|\n", good := re.split("[\0\ufffd]", text, maxsplit=1)[0])) + 1
+    fault = "has a NUL byte" if text[len(good)] == "\0" else f"is not {encoding or 'UTF-8'} text"
     raise UserError(
-        f'{path}, line {line} is not {encoding or "UTF-8"} text. Save the file as "CSV UTF-8", or name its encoding '
-        "with --encoding, such as windows-1252, windows-1250, windows-1251, shift_jis or utf-16le."
+        f'{path}, line {line} {fault}. Save the file as "CSV UTF-8", or name its encoding with --encoding, '
+        "such as windows-1252, windows-1250, windows-1251, shift_jis or utf-16le."
     )
 
 
