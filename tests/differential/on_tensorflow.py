@@ -38,7 +38,7 @@ def _unseeded(d):
     if not d.xla:  # which has no kernels for these
         ways["poisson"] = lambda x: tf.random.poisson([], tf.sigmoid(tf.cast(x, tf.float32)))
         ways["fractional_max_pool"] = lambda x: tf.nn.fractional_max_pool(_as_image(x), [1, 1.4, 1.4, 1])[0]
-        ways["fractional_avg_pool"] = lambda x: tf.nn.fractional_avg_pool(_as_image(x), [1, 1.4, 1.4, 1])[1] % 5
+        ways["fractional_avg_pool"] = lambda x: tf.nn.fractional_avg_pool(_as_image(x), [1, 1.4, 1.4, 1])[0] // 1
     way = d.pick(*ways)
 
     def call(self, x, mask):
