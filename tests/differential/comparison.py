@@ -48,6 +48,8 @@ def differences(actual, expected, precision, rerun):
     found, wanted, (move, tolerance) = actual.values, expected.values, ROUNDING[precision]
     if found.keys() != wanted.keys():
         return [f"only one of the runs has {sorted(found.keys() ^ wanted.keys())}"]
+    if reshaped := [name for name, value in wanted.items() if found[name].shape != value.shape]:
+        return [f"{name} has the shape {found[name].shape} instead of {wanted[name].shape}" for name in reshaped]
     # A gradient that cancels, such as a bias's before a norm, is rounded on the scale of the others.
     typical = _size(*expected.updates.values()) / math.sqrt(sum(each.size for each in expected.updates.values()))
     distances, allowed, noise = {}, {}, dict.fromkeys(wanted, 0.0)
