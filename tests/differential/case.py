@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import traceback
 import warnings
 
@@ -14,6 +15,8 @@ from tests.differential.draw import Draw
 from tests.differential.models import Network
 
 _STEPS = 2
+_DRAWS = 3  # for a seed, at most
+_SAVES_NOTHING = "finds nothing in|does not lower the peak"
 
 # With the usual epsilon, Adam would hide the size of a gradient, and blow one that is only rounding up to a full step.
 _OPTIMIZERS = {
@@ -162,18 +165,34 @@ def judge(case, expected, model):
 
 
 def check(seed):
-    """What became of the seed's case, as a dict that JSON can hold."""
-    case, outcome = None, {"verdict": "bad draw"}  # until the plain model has trained
-    with drawing(seed) as d:
+    """What became of the seed's case, as a dict that JSON can hold.
+
+    About one model in a hundred can show nothing: it learns nothing plainly, or zoo warns that it has no memory to
+    save. The seed then draws another one, and fails if none of them can.
+    """
+    for redraws in range(_DRAWS):
+        result, is_void = _check_one(seed + redraws * 2**32)
+        if not is_void:
+            break
+    return result | {"seed": seed, "redraws": redraws}
+
+
+def _check_one(seed):
+    case, outcome, lines, is_void = None, {"verdict": "bad draw"}, [], False  # until the plain model has trained
+    with drawing(seed) as d, warnings.catch_warnings(record=True, action="always") as warned:
         try:
             case = Case(d)
             expected = case.train(case.plain)
-            assert all(np.isfinite(value).all() for value in expected.values.values()), "the plain run is not finite"
-            assert any(update.any() for update in expected.updates.values()), "the plain model learns nothing"
-            outcome = {"verdict": "raised"}
-            outcome, lines = judge(case, expected, case.saving_memory())
+            is_finite = all(np.isfinite(value).all() for value in expected.values.values())
+            if is_finite and any(update.any() for update in expected.updates.values()):
+                outcome = {"verdict": "raised"}
+                outcome, lines = judge(case, expected, case.saving_memory())
+                has_warned = any(re.search(_SAVES_NOTHING, str(each.message)) for each in warned)
+                is_void = has_warned and outcome["verdict"] == "nothing replayed"
+            else:
+                lines, is_void = ["The plain model learns nothing, or is not finite."], True
         except Exception:
             lines = [traceback.format_exc(-6)]
     settings = {"mechanism": d.mechanism, "mode": "XLA" if d.xla else "graph", "precision": d.precision}
     described = [", ".join(settings.values()), *([str(case.network), *case.notes] if case else [])]
-    return {"seed": seed, **outcome, **settings, "report": "\n".join([*described, *lines])}
+    return {**outcome, **settings, "report": "\n".join([*described, *lines])}, is_void

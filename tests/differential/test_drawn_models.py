@@ -13,7 +13,7 @@ REPLAYED = [1, 5, 26, 27, 29, 32, 37, 39]
 def test_it_trains_like_the_plain_model(seed):
     result = case.check(seed)
     assert result["verdict"] == "passed", worker.described(result)
-    assert result["tiled"] == (seed in IN_TILES)
+    assert result["tiled"] == (seed in IN_TILES) and not result["redraws"]
 
 
 def test_the_seeds_cover_every_mechanism_mode_and_precision():
