@@ -1,6 +1,7 @@
 """One seed's case: a drawn model takes two steps of `fit` plainly, and the same two with a way to save memory."""
 
 import contextlib
+import functools
 import random
 import re
 import traceback
@@ -121,6 +122,13 @@ class Case:
         _assign([*self._variables, *model.optimizer.variables], [*self._start, *settings])
         return comparison.Run(callback.values, updates, state, last_digits)
 
+    def train_in_float32(self):
+        """The plain model, whose layers stay in float32 afterwards."""
+        for layer in self.plain._flatten_layers():
+            layer.dtype_policy = "float32"
+        self.plain.train_function = self.plain.test_function = None
+        return self.train(self.plain)
+
     def saving_memory(self):
         model = mechanisms.APPLY[self.d.mechanism](self.d, self.network, self.plain, self.batches[0][0], self.notes)
         if not model.compiled or self.d.chance(0.3):
@@ -154,7 +162,8 @@ def judge(case, expected, model):
     with internals.counting_replays() as replays:
         actual = case.train(model)
     is_tiled = any(map(internals.is_loop_over_tiles, replays))
-    lines = comparison.differences(actual, expected, case.d.precision, lambda move: case.train(case.plain, move))
+    rerun = functools.partial(case.train, case.plain)
+    lines = comparison.differences(actual, expected, case.d.precision, rerun, case.train_in_float32)
     if lines:
         verdict = "differs"
     elif case.d.is_streamed and not is_tiled:

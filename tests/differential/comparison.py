@@ -3,6 +3,9 @@
 A tensor agrees at once if it is within a fixed tolerance. Otherwise the plain model runs again, from weights that are
 moved in their last digit, and the tensor may differ by a few times as much as those runs do. That is for a ReLU or a
 maximum that tips, and for 16 bits. Whole numbers, such as seeds, must be equal.
+
+In 16 bits the plain model itself can be far off: a long sum stops growing, where that of each tile does not. So there a
+tensor also agrees if it is that close to the plain model's in float32.
 """
 
 import dataclasses
@@ -43,8 +46,11 @@ def error(actual, expected):
     return _size(*differences) / _size(*expected.updates.values())
 
 
-def differences(actual, expected, precision, rerun):
-    """A line for each tensor that differs. `rerun(move)` runs the plain model from weights that are moved so far."""
+def differences(actual, expected, precision, rerun, in_float32):
+    """A line for each tensor that differs.
+
+    `rerun(move)` runs the plain model from weights that are moved so far, and `in_float32()` without mixed precision.
+    """
     found, wanted, (move, tolerance) = actual.values, expected.values, ROUNDING[precision]
     if found.keys() != wanted.keys():
         return [f"only one of the runs has {sorted(found.keys() ^ wanted.keys())}"]
@@ -67,6 +73,9 @@ def differences(actual, expected, precision, rerun):
         for name, value in rerun(move).values.items():
             if value.dtype.kind == "f" and np.isfinite(value).all():
                 noise[name] = max(noise[name], _size(value - wanted[name]))
+    if precision.startswith("mixed") and unexplained():
+        better = in_float32().values
+        distances = {name: min(own, _size(found[name] - better[name])) for name, own in distances.items()}
     return [
         f"{name} differs by {distances[name]:.1e} in {_size(wanted[name]):.1e}, "
         f"where rounding explains {allowed[name] + _SPREAD * noise[name]:.1e}"
