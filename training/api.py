@@ -145,7 +145,7 @@ def predict(
 def export(run: PathLike, *, out: PathLike | None = None, model: ModelChoice | None = None) -> Path:
     """Write a SavedModel with the preprocessing inside to `out` (default RUN/saved_model), and return its path."""
     folder = Run(run)
-    config = _opened(folder)
+    config = _opened(folder, is_own=False)
     target = folder.folder / "saved_model" if out is None else Path(out).expanduser()
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise UserError(f"{target} already exists. Remove it, or choose another --out.")
@@ -158,7 +158,7 @@ def export(run: PathLike, *, out: PathLike | None = None, model: ModelChoice | N
     return target
 
 
-def _opened(run: Run, is_own: bool = True, encoding: str | None = None, scored: dict[str, Any] | None = None) -> Config:
+def _opened(run: Run, is_own: bool, encoding: str | None = None, scored: dict[str, Any] | None = None) -> Config:
     """The run in today's format, with the settings by which to read its own data or other data. Nothing is written."""
     config, given = run.config(), dict(scored or {})
     if isinstance(config.settings, OwnData) and (encoding or not is_own):  # its own says nothing of another file's
@@ -166,7 +166,7 @@ def _opened(run: Run, is_own: bool = True, encoding: str | None = None, scored: 
     if config.format < FORMAT:
         from training import migration
 
-        return migration.view(run, given, scored is not None)
+        return migration.view(run, given, needs_split=is_own or scored is not None)
     return dataclasses.replace(config, settings=config.settings.updated(given))
 
 

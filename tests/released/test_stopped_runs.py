@@ -213,6 +213,15 @@ def test_a_table_that_was_garbled_resumes_on_the_right_reading(name, capsys):
 
 
 @only("reviews")
+@reads_models
+def test_its_own_table_is_predicted_in_the_encoding_that_it_had(name):
+    Path("data.csv").write_bytes(Path("data.csv").read_text(encoding="utf-8").encode("cp1252"))
+    rows = training.predict("run", "data.csv")
+    assert any("Café" in row["text"] for row in rows)
+    assert [row["run_split"] for row in rows].count("train") == 12 and all(row["run_split"] for row in rows)
+
+
+@only("reviews")
 def test_a_held_out_example_that_was_trained_on_is_no_longer_scored(name, capsys):
     lines = Path("data.csv").read_text(encoding="utf-8").splitlines()
     lines[8] = f"{lines[1].split(',')[0]},up"  # the ninth line is for validation, and the second for training
