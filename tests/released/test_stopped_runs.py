@@ -73,13 +73,15 @@ def test_a_run_resumes_to_the_recorded_result(name):
     assert_rows(run.steps(), recorded("steps"))
     assert_rows(run.metrics(), recorded("metrics", renamed=name in VALIDATED))
     assert run.config().format == 2
-    assert training.evaluate("run")["split"] == ("validation" if name in ("images", "text") else "test")
+    model = None if cases.KERAS_READS_CONFIGS else "last"  # the best may still be the stored one
+    assert training.evaluate("run", model=model)["split"] == ("validation" if name in ("images", "text") else "test")
 
 
 def test_a_run_evaluates_predicts_and_exports_and_stays_as_it_is(name):
     if not cases.KERAS_READS_CONFIGS:
-        with pytest.raises(UserError, match="`zoo train --resume` writes it again"):
-            training.evaluate("run")
+        if name != "cyclegan":  # whose layers have none of the newer options
+            with pytest.raises(UserError, match="`zoo train --resume` writes it again"):
+                training.evaluate("run", model="last")
         training.train(cases.RECIPES[name], out="run", resume=True)  # it is at its --max-steps, and takes no other
         shutil.copy("run/model.keras", "run/best.keras")  # of which the snapshot has no copy
         Path("run/best.json").write_text("null")
