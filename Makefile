@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # Each worker holds a TensorFlow, and most tests keep just one core busy.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo install horovod jax test test-quick test-differential test-slow test-gpu-compiler test-keras-hub test-distributed lint docs
+.PHONY: demo install horovod jax test test-quick test-differential test-slow test-gpu-compiler test-keras-hub test-jax test-distributed lint docs
 
 demo: $(VENV)/.runtime
 	$(BIN)/zoo compare bert_tiny --length 1536 --batch-size 2
@@ -27,8 +27,8 @@ test: $(VENV)/.dev
 
 # Whatever leans on the libraries' versions: private names, each mode of execution, files, the tokenizer and a whole run.
 test-quick: $(VENV)/.dev
-	$(PYTEST) zoo tests/zoo/backend tests/zoo/pretrained/test_bert_weights.py tests/zoo/recompute/test_layer.py \
-		tests/zoo/recompute/engine/test_user_code.py::test_each_habit tests/zoo/recompute/api/test_saving.py \
+	$(PYTEST) zoo tests/zoo/backend tests/zoo/pretrained/test_bert_weights.py tests/zoo/engine/test_layer.py \
+		tests/zoo/engine/test_user_code.py::test_each_habit tests/zoo/views/test_saving.py \
 		tests/training/loop/test_train.py::test_the_plain_model_has_the_same_losses
 
 # A run that was stopped goes on where it was.
@@ -48,6 +48,9 @@ test-gpu-compiler: $(VENV)/.dev $(VENV)/.jax
 test-keras-hub: $(VENV)/.dev
 	$(PIP) --editable '.[hub]'
 	$(BIN)/python -m pytest -m keras_hub tests/hub
+
+test-jax: $(VENV)/.jax
+	KERAS_BACKEND=jax JAX_PLATFORMS=cpu $(VENV)/jax/bin/python -m pytest --noconftest tests/on_jax/test_*.py
 
 test-distributed: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest -m distributed tests/distributed
@@ -80,5 +83,5 @@ $(VENV)/.horovod: scripts/install-horovod $(VENV)/.runtime
 # JAX and TensorFlow each bring their own XLA, so JAX gets an environment of its own.
 $(VENV)/.jax: benchmarks/with_jax/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv $(VENV)/jax
-	$(VENV)/jax/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --requirement $<
+	$(VENV)/jax/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt --requirement $<
 	touch $@

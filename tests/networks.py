@@ -9,8 +9,7 @@ from keras import layers
 
 import zoo
 from zoo.backend import keras_private, replay_count, state
-from zoo.recompute.engine import sweep
-from zoo.recompute.planning import dry_run
+from zoo.engine import dry_run, replay
 
 MODES = ["eager", "graph", "xla"]
 POLICIES = [True, "speed", "memory"]
@@ -69,7 +68,7 @@ def assert_same(model, x, mode="graph", reference=None, training=True, recompute
         other.assign(own)
     with replay_count.counting() as replayed:
         actual = _training_pass(model, x, mode, training)
-    with sweep.disabled() if reference is None else contextlib.nullcontext():
+    with replay.disabled() if reference is None else contextlib.nullcontext():
         expected = _training_pass(plain, x, mode, training)
     assert bool(replayed) == recomputes, f"{len(replayed)} segments were replayed or tiled"
 

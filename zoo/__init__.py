@@ -2,6 +2,9 @@
 
 from zoo import blocks, distribute
 from zoo.checkpointing import checkpoint
+from zoo.engine.errors import KeptLayerWarning, NotReplayableError
+from zoo.engine.layer import Recompute
+from zoo.engine.loss import tiled_loss
 from zoo.memory.batch_size import max_batch_size
 from zoo.memory.profiling import profile
 from zoo.memory.verification import verify
@@ -15,11 +18,8 @@ from zoo.models.resnet import resnet18, resnet34, resnet50, resnet101, resnet152
 from zoo.models.unet import unet
 from zoo.pretrained.preprocess import Preprocessing, preprocessing
 from zoo.pretrained.wordpiece import Tokenizer, tokenizer
-from zoo.recompute.api.loss import tiled_loss
-from zoo.recompute.api.model import stream
-from zoo.recompute.engine.errors import KeptLayerWarning, NotReplayableError
-from zoo.recompute.layer import Recompute
-from zoo.recompute.step_spec.budget import Budget, BudgetError
+from zoo.step.budget import Budget, BudgetError
+from zoo.views.model import stream
 
 __all__ = [
     "Budget",

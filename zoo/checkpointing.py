@@ -8,10 +8,10 @@ import keras
 from zoo.backend import devices
 from zoo.memory import machine, profiling
 from zoo.memory.trace import trace_step
-from zoo.recompute.api.model import with_policy
-from zoo.recompute.planning.policy import Policy
-from zoo.recompute.step_spec.budget import Budget, BudgetError, Measured
-from zoo.recompute.step_spec.workload import resolved
+from zoo.step.budget import Budget, BudgetError, Measured
+from zoo.step.policy import Policy
+from zoo.step.workload import resolved
+from zoo.views.model import with_policy
 
 _log = logging.getLogger(__name__)
 
@@ -53,7 +53,8 @@ def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
 
 def _may_fit(model: keras.Model, budget: Budget, refusal: BudgetError) -> bool:
     """Whether real steps could overturn the refusal, and can be taken here."""
-    if budget.workload is not None or model.distribute_strategy.num_replicas_in_sync > 1:
+    strategy = getattr(model, "distribute_strategy", None)  # only TensorFlow has one, and a meter
+    if budget.workload is not None or strategy is None or strategy.num_replicas_in_sync > 1:
         return False
     at_risk = budget.memory if devices.has_gpu() else refusal.smallest  # a GPU raises an error, and a host kills us
     is_near = max(refusal.fixed, refusal.smallest / _WORST_ESTIMATE) < budget.memory

@@ -7,9 +7,9 @@ from keras import ops
 
 from zoo import distribute
 from zoo.backend import Gradients, Tensor, autodiff, keras_private, programs, replicas, tensors
-from zoo.recompute.api.model import using_logits
-from zoo.recompute.engine.multi_pass import MultiPassModel
-from zoo.recompute.step_spec.spec import StepSpec
+from zoo.engine.multi_pass import MultiPassModel
+from zoo.step.spec import StepSpec
+from zoo.views.model import using_logits
 
 
 class TrainingStep:

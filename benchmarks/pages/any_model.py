@@ -1,88 +1,88 @@
-"""`zoo.checkpoint` and `zoo.verify` on models that were not written for them."""
+"""`zoo.checkpoint` on models that were not written for it."""
 
 import functools
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import layers
 
 import zoo
-from benchmarks import stock
-from benchmarks.page import Part, Row, mib, page
-from zoo.recompute.step_spec import samples
+from benchmarks import backbones, stock
+from benchmarks.page import VERSIONS, Part, Row, mib, page
+from zoo.backend import tensors
+from zoo.memory import trace_step
 
-APPLICATIONS = ("ResNet50", "DenseNet121", "EfficientNetB0", "MobileNetV2", "ConvNeXtTiny", "InceptionV3", "VGG16")
-
-
-def stock_model(name: str, side: int) -> keras.Model:
-    keras.utils.set_random_seed(0)
-    if name in APPLICATIONS:
-        return getattr(keras.applications, name)(weights=None, input_shape=(side, side, 3))
-    return stock.unet() if name == "U-Net" else stock.transformer()
+APPLICATIONS = (
+    *("ConvNeXtTiny", "DenseNet121", "EfficientNetB0", "EfficientNetV2B0", "InceptionResNetV2", "InceptionV3"),
+    *("MobileNet", "MobileNetV2", "MobileNetV3Small", "NASNetMobile", "ResNet50", "ResNet50V2", "VGG16", "Xception"),
+)
+EXACT = 1e-4  # the relative error of the gradients up to which they count as the plain ones
 
 
-@page("stock-models")
-def stock_models() -> Iterator[Part]:
-    """`zoo.checkpoint(model)` on stock Keras models.
+class Saving(NamedTuple):
+    """Of `True` against the plain model. The peaks are in bytes, and have the weights in them."""
 
-    Untrained models on 128×128 images or 128 tokens, in float32 and graph mode; the last two are in
-    `benchmarks/stock.py`. Memory is the peak of a forward and backward pass at batch 32, less the weights. It still
-    holds the weights' gradients and kernels' scratch space, so the activations alone fall further. `zoo.verify` is at
-    batch 2 in eager mode, and its figure is the relative error of all weight gradients.
+    plain: int
+    checkpointed: int
+    weights: int
+    gradient_error: float
 
-    InceptionV3 is also shown at its own size. At 128×128 its unpadded convolutions leave the later blocks almost no
-    positions, and what remains is mostly its stem and 91 MiB of gradients.
+
+def saving(plain: keras.Model, sample: Any, batch_size: int) -> Saving:
+    peaks, gradients = [], []
+    for model in (plain, zoo.checkpoint(plain)):
+        step = trace_step(model, batch_size, sample=sample, update=False)
+        peaks.append(step.measure(steps=1, cold=True).peak_bytes)  # the first step also makes the graph's constants
+        with step.preserved():
+            found = [np.ravel(tensors.dense(each)) for each in step.run(step.batch()) if each is not None]
+        gradients.append(np.concatenate(found))
+        del found
+    error = np.linalg.norm(gradients[1] - gradients[0]) / np.linalg.norm(gradients[0])
+    return Saving(peaks[0], peaks[1], step.held_bytes, float(error))
+
+
+def _application(name: str) -> tuple[keras.Model, Any]:
+    model = getattr(keras.applications, name)(weights=None, include_top=False, input_shape=(128, 128, 3))
+    return model, 255 * np.random.default_rng(0).random((4, 128, 128, 3))
+
+
+def _units(is_subclassed: bool) -> tuple[keras.Model, Any]:
+    model = keras.Sequential([keras.Input((32, 32, 32))])
+    for _ in range(16):
+        for layer in (layers.Conv2D(32, 3, padding="same"), layers.BatchNormalization(), layers.ReLU()):
+            model.add(layer)
+    return stock.Flat(model.layers) if is_subclassed else model, np.random.default_rng(0).random((4, 32, 32, 32))
+
+
+@page("any-model")
+def any_model() -> Iterator[Part]:
+    """`zoo.checkpoint(model)` on published models.
+
+    Each figure is the peak of the first forward and backward pass, at batch 16 in float32 and graph mode, less the
+    weights. It still holds the weights' gradients and kernels' scratch space, so the activations alone fall further.
+    The weights are random. "Exact" says that all their gradients, as one vector, differ from the plain model's by less
+    than 1e-4.
+
+    There is one model for each family of `keras.applications`, without its classifier and on 128×128 images. KerasHub's
+    backbones are twelve thin blocks deep, as `benchmarks/backbones.py` says, and need the extra `hub`. The last two
+    rows are the same sixteen units of convolution, batch norm and ReLU, as a graph and in a subclassed model.
     """
 
-    def measure(name: str, side: int = 128, batch_size: int = 32) -> list[Row]:
-        plain = stock_model(name, side)
-        model = zoo.checkpoint(plain)
-        report = zoo.verify(model, samples.inputs_for(plain, 2), reference=plain, mode="eager")
-        before, after = (
-            each.peak_bytes - each.held_bytes for each in (zoo.profile(m, batch_size, steps=1) for m in (plain, model))
-        )
-        return [
-            {
-                "Model": name if side == 128 else f"{name} at {side}×{side}, batch {batch_size}",
-                "Plain, MiB": mib(before),
-                "True, MiB": mib(after),
-                "Ratio": f"{after / before:.2f}",
-                "verify": "passes" if report.ok else "FAILS",
-                "Gradient error": f"{report.weight_gradients.error:.0e}",
-            }
-        ]
+    def measure(name: str, build: Callable[[], tuple[keras.Model, Any]]) -> list[Row]:
+        keras.utils.set_random_seed(0)
+        found = saving(*build(), backbones.BATCH_SIZE)
+        before, after = found.plain - found.weights, found.checkpointed - found.weights
+        row = {"Model": name, "Plain, MiB": mib(before), "`True`, MiB": mib(after), "Left": f"{after / before:.0%}"}
+        row |= {"Exact": "yes" if found.gradient_error < EXACT else "NO", "Error": f"{found.gradient_error:.0e}"}
+        return [row | ({VERSIONS: f"KerasHub {version('keras-hub')}"} if name in backbones.BACKBONES else {})]
 
-    for name in (*APPLICATIONS, "U-Net", "Transformer"):
-        yield name, functools.partial(measure, name)
-        if name == "InceptionV3":
-            yield f"{name}-299", functools.partial(measure, name, 299, 16)
-
-
-@page("subclassed")
-def subclassed() -> Iterator[Part]:
-    """A subclassed model against the same layers as a graph.
-
-    Sixteen units of convolution, batch norm and ReLU, with 32 channels on 32×32 images at batch 32. The subclassed
-    model's `call` loops over a flat list of them. The figures are peaks of a forward and backward pass in float32.
-    """
-
-    def measure(xla: bool) -> list[Row]:
-        shape = (32, 32, 32)
-        graph = keras.Sequential([keras.Input(shape)])
-        for _ in range(16):
-            for layer in (layers.Conv2D(32, 3, padding="same"), layers.BatchNormalization(), layers.ReLU()):
-                graph.add(layer)
-        rows = []
-        policies: list[bool | str] = [False, "speed", True, "memory"]
-        for policy in policies:
-            models = (zoo.checkpoint(plain, policy) for plain in (graph, stock.Flat(graph.layers)))
-            peaks = [zoo.profile(model, 32, input_shape=shape, xla=xla, steps=1).peak_bytes for model in models]
-            row = {"Mode": "XLA" if xla else "graph", "Policy": f"`{policy!r}`", "Graph, MiB": mib(peaks[0])}
-            rows.append({**row, "Subclassed, MiB": mib(peaks[1]), "Ratio": f"{peaks[1] / peaks[0]:.2f}"})
-        return rows
-
-    return ((mode, functools.partial(measure, mode == "xla")) for mode in ("graph", "xla"))
+    builders = {name: functools.partial(_application, name) for name in APPLICATIONS}
+    builders |= {name: functools.partial(backbones.backbone, name) for name in backbones.BACKBONES}
+    builders |= {"Sequential": functools.partial(_units, False), "Subclassed": functools.partial(_units, True)}
+    return ((name, functools.partial(measure, name, build)) for name, build in builders.items())
 
 
 @page("budgets")

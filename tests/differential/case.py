@@ -17,7 +17,7 @@ from tests.differential.models import Network
 
 _STEPS = 2
 _DRAWS = 3  # for a seed, at most
-_SAVES_NOTHING = "finds nothing in|does not lower the peak"
+_SAVES_NOTHING = "finds nothing in|does not lower the peak|No tiles of"
 
 # With the usual epsilon, Adam would hide the size of a gradient, and blow one that is only rounding up to a full step.
 _OPTIMIZERS = {
@@ -197,7 +197,7 @@ def _check_one(seed):
                 outcome = {"verdict": "raised"}
                 outcome, lines = judge(case, expected, case.saving_memory())
                 has_warned = any(re.search(_SAVES_NOTHING, str(each.message)) for each in warned)
-                is_void = has_warned and outcome["verdict"] == "nothing replayed"
+                is_void = has_warned and outcome["verdict"].startswith("nothing")
             else:
                 lines, is_void = ["The plain model learns nothing, or is not finite."], True
         except Exception:

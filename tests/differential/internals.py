@@ -4,7 +4,7 @@ from unittest import mock
 
 from tests.differential.draw import VOCABULARY
 from zoo.backend import replay_count, tiler
-from zoo.recompute.engine.weights import Weights
+from zoo.engine.weights import Weights
 
 counting_replays = replay_count.counting
 

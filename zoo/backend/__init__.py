@@ -1,32 +1,53 @@
-"""Everything that needs more than Keras's public API. The names below are what a Keras backend has to supply."""
+"""Everything that needs more than Keras's public API. `interface.py` says what each backend has to supply."""
+
+from typing import TYPE_CHECKING
 
 import keras
 
-if keras.backend.backend() != "tensorflow":
+from zoo.backend.compatibility import require_tensorflow
+from zoo.backend.interface import Gradients, Size, Tensor
+
+if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
+    from zoo.backend.tf import (
+        allocator,
+        autodiff,
+        devices,
+        inventory,
+        keras_replicas,
+        kernels,
+        order,
+        programs,
+        replicas,
+        state,
+        structure,
+        tensors,
+        tracing,
+        widening,
+        windows,
+    )
+    from zoo.backend.tf.costs import bytes_of
+    from zoo.backend.tf.replay import segments
+    from zoo.backend.tf.rows import tiler
+elif keras.backend.backend() == "jax":
+    from zoo.backend.jax import autodiff, devices, kernels, order, replicas, segments, tensors, tracing, windows
+    from zoo.backend.jax.costs import bytes_of
+    from zoo.backend.jax.missing import Missing
+
+    allocator = inventory = programs = state = structure = widening = Missing()
+    keras_replicas, tiler = replicas, None
+else:
     raise ImportError(
-        f"zoo needs Keras's TensorFlow backend, but Keras is using {keras.backend.backend()!r}. "
-        "Set KERAS_BACKEND=tensorflow before importing keras."
+        f"zoo works on Keras's TensorFlow and JAX backends, but Keras is using {keras.backend.backend()!r}. "
+        "Set KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax before importing keras."
     )
 
-from zoo.backend.tf import (
-    allocator,
-    autodiff,
-    costs,
-    devices,
-    inventory,
-    order,
-    programs,
-    replicas,
-    state,
-    structure,
-    tensors,
-    tracing,
-    widening,
-    windows,
-)
-from zoo.backend.tf.autodiff import Gradients, Tensor
-from zoo.backend.tf.costs import bytes_of
-from zoo.backend.tf.kernels import channels, convolution, normalising, pooling, sequences
-from zoo.backend.tf.replay import segments
-from zoo.backend.tf.rows import tiler
-from zoo.backend.tf.windows import Size
+if TYPE_CHECKING:  # mypy holds both backends to the interface
+    from zoo.backend import interface
+    from zoo.backend.jax import devices as jax_devices
+    from zoo.backend.jax import segments as jax_segments
+    from zoo.backend.jax import tracing as jax_tracing
+
+    _BACKENDS: list[tuple[interface.Segments, interface.Tracing, interface.Devices]] = [
+        (segments, tracing, devices),
+        (jax_segments, jax_tracing, jax_devices),
+    ]

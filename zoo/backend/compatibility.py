@@ -1,4 +1,4 @@
-"""Checks of the private parts of Keras and TensorFlow whose change would raise no error by itself.
+"""Checks of the private parts of Keras whose change would raise no error by itself.
 
 Each check runs once, when the feature that relies on it is first used. So a newer version that has changed one of them
 stops that feature with a clear message, and leaves the others working.
@@ -6,15 +6,11 @@ stops that feature with a clear message, and leaves the others working.
 
 import functools
 import inspect
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras.src.backend.common import AutocastScope
 from keras.src.backend.common.name_scope import name_scope
-from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.models.functional import Functional
 
 _TESTED = "Keras 3.13.2 to 3.16 with TensorFlow 2.18 to 2.22"
@@ -22,15 +18,15 @@ _ARGUMENTS = "zoo.Recompute would change the arguments that it passes on"
 _TRAINER = next(cls for cls in keras.Model.__mro__ if "compute_loss" in vars(cls))  # its name varies
 
 # For each name: the class whose methods must use it, and what would happen if they did not.
-KERAS_NAMES: dict[str, tuple[type, str]] = {
+KERAS_NAMES: dict[str, tuple[Any, str]] = {
     "_run_through_graph": (Functional, "checkpointing would save nothing"),
     "_manual_input_spec": (Functional, "a nested model would refuse tiles"),
-    "_all_reduce_sum_gradients": (TFOptimizer, "tf.distribute would sum the gradients twice"),
+    "_all_reduce_sum_gradients": (keras.Optimizer.__base__, "tf.distribute would sum the gradients twice"),
     "_moments": (keras.layers.BatchNormalization, "batch norm would not be synchronised"),
     "current_call_ctx": (keras.Layer, "tiles would lose `training` in the backward pass"),
     "autocast_scope": (AutocastScope, "tiles would lose their precision in the backward pass"),
     "stateless_scope": (keras.StatelessScope, "tiles would read the wrong weights"),
-    "name_scope_stack": (name_scope, "a subclassed model would not be cut between its layers"),
+    "name_scope_stack": (name_scope, "a model would not be cut between its layers"),
     "_call_signature": (keras.Layer, _ARGUMENTS),
     "_convert_input_args": (keras.Layer, _ARGUMENTS),
     "_allow_non_tensor_positional_args": (keras.Layer, _ARGUMENTS),
@@ -46,23 +42,13 @@ def require_keras(*names: str) -> None:
         members = (inspect.unwrap(getattr(member, "fget", member)) for member in vars(owner).values())
         codes = (member.__code__ for member in members if inspect.isfunction(member))
         if not any(name in (*code.co_names, *code.co_consts) for code in codes):
-            raise _unsupported(f"Keras {keras.__version__} no longer uses {name!r}", consequence)
+            raise unsupported(f"Keras {keras.__version__} no longer uses {name!r}", consequence)
 
 
-def probe(consequence: str) -> Callable[[Callable[[], bool]], Callable[[], None]]:
-    """Turns a small experiment, which returns whether TensorFlow behaved as we need, into a check."""
-
-    def decorate(experiment: Callable[[], bool]) -> Any:
-        @functools.cache
-        def check() -> None:
-            with ThreadPoolExecutor(1) as pool:  # a new thread is outside the caller's graph, tapes and strategy
-                if not pool.submit(experiment).result():
-                    raise _unsupported(f"TensorFlow {tf.__version__} has changed a private part", consequence)
-
-        return check
-
-    return decorate
+def require_tensorflow(feature: str) -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise NotImplementedError(f"{feature} needs Keras's TensorFlow backend. Set KERAS_BACKEND=tensorflow.")
 
 
-def _unsupported(cause: str, consequence: str) -> RuntimeError:
+def unsupported(cause: str, consequence: str) -> RuntimeError:
     return RuntimeError(f"{cause}, so {consequence}. Upgrade recompute-zoo, or install {_TESTED}.")

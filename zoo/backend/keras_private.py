@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -21,6 +21,7 @@ from zoo.backend.compatibility import require_keras
 __all__ = ["Functional", "get_keras_mask", "in_symbolic_scope"]
 
 _CALL, _AUTOCAST, _STATELESS = "current_call_ctx", "autocast_scope", "stateless_scope"
+_SCOPES = "name_scope_stack"
 
 
 @contextlib.contextmanager
@@ -95,16 +96,28 @@ def batch_norms(layer: keras.Layer) -> list[keras.Layer]:
     return [each for each in sublayers(layer) if isinstance(each, keras.layers.BatchNormalization)]
 
 
-def layers_being_called() -> list[Any]:
-    """From the outermost, an object for each call of a layer that is under way. Its `caller` is the layer."""
-    require_keras("name_scope_stack")
-    scopes = global_state.get_global_attribute("name_scope_stack") or ()
-    return [scope for scope in scopes if isinstance(scope.caller, keras.Layer)]
+@contextlib.contextmanager
+def observing_calls(enter: Callable[[keras.Layer | None], None], leave: Callable[[], None]) -> Iterator[None]:
+    """A context that tells of each scope that Keras opens and closes. It opens one around each call of a layer."""
+    require_keras(_SCOPES)
+    with _globals({_SCOPES: _Scopes(global_state.get_global_attribute(_SCOPES) or (), enter, leave)}):
+        yield
 
 
-def own_trainable_weights(layer: keras.Layer) -> list[keras.Variable]:
-    """Without those of its sublayers."""
-    return [weight for weight in layer._trainable_variables if weight.trainable]
+class _Scopes(list[Any]):
+    def __init__(
+        self, scopes: Iterable[Any], enter: Callable[[keras.Layer | None], None], leave: Callable[[], None]
+    ) -> None:
+        super().__init__(scopes)
+        self._enter, self._leave = enter, leave
+
+    def append(self, scope: Any) -> None:
+        super().append(scope)
+        self._enter(scope.caller if isinstance(scope.caller, keras.Layer) else None)
+
+    def pop(self, *_: Any) -> Any:
+        self._leave()
+        return super().pop()
 
 
 def logits_behind(x: Any) -> Any:
@@ -123,9 +136,10 @@ def loss_of_step(model: keras.Model, x: Any, y: Any, outputs: Any, sample_weight
 
 
 def built_for(model: keras.Model) -> Any:
-    """Float inputs of the shapes that a subclassed model was first called with."""
-    [shapes] = model._build_shapes_dict.values()
-    return keras.tree.map_shape_structure(lambda shape: keras.KerasTensor((None, *shape[1:])), shapes)
+    """Float inputs of the shapes that a subclassed model was first called with; None unless it had one argument."""
+    if len(given := list((model._build_shapes_dict or {}).values())) != 1:
+        return None
+    return keras.tree.map_shape_structure(lambda shape: shape and keras.KerasTensor((None, *shape[1:])), given[0])
 
 
 class Attributes:
@@ -215,6 +229,13 @@ def keeping_losses(*models: keras.Layer) -> Iterator[None]:
     finally:
         for layer, losses in before:
             layer._losses[:] = losses
+
+
+def follow_losses(layer: keras.Layer, replaced: dict[int, Any]) -> None:
+    """In a stateless scope a layer knows its losses by their ids. These tensors have replaced those of the keys."""
+    own = layer._loss_ids & replaced.keys()
+    layer._loss_ids.difference_update(own)
+    layer._loss_ids.update(id(replaced[key]) for key in own)
 
 
 def global_seed() -> keras.Variable:

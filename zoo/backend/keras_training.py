@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -11,12 +12,12 @@ from keras.src.backend import Variable
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 from keras.src.trainers.trainer import model_supports_jit
 
-from zoo.backend import keras_private, keras_replicas
+from zoo.backend import keras_private
 from zoo.backend.compatibility import require_keras
-from zoo.backend.tf import replicas
 
 _MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", ())  # Keras 3.13 has none
 _TINY_RATE = 1e-6
+_MARK = "synchronized"  # an empty file among a norm's assets
 
 
 def held_optimizers(owner: Any) -> list[keras.Optimizer]:
@@ -154,9 +155,15 @@ def parts_of_loss(loss: Any, outputs: Any) -> dict[tuple[Any, ...], Callable[[An
     return {tuple(part.path): part.loss for part in loss._flat_losses}
 
 
-def is_synchronized(norm: keras.layers.BatchNormalization) -> bool:
-    """Whether it takes its moments over all replicas. By itself, Keras's option reaches tf.distribute alone."""
-    return norm.synchronized and (keras_replicas.is_extended() or hasattr(norm, "moments") or replicas.in_strategy())
+def save_synchronized(norm: keras.layers.BatchNormalization, folder: str) -> None:
+    """A norm's `save_assets`. Its config would not do: a layer that makes its own norms does not store theirs."""
+    if norm.synchronized:
+        Path(folder, _MARK).touch()
+
+
+def load_synchronized(norm: keras.layers.BatchNormalization, folder: str | None) -> None:
+    if folder and Path(folder, _MARK).exists():
+        norm.synchronized = True
 
 
 def why_no_xla(model: keras.Model) -> str | None:

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import sequences, windows
+from zoo.backend import kernels, windows
 from zoo.blocks.layers import Dense, check_rate
-from zoo.recompute.engine.composite import work
-from zoo.recompute.engine.rowwise import RowCost, RowWise, Stage, row_axis
-from zoo.recompute.engine.sweep import Tensors
-from zoo.recompute.engine.tiled import KEY, ORIGIN
+from zoo.engine.replay import Tensors
+from zoo.engine.rowwise import RowCost, RowWise, Stage, row_axis
+from zoo.engine.tiled import KEY, ORIGIN
+from zoo.plan.trace import work
 from zoo.units import check_count
 
 
@@ -59,7 +59,7 @@ class Attention(RowWise):
     def _compare(self, carry: Tensors) -> Tensors:
         carry = dict(carry)
         queries, keys = self._by_head(carry[KEY]), carry.pop("keys")
-        return {**carry, KEY: sequences.products(queries * queries.shape[-1] ** -0.5, keys)}
+        return {**carry, KEY: kernels.products(queries * queries.shape[-1] ** -0.5, keys)}
 
     def _mix(self, carry: Tensors) -> Tensors:
         carry = dict(carry)
@@ -76,7 +76,7 @@ class Attention(RowWise):
         if "seed" not in carry:
             return {**carry, KEY: ops.matmul(weights, values)}
         dropout_mask = self._dropout_mask(carry.pop("seed"), windows.sizes(scores), origin)
-        return {**carry, KEY: sequences.dropped_product(weights, dropout_mask, values) * (1 / (1 - self.dropout))}
+        return {**carry, KEY: kernels.dropped_product(weights, dropout_mask, values) * (1 / (1 - self.dropout))}
 
     def _merge(self, carry: Tensors) -> Tensors:
         batch, heads, rows, depth = windows.sizes(carry[KEY])
@@ -93,11 +93,11 @@ class Attention(RowWise):
         axis = row_axis(length)
         block = (batch, heads, axis.tile, length)
         if origin is None:
-            return sequences.dropout_mask_in_blocks(seed, axis.count, block, self.dropout)[:, :, :length]
+            return kernels.dropout_mask_in_blocks(seed, axis.count, block, self.dropout)[:, :, :length]
         # The last window slides back to end at the border. Its first rows belong to the tile before, and are dropped.
         number = -(-origin // axis.tile)
         rows = ops.maximum(ops.arange(axis.tile) - (number * axis.tile - origin), 0)
-        return sequences.rows_of(sequences.dropout_mask(seed, number, block, self.dropout), rows)
+        return kernels.rows_of(kernels.dropout_mask(seed, number, block, self.dropout), rows)
 
     def row_cost(self, length: int, width: int) -> RowCost:
         row, scores = width * self.value_bytes, self.heads * length * self.value_bytes

@@ -23,11 +23,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import channels
+from zoo.backend import kernels
 from zoo.blocks.conv import Norm, conv
 from zoo.blocks.layers import BatchNorm, Conv
-from zoo.recompute.engine.composite import Composite, Cost, LayerPolicy, work
-from zoo.recompute.engine.sweep import Slices, Step, Tensors, sweep
+from zoo.engine.composite import Composite
+from zoo.engine.replay import Slices, Step, Tensors, one_by_one
+from zoo.plan.trace import Cost, LayerPolicy, work
 
 _MOMENTS = ("mean", "variance")
 
@@ -47,7 +48,7 @@ class Container(keras.Layer):
 class DenseLayer(keras.Layer):
     """Norm-ReLU-conv on all features, then another on the narrow result if there is a bottleneck.
 
-    Its two halves are steps of the block's sweep, and it is never called as a whole.
+    Its two halves are steps that the block replays, and it is never called as a whole.
     """
 
     def __init__(self, growth_rate: int, bottleneck: bool, dropout: float, norm: Norm, **kwargs: Any) -> None:
@@ -72,13 +73,13 @@ class DenseLayer(keras.Layer):
             stage.conv.build(input_shape)
             input_shape = stage.conv.compute_output_shape(input_shape)
 
-    def mix(self, carry: Tensors, training: bool | None, activate: Callable[..., Any] = channels.rectify) -> Tensors:
+    def mix(self, carry: Tensors, training: bool | None, activate: Callable[..., Any] = kernels.rectify) -> Tensors:
         """The first half of the layer, up to and including its first convolution."""
         norm, convolution = self.stages[0].batch_norm, self.stages[0].conv
         result = {"features": carry["features"]}
         if "newest" in carry:
             for key, new in zip(_MOMENTS, norm.moments(carry["newest"]), strict=True):
-                result[key] = channels.append(carry[key], new) if key in carry else new
+                result[key] = kernels.append(carry[key], new) if key in carry else new
         moments = (result["mean"], result["variance"]) if norm.uses_batch(training) else None
         return {**result, "mixed": convolution(activate(carry["features"], *norm.affine(moments)))}
 
@@ -88,7 +89,7 @@ class DenseLayer(keras.Layer):
         for stage in self.stages[1:]:
             x = self._dropped(stage.conv(ops.relu(stage.batch_norm(x, training=training))), training)
         shared = {"newest": x, **{key: carry[key] for key in _MOMENTS}} if "mean" in carry else {}
-        return {"features": channels.append(carry["features"], x), **shared}
+        return {"features": kernels.append(carry["features"], x), **shared}
 
     def whole(self, carry: Tensors, training: bool | None) -> Tensors:
         return self.grow(self.mix(carry, training), training)
@@ -134,12 +135,14 @@ class DenseBlock(Composite):
             layer.build((*input_shape[:-1], width))
 
     def call(self, x: Any, training: bool | None = None, policy: LayerPolicy | None = None) -> Any:
-        policy = self.resolve(policy, x)
+        return self.under_policy(functools.partial(self._run, x, training), x, policy)
+
+    def _run(self, x: Any, training: bool | None, policy: LayerPolicy) -> Any:
         shares = any(layer.stages[0].batch_norm.uses_batch(training) for layer in self.dense_layers)
         carry: Tensors = {"features": x, "newest": x} if shares else {"features": x}
         if not policy:
             # Each layer's input is kept once, in the output. This recomputes nothing, and saves a copy each.
-            activate = functools.partial(channels.rectify_part, whole=lambda: carry["features"])
+            activate = functools.partial(kernels.rectify_part, whole=lambda: carry["features"])
             for layer in self.dense_layers:
                 carry = layer.grow(layer.mix(carry, training, activate), training)
             return carry["features"]
@@ -154,7 +157,7 @@ class DenseBlock(Composite):
                 parts = [(layer.whole, prefixes | newest)]
             steps += [functools.partial(part, training=training) for part, _ in parts]
             slices += [own for _, own in parts]
-        return sweep(steps, carry, slices)["features"]
+        return one_by_one(steps, carry, slices)["features"]
 
     def costs(self, shape: tuple[int, ...]) -> tuple[float, dict[LayerPolicy, Cost]]:
         positions = math.prod(shape[:-1])

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from zoo.backend import normalising, windows
+from zoo.backend import kernels, windows
 from zoo.blocks.layers import Conv, UpConv
 
 
@@ -24,7 +24,7 @@ class InstanceNorm(keras.Layer):
         self.epsilon, self.input_spec = epsilon, keras.InputSpec(min_ndim=4, max_ndim=5)
 
     def call(self, x: Any) -> Any:
-        return normalising.normalise(x, tuple(range(1, len(x.shape) - 1)), self.epsilon)
+        return kernels.normalise(x, tuple(range(1, len(x.shape) - 1)), self.epsilon)
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
         return input_shape

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import autodiff, channels, convolution, keras_replicas, normalising, pooling, replicas, windows
+from zoo.backend import autodiff, keras_training, kernels, replicas, windows
 from zoo.backend.keras_private import batch_norms
 
 Moments = tuple[Any, Any]  # a mean and a variance for each channel
@@ -23,7 +23,7 @@ class Conv(keras.layers.Conv2D):
         square = len(set(self.kernel_size)) == len(set(self.strides)) == 1
         if not square or self.groups > 1 or max(self.dilation_rate) > 1 or self.data_format != "channels_last":
             return super().convolution_op(inputs, kernel)
-        return convolution.conv2d(inputs, autodiff.read(kernel), self.strides[0], self.padding)
+        return kernels.conv2d(inputs, autodiff.read(kernel), self.strides[0], self.padding)
 
 
 @keras.saving.register_keras_serializable("zoo")
@@ -38,7 +38,7 @@ class UpConv(keras.layers.Conv2DTranspose):
         super().__init__(filters, **{**kwargs, "kernel_size": 3, "strides": 2, "padding": "same"})
 
     def call(self, inputs: Any) -> Any:
-        outputs = convolution.upsample(inputs, autodiff.read(self.kernel))
+        outputs = kernels.upsample(inputs, autodiff.read(self.kernel))
         return self.activation(outputs + self.bias if self.use_bias else outputs)
 
 
@@ -48,8 +48,8 @@ class MaxPooling2D(keras.layers.MaxPooling2D):
 
     def call(self, inputs: Any) -> Any:
         square = len(set(self.pool_size)) == len(set(self.strides)) == 1
-        if square and (self.padding, self.data_format) == ("valid", "channels_last") and pooling.needs_own_gradient():
-            return pooling.max_pool(inputs, self.pool_size[0], self.strides[0])
+        if square and (self.padding, self.data_format) == ("valid", "channels_last") and kernels.pools_by_itself():
+            return kernels.max_pool(inputs, self.pool_size[0], self.strides[0])
         return super().call(inputs)
 
 
@@ -85,7 +85,7 @@ class BatchNorm(keras.layers.BatchNormalization):
     TensorShape([2, 5, 5, 3])
     """
 
-    save_assets, load_assets = keras_replicas.save_synchronized, keras_replicas.load_synchronized
+    save_assets, load_assets = keras_training.save_synchronized, keras_training.load_synchronized
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         is_image = len(inputs.shape) == 4 and self.axis in (-1, 3)
@@ -93,11 +93,11 @@ class BatchNorm(keras.layers.BatchNormalization):
         if not (is_image and self.scale and self.center) or renorm or mask is not None:
             return super().call(inputs, training=training, mask=mask)
         if not self.uses_batch(training):
-            return channels.scale_and_shift(inputs, *self.affine())
+            return kernels.scale_and_shift(inputs, *self.affine())
         if self.synchronized or self.variable_dtype != "float32":
-            return channels.scale_and_shift(inputs, *self.affine(self.moments(inputs)))
+            return kernels.scale_and_shift(inputs, *self.affine(self.moments(inputs)))
         gamma, beta = autodiff.read(self.gamma), autodiff.read(self.beta)
-        outputs, mean, variance = channels.batch_norm(inputs, gamma, beta, self.epsilon)
+        outputs, mean, variance = kernels.batch_norm(inputs, gamma, beta, self.epsilon)
         self._track(mean, variance)
         return outputs
 
@@ -107,7 +107,7 @@ class BatchNorm(keras.layers.BatchNormalization):
 
     def moments(self, x: Any) -> Moments:
         """The batch's moments; if it is `synchronized`, over all replicas, also under Horovod."""
-        own = channels.moments(x, self.variable_dtype)
+        own = kernels.moments(x, self.variable_dtype)
         return replicas.joined_moments(x, *own) if self.synchronized else own
 
     def affine(self, moments: Moments | None = None) -> tuple[Any, Any]:
@@ -131,7 +131,7 @@ class LayerNormalization(keras.layers.LayerNormalization):
         if list(self.axis) not in ([-1], [len(inputs.shape) - 1]) or self.gamma is None or self.beta is None:
             return super().call(inputs)
         affine = [autodiff.read(self.gamma), autodiff.read(self.beta)]
-        return ops.cast(normalising.normalise(inputs, (-1,), self.epsilon, affine), self.compute_dtype)
+        return ops.cast(kernels.normalise(inputs, (-1,), self.epsilon, affine), self.compute_dtype)
 
 
 def check_rate(rate: float) -> float:

@@ -7,16 +7,16 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import sequences, windows
+from zoo.backend import kernels, windows
 from zoo.blocks.attention import Attention
 from zoo.blocks.layers import Dense, LayerNormalization, check_rate
-from zoo.recompute.engine.composite import work
-from zoo.recompute.engine.rowwise import RowCost, RowWise, Stage, own_rows
-from zoo.recompute.engine.sweep import Tensors
-from zoo.recompute.engine.tiled import KEY
+from zoo.engine.replay import Tensors
+from zoo.engine.rowwise import RowCost, RowWise, Stage, own_rows
+from zoo.engine.tiled import KEY
+from zoo.plan.trace import work
 
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
-    "gelu": sequences.gelu,
+    "gelu": kernels.gelu,
     "gelu_tanh": functools.partial(ops.gelu, approximate=True),
     "relu": ops.relu,
     "silu": ops.silu,
@@ -103,7 +103,7 @@ class TransformerBlock(RowWise):
         if training and self.dropout:  # these masks grow only with the length, so they are drawn whole
             seed = self.seed_generator.next()
             context |= {
-                ("dropout_mask", at): sequences.dropout_mask(seed, at, windows.sizes(x), self.dropout) for at in (0, 1)
+                ("dropout_mask", at): kernels.dropout_mask(seed, at, windows.sizes(x), self.dropout) for at in (0, 1)
             }
         return context
 
@@ -173,7 +173,7 @@ class PositionEmbedding(keras.Layer):
 
     def _checked(self, length: Any) -> Any:
         message = f"This model has positions for {self.max_length} tokens, so longer input must be truncated."
-        return sequences.require_at_most(length, self.max_length, message)
+        return kernels.require_at_most(length, self.max_length, message)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "max_length": self.max_length}

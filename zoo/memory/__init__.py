@@ -8,7 +8,7 @@ from zoo.memory.comparison import Comparison, Row
 from zoo.memory.search import WITHIN, largest
 from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
-from zoo.recompute.api.forecast import Forecast
-from zoo.recompute.step_spec.samples import declared_inputs, inputs_for
-from zoo.recompute.step_spec.spec import StepSpec
-from zoo.recompute.step_spec.workload import MARGIN
+from zoo.plan.policies import MARGIN
+from zoo.step.samples import declared_inputs, inputs_for
+from zoo.step.spec import StepSpec
+from zoo.views.forecast import Forecast

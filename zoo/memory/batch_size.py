@@ -14,7 +14,7 @@ from zoo.memory.machine import Machine
 from zoo.memory.search import AIM, Growth, first_probe, largest, probe
 from zoo.memory.step import Measurement, TracedStep
 from zoo.memory.trace import trace_step
-from zoo.recompute.step_spec.spec import StepSpec
+from zoo.step.spec import StepSpec
 from zoo.units import format_bytes, parse_bytes
 
 # Of a whole device, a search leaves this share free: training also holds batches that were read ahead.

@@ -8,8 +8,8 @@ import keras
 
 from zoo.backend import bytes_of, inventory, keras_private
 from zoo.memory.step import TracedStep
-from zoo.recompute.api.model import is_streamed, policy_of
 from zoo.units import format_bytes
+from zoo.views.model import is_streamed, policy_of
 
 _NAMED = 3  # of the largest tensors
 _ADVICE = {

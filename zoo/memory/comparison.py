@@ -13,8 +13,8 @@ from zoo.memory.difference import Arrays, difference
 from zoo.memory.search import MARGIN, probe
 from zoo.memory.step import TracedStep
 from zoo.memory.trace import trace_step
-from zoo.recompute.api.model import with_policy
-from zoo.recompute.step_spec.spec import StepSpec
+from zoo.step.spec import StepSpec
+from zoo.views.model import with_policy
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,8 @@ import keras
 import numpy as np
 
 from zoo.backend import Tensor, autodiff, keras_private, keras_training, programs, state, structure, tensors
+from zoo.engine import dry_run, replay
 from zoo.memory.difference import Arrays
-from zoo.recompute.engine import sweep
-from zoo.recompute.planning import dry_run
 
 Mode = Literal["eager", "graph", "xla"]
 Values = dict[str, np.ndarray]  # of the variables, by name
@@ -81,7 +80,7 @@ class Pass:
     def _running_python(self) -> Iterator[None]:
         with self.snapshot.adding_all_used(), dry_run.python_undone([self.model]), contextlib.ExitStack() as switches:
             if not self.recomputes:
-                switches.enter_context(sweep.disabled())
+                switches.enter_context(replay.disabled())
                 switches.enter_context(autodiff.recompute_grad_disabled())
             yield
 

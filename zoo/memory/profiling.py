@@ -11,7 +11,7 @@ from zoo.memory.child import measure_in_child
 from zoo.memory.machine import Machine
 from zoo.memory.step import Measurement, TracedStep
 from zoo.memory.trace import trace_step
-from zoo.recompute.step_spec.spec import StepSpec
+from zoo.step.spec import StepSpec
 from zoo.units import check_count, format_bytes
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import keras
 
-from zoo.backend import Tensor, bytes_of, keras_private, keras_training, programs, tensors
+from zoo.backend import Tensor, bytes_of, keras_private, keras_training, programs, require_tensorflow, tensors
+from zoo.engine.multi_pass import MultiPassModel
 from zoo.memory.step import TracedStep
-from zoo.recompute.api.model import plain_class
-from zoo.recompute.engine.multi_pass import MultiPassModel
-from zoo.recompute.step_spec import samples
-from zoo.recompute.step_spec.spec import StepSpec
+from zoo.step import samples
+from zoo.step.spec import StepSpec
 from zoo.training_step import TrainingStep
 from zoo.units import check_count
+from zoo.views.model import plain_class
 
 _EXAMPLES = 8  # distinct ones that are made up; larger batches repeat them
 
@@ -127,6 +127,7 @@ def _has_own_step(model: keras.Model) -> bool:
 
 
 def _check(model: Any, batch_size: int | None) -> None:
+    require_tensorflow("Measuring a step")
     if not isinstance(model, keras.Model):
         raise TypeError(f"Expected a keras.Model, not {type(model).__name__}.")
     if batch_size is not None:

@@ -8,12 +8,21 @@ from typing import Any, get_args
 import keras
 import numpy as np
 
-from zoo.backend import devices, keras_private, keras_training, replay_count, state, structure, tensors
+from zoo.backend import (
+    devices,
+    keras_private,
+    keras_training,
+    replay_count,
+    require_tensorflow,
+    state,
+    structure,
+    tensors,
+)
 from zoo.memory import rounding
 from zoo.memory.difference import Difference
 from zoo.memory.passes import KINDS, Mode, OwnLoss, Pass, Results, Values, has_only_a_step
-from zoo.recompute.api.model import plain_class
-from zoo.recompute.step_spec import samples
+from zoo.step import samples
+from zoo.views.model import plain_class
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -85,6 +94,7 @@ def verify(
     >>> verify(keras.Sequential([keras.Input((8,)), Recompute(block)]), np.ones((4, 8))).ok
     True
     """
+    require_tensorflow("zoo.verify")
     models = [model] if reference is None else [model, reference]
     if not all(isinstance(each, keras.Layer) for each in models):
         raise TypeError(f"verify takes Keras models or layers, not {' and '.join(type(m).__name__ for m in models)}.")

@@ -14,7 +14,7 @@ from zoo.blocks.transformer import PositionEmbedding, TransformerBlock
 from zoo.checkpointing import checkpoint
 from zoo.models.registry import register
 from zoo.pretrained import bert_weights
-from zoo.recompute.planning.policy import Policy, check_policy, suggestion
+from zoo.step.policy import Policy, check_policy, suggestion
 from zoo.units import check_count
 
 

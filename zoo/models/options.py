@@ -7,7 +7,7 @@ from typing import Any, Self, TypedDict
 
 from zoo.blocks import classifier
 from zoo.blocks.layers import check_rate
-from zoo.recompute.planning.policy import Policy, check_policy, suggestion
+from zoo.step.policy import Policy, check_policy, suggestion
 
 
 class ImageOptions(TypedDict, total=False):

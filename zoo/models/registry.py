@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import keras
 
-from zoo.recompute.planning.policy import suggestion
+from zoo.step.policy import suggestion
 
 _Builder = TypeVar("_Builder", bound=Callable[..., keras.Model])
 _builders: dict[str, Callable[..., keras.Model]] = {}

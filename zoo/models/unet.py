@@ -11,7 +11,7 @@ from zoo import checkpointing
 from zoo.blocks.instance import CropLike, InstanceNorm
 from zoo.blocks.layers import BatchNorm, Conv
 from zoo.models.registry import register
-from zoo.recompute.planning.policy import Policy, check_policy
+from zoo.step.policy import Policy, check_policy
 from zoo.units import check_count
 
 NORMS = ("instance", "batch", "group")

@@ -63,7 +63,7 @@ def test_a_tensorflow_in_which_nothing_would_be_replayed(owner, name, changed, m
 
 def test_a_recompute_grad_that_cannot_be_switched_off(monkeypatch):
     def renamed(fn):
-        return tf.custom_gradient(lambda x: (fn(x), lambda dy: autodiff.vjp(lambda: [fn(x)], [x], [dy])))
+        return tf.custom_gradient(lambda x: (fn(x), lambda dy: autodiff.vjp(lambda x: [fn(x)], [x], [dy])))
 
     monkeypatch.setattr(tf, "recompute_grad", renamed)
     with pytest.raises(RuntimeError, match=r"would compare tf\.recompute_grad with itself"):

@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 from tests.networks import assert_close, normal
-from zoo.backend import convolution
+from zoo.backend.tf.kernels import convolution
 
 
 @pytest.mark.parametrize("sides", [(9, 10), (12, 7)])

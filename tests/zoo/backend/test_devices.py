@@ -10,7 +10,8 @@ from tensorflow.python.framework import kernels
 
 import zoo
 from tests.networks import assert_close, assert_same, normal, outputs_and_gradients, precision
-from zoo.backend import channels, devices
+from zoo.backend import devices
+from zoo.backend.tf.kernels import channels
 from zoo.backend.tf.rows import philox
 from zoo.blocks.classifier import imagenet_stem
 from zoo.blocks.conv import Norm

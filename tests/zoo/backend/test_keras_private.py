@@ -4,7 +4,8 @@ import keras
 import tensorflow as tf
 from keras import layers, ops
 
-from zoo.backend import keras_private, keras_views, order, tracing
+from zoo.backend import keras_private, keras_views, order, segments
+from zoo.engine import dry_run
 
 
 def test_the_call_context_is_read_and_restored():
@@ -45,12 +46,22 @@ def test_a_view_tracks_its_own_attributes():
     assert (keras_private.children(view), keras_private.children(layer)) == ([view.extra], [])
 
 
-def test_nested_watches_see_the_same_operations():
-    outer, inner = [], []
-    with tracing.scratch_graph(), tracing.watch(outer.append), tracing.watch(inner.append):
-        y = tf.random.uniform([2])
-    assert outer == inner
-    assert inner[-1].outputs == [tracing.Symbol.of(y)]
+def test_a_recording_inside_another_sees_the_same_operations():
+    inner = []
+
+    def record_again(x):
+        return segments.record(lambda _: tf.sin(x) * x, lambda recording, _: inner.extend(recording.operations) or ())
+
+    assert dry_run.operations_of(record_again, keras.KerasTensor((2, 3))) == inner
+    assert [op.outputs[0].shape for op in inner] == [(2, 3), (2, 3)]
+
+
+def test_each_call_of_a_layer_is_observed():
+    model, events = keras.Sequential([keras.Input((2,)), layers.Dense(2), layers.ReLU()]), []
+    with keras_private.observing_calls(events.append, lambda: events.append("left")):
+        model(ops.ones((1, 2)))
+    assert list(dict.fromkeys(event for event in events if event != "left")) == [model, *model.layers]
+    assert 2 * events.count("left") == len(events)
 
 
 def test_the_barrier_has_a_gradient():

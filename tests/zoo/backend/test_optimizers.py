@@ -10,7 +10,7 @@ from tests.distributed import optimizers
 from tests.networks import normal
 from zoo.backend import keras_training
 from zoo.memory import trace_step
-from zoo.recompute.step_spec import workload
+from zoo.step import workload
 
 
 class LazyWrapper(optimizers.Wrapper):

@@ -9,7 +9,7 @@ from keras import layers, ops
 import zoo
 from tests.networks import MODES, normal, precision
 from zoo.backend import keras_private
-from zoo.recompute.engine import sweep
+from zoo.engine import replay
 
 ERRORS = {"float32": 0.01, "mixed_float16": 0.05, "mixed_bfloat16": 0.05}
 
@@ -21,7 +21,7 @@ def plant(monkeypatch, model, error):
     name, read = layer.kernel.path, type(layer).kernel.fget
 
     def kernel(self):
-        if self is not layer or not sweep.is_enabled():
+        if self is not layer or not replay.is_enabled():
             return read(self)
         value = tf.convert_to_tensor(read(self))
         return value + error * (value - tf.stop_gradient(value))
@@ -41,7 +41,7 @@ class Faulty(keras.Layer):
         return shape
 
     def call(self, x):
-        return self.fault(x) if sweep.is_enabled() else self.plain(x)
+        return self.fault(x) if replay.is_enabled() else self.plain(x)
 
 
 def around(middle):

@@ -12,10 +12,8 @@ from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.eager.imperative_grad import imperative_grad
 from tensorflow.python.ops import custom_gradient
 
-from zoo.backend import compatibility
-
-Tensor = Any
-Gradients = list[Tensor | None]
+from zoo.backend.interface import Gradients, Tensor
+from zoo.backend.tf.probing import probe
 
 in_own_kernel = contextvars.ContextVar("in_own_kernel", default=False)  # while `with_gradient` runs its function
 
@@ -37,6 +35,11 @@ def is_watched(*tensors: Tensor) -> bool:
     return tape_is_open() and record.should_record_backprop(tensors)
 
 
+def may_need_gradient(x: Tensor) -> bool:
+    """A graph prunes a gradient that nobody uses. Eagerly, an image's would be computed for nothing."""
+    return is_differentiable(x) and (is_tracing() or is_watched(x))
+
+
 def has_tangents(*tensors: Tensor) -> bool:
     """Whether forward-mode differentiation is following one of these tensors."""
     return tape_is_open() and bool(forwardprop_util.pack_tangents(tensors).tangents)
@@ -47,8 +50,12 @@ def detach(tensor: Tensor) -> Tensor:
 
 
 def copy(tensor: Tensor) -> Tensor:
-    """Another name for the same memory, which a tape tells apart, in the graph that is being traced."""
-    return tf.identity(tensor)
+    """Another name for the same memory, which a tape tells apart, in the graph that is being traced.
+
+    A loop's body must read outer tensors through this. Grappler would remove an identity, and it rewrites the sum of a
+    loop's input with itself so that the loop silently gives an empty tensor.
+    """
+    return tf.ensure_shape(tensor, tensor.shape)
 
 
 def read(variable: Any) -> Tensor:
@@ -56,8 +63,13 @@ def read(variable: Any) -> Tensor:
     return tf.convert_to_tensor(variable)
 
 
-def attach(output: Tensor, inputs: Sequence[Tensor], backward: Callable[[Tensor], Gradients]) -> Tensor:
-    """Declare that `output`, which is already computed, depends on `inputs` as `backward` says.
+def attach(
+    output: Tensor,
+    inputs: Sequence[Tensor],
+    saved: Callable[[], Sequence[Tensor]],
+    backward: Callable[[Sequence[Tensor], Tensor], Gradients],
+) -> Tensor:
+    """Declare that `output`, which is already computed, depends on `inputs` as `backward(saved(), upstream)` says.
 
     This holds on tapes, and also where a whole graph is differentiated. `tf.custom_gradient` does the same, but it
     registers `backward` for the life of the process, and with it the model.
@@ -65,8 +77,8 @@ def attach(output: Tensor, inputs: Sequence[Tensor], backward: Callable[[Tensor]
     with unrecorded(inputs) as inputs:
         output = tf.identity_n([tf.stop_gradient(output), *inputs])[0]
     if is_tracing():
-        output.op._gradient_function = lambda _, upstream, *__: [None, *backward(upstream)]
-    _record(output, inputs, backward)
+        output.op._gradient_function = lambda _, upstream, *__: [None, *backward(saved(), upstream)]
+    _record(output, inputs, lambda upstream: backward(saved(), upstream))
     return output
 
 
@@ -150,11 +162,11 @@ def _sources() -> set[int]:
     return next((set(map(id, frame.f_locals["sources"])) for frame in frames), set())
 
 
-@compatibility.probe("a gradient with respect to attention's weights or the logits would be lost")
+@probe("a gradient with respect to attention's weights or the logits would be lost")
 def _require_sources() -> bool:
     x, seen = tf.zeros(()), []
 
-    def forward() -> list[Tensor]:
+    def forward(x: Tensor) -> list[Tensor]:
         return [with_gradient(tf.sin, [x], lambda dy: seen.append(_sources()) or [dy])]  # type: ignore[func-returns-value]
 
     vjp(forward, [x], [x])
@@ -166,11 +178,11 @@ def pass_gradient(copy: Tensor, original: Tensor) -> None:
     record.record_operation("Copy", [copy], [original], lambda upstream: [upstream], lambda tangent: [tangent])
 
 
-def vjp(fn: Callable[[], Sequence[Tensor]], sources: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> Gradients:
-    """The gradients of `fn()` with respect to `sources`, which must be distinct, given those of its results."""
+def vjp(fn: Callable[..., Sequence[Tensor]], sources: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> Gradients:
+    """The gradients of `fn(*sources)` with respect to `sources`, which must be distinct, given those of its results."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(list(sources))
-        results = fn()
+        results = fn(*sources)
     targets = [y for y, g in zip(results, upstream, strict=True) if g is not None]
     del results
     if not targets or not sources:
@@ -193,7 +205,7 @@ def recompute_grad_disabled() -> contextlib.AbstractContextManager[None]:
     return _bypassing_recompute_grad()
 
 
-@compatibility.probe("zoo.verify would compare tf.recompute_grad with itself")
+@probe("zoo.verify would compare tf.recompute_grad with itself")
 def _require_bypass() -> bool:
     calls, x = [], tf.zeros(())
 
@@ -202,7 +214,7 @@ def _require_bypass() -> bool:
         return tf.sin(x)
 
     with _bypassing_recompute_grad():
-        vjp(lambda: [tf.recompute_grad(counted)(x)], [x], [x])
+        vjp(lambda x: [tf.recompute_grad(counted)(x)], [x], [x])
     return len(calls) == 1
 
 

@@ -31,6 +31,10 @@ def targets_gpu() -> bool:
     return _pretending.get() or has_gpu()
 
 
+def compiles(asked: bool | None) -> bool:
+    return targets_gpu() if asked is None else asked
+
+
 @contextlib.contextmanager
 def tracing_for_gpu() -> Iterator[None]:
     """Plan and trace as on a GPU, for a step that is exported from a machine that has none."""

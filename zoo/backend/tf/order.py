@@ -15,9 +15,10 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.ops import control_flow_util_v2
 
-from zoo.backend import compatibility
+from zoo.backend.interface import Tensor
 from zoo.backend.tf import devices
-from zoo.backend.tf.autodiff import Tensor, is_differentiable, is_tracing, pass_gradient, unrecorded
+from zoo.backend.tf.autodiff import is_differentiable, is_tracing, pass_gradient, unrecorded
+from zoo.backend.tf.probing import probe
 
 _DEVICES = ["CPU", "GPU"]
 
@@ -111,7 +112,7 @@ def _in_loop() -> bool:
     return getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
 
 
-@compatibility.probe("convolutions in XLA's loops would be very slow")
+@probe("convolutions in XLA's loops would be very slow")
 def _require_loops_to_show() -> bool:
     seen = []
 

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from zoo.backend.tf.autodiff import Tensor, is_tracing
+from zoo.backend.interface import Tensor
+from zoo.backend.tf.autodiff import is_tracing
 
 VERSION = tf.__version__
 # AutoGraph rewrites whatever a traced function calls. That is slow, and it warns of Python that it does not know.

@@ -16,8 +16,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
 
+from zoo.backend.interface import Gradients, Tensor
 from zoo.backend.tf import autodiff, windows
-from zoo.backend.tf.autodiff import Gradients, Tensor
 
 _SIZE_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _SEED_STRIDE = 1_000_003  # layers that users seed often have neighbouring seeds

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
-from zoo.backend import compatibility
+from zoo.backend.tf.probing import probe
 
 
 class Snapshot:
@@ -62,7 +62,7 @@ class Snapshot:
             yield
 
 
-@compatibility.probe("measuring a model would change the variables that no layer tracks")
+@probe("measuring a model would change the variables that no layer tracks")
 def _require_handles_to_show() -> bool:
     variable = tf.Variable(0.0)
     with Snapshot() as snapshot, snapshot._watching_handles():

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from zoo.backend.tf.autodiff import Tensor
+from zoo.backend.interface import Tensor
 
 
 @dataclasses.dataclass(frozen=True)

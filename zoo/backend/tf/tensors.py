@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from zoo.backend.interface import Tensor
 from zoo.backend.tf import autodiff, structure
-from zoo.backend.tf.autodiff import Tensor
 
 dense = tf.convert_to_tensor  # the gradient of an embedding has only the rows that were used
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from zoo.backend.tf.autodiff import Tensor
+from zoo.backend.interface import Tensor
 
 OPS = ("FusedBatchNormV3", "FusedBatchNormGradV3")
 

@@ -18,8 +18,8 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels, op_def_registry
 
+from zoo.backend.interface import Tensor
 from zoo.backend.tf import wide_batch_norm
-from zoo.backend.tf.autodiff import Tensor
 
 RunError = tf.errors.OpError
 

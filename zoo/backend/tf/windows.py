@@ -1,14 +1,11 @@
 """Loops over windows of a tensor, with one trace for all of them, in a graph and under XLA."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from zoo.backend.interface import Size, Tensor
 from zoo.backend.tf import order
-from zoo.backend.tf.autodiff import Tensor
-
-Size = Any  # an int, or a tensor that holds one
 
 
 def sizes(x: Tensor) -> list[Size]:
@@ -49,11 +46,6 @@ def channels(x: Tensor, start: int, count: int) -> Tensor:
     """A slice of the last axis; a count of -1 takes the rest. On a CPU this is faster than `x[..., start:stop]`."""
     before = len(x.shape) - 1
     return tf.slice(x, [0] * before + [start], [-1] * before + [count])
-
-
-def type_for_adding(dtype: Any) -> str:
-    """The type in which `add` keeps a total."""
-    return tf.as_dtype(dtype).name
 
 
 def add(total: Tensor, window: Tensor, starts: Sequence[Size]) -> Tensor:

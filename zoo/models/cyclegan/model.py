@@ -10,9 +10,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from zoo.engine.multi_pass import LOSS, MultiPassModel, Pass
+from zoo.engine.replay import Tensors
 from zoo.models.cyclegan.image_pool import ImagePool
-from zoo.recompute.engine.multi_pass import LOSS, MultiPassModel, Pass
-from zoo.recompute.engine.sweep import Tensors
 
 LEARNING_RATE, FLAT_EPOCHS, DECAY_EPOCHS = 2e-4, 100, 100
 NETWORKS = ("generator_ab", "generator_ba", "discriminator_a", "discriminator_b")

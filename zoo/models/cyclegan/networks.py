@@ -11,7 +11,7 @@ from zoo.blocks.layers import check_rate
 from zoo.blocks.residual import reflected
 from zoo.models.cyclegan.model import CycleGAN
 from zoo.models.registry import register
-from zoo.recompute.planning.policy import Policy, check_policy
+from zoo.step.policy import Policy, check_policy
 from zoo.units import check_count
 
 Shape = Sequence[int | None]

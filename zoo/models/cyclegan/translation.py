@@ -15,8 +15,8 @@ from keras import layers, ops
 
 from zoo.blocks.instance import CropLike, InstanceNorm, ReflectionPadding
 from zoo.blocks.layers import UpConv
+from zoo.engine.graph import Node, graph_of
 from zoo.models.cyclegan.networks import SMALLEST_IMAGE
-from zoo.recompute.engine.graph import Node, graph_of
 
 STRIP_PIXELS = 2**19
 _POINTWISE = (layers.ReLU, layers.Activation, layers.Add, layers.Dropout)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
+from zoo.backend.interface import Gradients, Tensor
 from zoo.backend.tf import autodiff, devices, order, windows
-from zoo.backend.tf.autodiff import Gradients, Tensor
 from zoo.backend.tf.replay.segments import saved
 from zoo.backend.tf.windows import channels
 

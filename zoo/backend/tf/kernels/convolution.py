@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from zoo.backend.interface import Gradients, Tensor
 from zoo.backend.tf import autodiff, devices, order
-from zoo.backend.tf.autodiff import Gradients, Tensor
+from zoo.backend.tf.costs import SCRATCH_BYTES
 from zoo.backend.tf.replay.segments import saved
 from zoo.backend.tf.windows import sizes
 
-SCRATCH_BYTES = 30 * 2**20  # what the kernel's gradient unfolds at once anyway, if images are small
 _MOST_BYTES = 2**28  # that a strided gradient may unfold. Beyond that, it is a slower convolution that unfolds nothing
 
 
@@ -31,8 +31,7 @@ def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
     def forward(x: Tensor, kernel: Tensor) -> Tensor:
         return tf.cast(_convolve(_wide(x), _wide(kernel), stride, pad), x.dtype)
 
-    # A graph prunes a gradient that nobody uses. Eagerly, the image's would be computed for nothing.
-    wants_input = autodiff.is_tracing() or autodiff.is_watched(x)
+    wants_input = autodiff.may_need_gradient(x)
     kept = saved(x, kernel)
     return autodiff.with_gradient(forward, [x, kernel], lambda dy: _gradients(dy, kept(), stride, pad, wants_input))
 

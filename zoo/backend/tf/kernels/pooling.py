@@ -8,11 +8,11 @@ import itertools
 
 import tensorflow as tf
 
+from zoo.backend.interface import Gradients, Tensor
 from zoo.backend.tf import autodiff, order
-from zoo.backend.tf.autodiff import Gradients, Tensor
 
 
-def needs_own_gradient() -> bool:
+def pools_by_itself() -> bool:
     return order.in_xla()
 
 

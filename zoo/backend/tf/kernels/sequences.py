@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from zoo.backend.interface import Gradients, Tensor
 from zoo.backend.tf import autodiff, order
-from zoo.backend.tf.autodiff import Gradients, Tensor
 from zoo.backend.tf.replay.segments import saved
 from zoo.backend.tf.windows import Size, loop, most
 

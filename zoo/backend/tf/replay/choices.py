@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from zoo.backend.tf.autodiff import Tensor
+from zoo.backend.interface import Tensor
 from zoo.backend.tf.replay import operations
 
 

@@ -14,7 +14,7 @@ import dataclasses
 import math
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -23,7 +23,8 @@ from tensorflow.python.eager import backprop, context, execute, record
 from tensorflow.python.framework import op_callbacks
 
 from zoo.backend import replay_count
-from zoo.backend.tf.autodiff import Gradients, Tensor, has_tangents
+from zoo.backend.interface import Gradients, Tensor
+from zoo.backend.tf.autodiff import has_tangents
 from zoo.backend.tf.replay import operations
 from zoo.backend.tf.replay.choices import Choices
 from zoo.backend.tf.windows import channels
@@ -104,14 +105,20 @@ class Value:
 
 
 class Log:
-    """The operations of one outermost segment. The results of those at the positions in `keep` are kept."""
+    """The operations of the segments that follow each other in one call."""
 
-    def __init__(self, keep: Collection[int] = ()) -> None:
-        self.calls: list[Call] = []
+    def __init__(self) -> None:
+        self.calls: list[weakref.ref[Call]] = []
         self.open: tuple[Segment, ...] = ()
-        self._keep, self._thread = keep, threading.get_ident()
+        self._thread = threading.get_ident()
         self._made: dict[int, Value] = {}
         self._choices = Choices()
+
+    def restart(self, is_replayed: bool) -> None:
+        """End the outermost segment, and perhaps begin another one."""
+        for segment in self.open:
+            segment.stop = len(self.calls)
+        self.open, self._made, self._choices = (Segment(len(self.calls)),) * is_replayed, {}, Choices()
 
     def value(self, tensor: Tensor) -> Value:
         """A tensor that no logged operation made is an input of the segment, and is kept."""
@@ -129,22 +136,17 @@ class Log:
             return
         value.kept, value.slice = None, (source, start, part.shape[-1])
 
-    def nest(self, ranges: Sequence[tuple[int, int]]) -> set[int]:
-        """Add segments inside the outermost one. Returns the positions of the results that pass between them."""
-        for segment in (Segment(*pair) for pair in ranges):
-            for call in self.calls[segment.start : int(segment.stop)]:
-                call.segments = tuple(sorted((*call.segments, segment), key=lambda each: (each.start, -each.stop)))
-        return {
-            value.call.position
-            for value in self._made.values()
-            if value.call and len(value.holders()) <= 1 and value.is_worth_holding()
-        }
+    def nest(self, start: int, stop: int) -> None:
+        """Add a segment after its operations have run."""
+        new = Segment(start, stop)
+        for call in filter(None, (reference() for reference in self.calls[start:stop])):
+            call.segments = tuple(sorted((*call.segments, new), key=lambda each: (each.start, -each.stop)))
 
     def observe(self, op_type: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
         if not tf.executing_eagerly():
             return list(outputs) if outputs else None  # a graph hands this to the next callback
         op_type, inputs = tf.compat.as_str(op_type), tf.nest.flatten(inputs)
-        if threading.get_ident() != self._thread or not outputs or not operations.is_pure(op_type):
+        if threading.get_ident() != self._thread or not (self.open and outputs) or not operations.is_pure(op_type):
             return None  # the threads of a strategy's replicas share their callbacks
         if not all(isinstance(x, tf.Tensor) and x.dtype != tf.resource for x in inputs):
             return None
@@ -155,13 +157,12 @@ class Log:
             position, op_type, attrs or (), context.context().device_name, [*map(self.value, inputs)], self.open
         )
         results = [Value(y, call) for y in outputs]
-        self.calls.append(call)
+        self.calls.append(weakref.ref(call))
         for value in call.inputs:
             value.last_use = position
-        for value, y in zip(results, outputs, strict=True):
+        for value in results:
             call.outputs.append(weakref.ref(value))
             self._made[value._id] = value
-            value.kept = y if position in self._keep else None
         # In forward mode, taking the entry off the tapes would also discard the results' tangents.
         if record.should_record_backprop(outputs) and not has_tangents(*outputs):
             _record_again(call, results, inputs, list(outputs))
@@ -169,23 +170,28 @@ class Log:
 
 
 def current_log() -> Log | None:
-    return getattr(_thread, "log", None)
+    """None outside all segments."""
+    log = getattr(_thread, "log", None)
+    return log if log and log.open else None
 
 
 @contextlib.contextmanager
-def segment(keep: Collection[int] = ()) -> Iterator[Log]:
+def segment() -> Iterator[Log]:
     with contextlib.ExitStack() as stack:
-        if (log := current_log()) is None:
-            log = _thread.log = Log(keep)
+        if (log := getattr(_thread, "log", None)) is None:
+            log = _thread.log = Log()
             op_callbacks.add_op_callback(log.observe)
             stack.callback(op_callbacks.remove_op_callback, log.observe)
             stack.callback(delattr, _thread, "log")
-        new = Segment(len(log.calls))
-        log.open += (new,)
+        around = log.open
+        log.open += (Segment(len(log.calls)),)
         try:
             yield log
         finally:
-            new.stop, log.open = len(log.calls), log.open[:-1]
+            if around:
+                log.open[-1].stop, log.open = len(log.calls), around
+            else:
+                log.restart(False)
 
 
 def saved(tensors: Sequence[Tensor], log: Log) -> Callable[[], list[Tensor]]:

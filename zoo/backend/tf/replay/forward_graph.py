@@ -11,8 +11,8 @@ from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import handle_data_util
 
 from zoo.backend import replay_count
+from zoo.backend.interface import How, Tensor
 from zoo.backend.tf import devices, order
-from zoo.backend.tf.autodiff import Tensor
 from zoo.backend.tf.replay import effects, operations
 from zoo.backend.tf.replay.choices import Choices
 from zoo.backend.tf.windows import channels
@@ -24,16 +24,8 @@ _SLICES = {"Slice", "StridedSlice"}
 # A call counts too, because Keras puts grouped convolutions into a function.
 _PRODUCTS = re.compile(r"Conv\dD|DepthwiseConv|.*MatMul|Einsum|.*PartitionedCall")
 _COMPARISONS = re.compile(r"Equal|MaxPool(3D)?Grad.*")  # by which a gradient finds a winner
+_MOST_FOLDED = 10 * 2**20  # the bytes of the largest result that TensorFlow turns into a constant
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """How a segment is replayed."""
-
-    firm: bool = False  # see `order.barrier`
-    keeps_products: bool = False  # what its inner segments make from convolutions and matrix products is not dropped
-    is_tail: bool = False  # it only marks the end of a model: see `rewriting.keep_tails`
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,7 +34,8 @@ class Segment:
 
     start: int
     stop: int = 0
-    options: Options = Options()
+    how: How = How.REPLAY
+    firm: bool = False  # see `order.barrier`
     device: str | None = None  # of a replica, since the replicas take turns to add operations to one graph
     slices: list[tuple[Tensor, Tensor, int]] = dataclasses.field(default_factory=list)  # (input, output, first channel)
     enclosing: tuple["Segment", ...] = ()  # from the outermost, and ending with this one
@@ -64,6 +57,7 @@ class ForwardGraph:
         self.gradient_ops = {op for op in self.live if not self.segments_of[op] and _GRADIENT_SCOPE.search(op.name)}
         self._last_gradient = max(map(self.position.__getitem__, self.gradient_ops), default=-1)
         self.static: set[tf.Operation] = set()  # those that depend only on constants and shapes
+        self._constant = _constants_among(self.ops)
         self.backward_uses: dict[tf.Operation, list[int]] = collections.defaultdict(list)  # the numbers of its inputs
         self._last_use: dict[int, tf.Operation] = {}
         self._repeatable = dict.fromkeys(_choices_among(self.ops), False)
@@ -188,11 +182,11 @@ class ForwardGraph:
                         stack += [read.op] if _COMPARISONS.match(user.type) or user.type == "SelectV2" else []
 
     def _kept_products(self) -> dict[int, Segment]:
-        """The tensors that a segment gives up because it `keeps_products`, each with that segment."""
+        """The tensors that a segment gives up because it is a cheap replay, each with that segment."""
         kept, follows_product = {}, set[tf.Operation]()
         for op in self.ops:
             around = self.segments_of[op]
-            if len(around) < 2 or not around[-2].options.keeps_products:
+            if len(around) < 2 or around[-2].how is not How.CHEAP_REPLAY:
                 continue
             makers = (x.op for x in op.inputs if self.segments_of[x.op] == around)
             if _PRODUCTS.match(op.type) or not follows_product.isdisjoint(makers):
@@ -217,7 +211,9 @@ class ForwardGraph:
         # Reading a variable copies nothing. XLA must know a shape as it compiles, and a shape takes no memory.
         is_given = op.type in ("Const", "Placeholder", "ReadVariableOp")
         is_free = is_given or (op in self.static and tensor.shape.rank in (0, 1))
-        if is_free or tensor.dtype == tf.resource or hasattr(op, "is_kept"):
+        # TensorFlow works such a tensor out once and holds it for good. It would do so again for each replay's copy.
+        is_folded = op in self._constant and (tensor.shape.num_elements() or 0) * tensor.dtype.size <= _MOST_FOLDED
+        if is_free or is_folded or tensor.dtype == tf.resource or hasattr(op, "is_kept"):
             return False
         if op not in self._repeatable:
             self._repeatable[op] = operations.is_pure(op.type) or (
@@ -250,7 +246,7 @@ class Replay:
             self._after = [tf.identity(x).op for x in after]
             flat = {id(x): x.shape for x in inputs if is_transposed_by_xla(x)}
             early = [tf.reshape(self._values[key], [-1]) if key in flat else self._values[key] for key in waiting]
-            for key, late in zip(waiting, order.barrier(early, after, segment.options.firm), strict=True):
+            for key, late in zip(waiting, order.barrier(early, after, segment.firm), strict=True):
                 self._values[key] = tf.reshape(late, flat[key]) if key in flat else late
         self._late = set(waiting)
 
@@ -295,6 +291,17 @@ class Replay:
         for write in self._forward.later_writes(op) if op._is_stateful else ():
             write._add_control_input(copy)
         return copy
+
+
+def _constants_among(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
+    """Those that depend only on constants and known shapes, as a table of relative positions does."""
+    found: set[tf.Operation] = set()
+    for op in ops:
+        if op.type in SHAPE_OPS:
+            found |= {op} if all(x.shape.is_fully_defined() for x in op.inputs) else set()
+        elif op.type == "Const" or (op.inputs and operations.is_pure(op.type) and found >= {x.op for x in op.inputs}):
+            found.add(op)
+    return found
 
 
 def _choices_among(ops: Sequence[tf.Operation]) -> list[tf.Operation]:

@@ -11,7 +11,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import ops as tf_ops
 
-from zoo.backend.tf.autodiff import Tensor, is_differentiable
+from zoo.backend.interface import Tensor
+from zoo.backend.tf.autodiff import is_differentiable
 from zoo.backend.tf.replay.forward_graph import SHAPE_OPS, ForwardGraph, Replay, Segment
 
 

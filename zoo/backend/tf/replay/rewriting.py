@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from zoo.backend.interface import Tensor
 from zoo.backend.tf import order
-from zoo.backend.tf.autodiff import Tensor, is_differentiable
+from zoo.backend.tf.autodiff import is_differentiable
 from zoo.backend.tf.replay import operations
 from zoo.backend.tf.replay.forward_graph import ForwardGraph, Replay, Segment, is_transposed_by_xla
 
@@ -221,7 +222,7 @@ class _Gradients:
         later = {id(y): [each for each in self._readers[id(y)] if self._stages[each[0]] >= stage] for y in made}
         entering = [y for y in made if later[id(y)] and order.can_wait(y)]
         with tf.device(segment.device), tf.name_scope("replay/"):
-            copies = order.barrier(entering, results, segment.options.firm)
+            copies = order.barrier(entering, results, segment.firm)
         for y, copy in zip(entering, copies, strict=True):
             for op, number in later[id(y)]:
                 op._update_input(number, copy)

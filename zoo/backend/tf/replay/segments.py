@@ -1,39 +1,67 @@
 """Marking the code whose activations are dropped, and computed again when a gradient needs them."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python.eager.record import stop_recording
 
-from zoo.backend import compatibility, replay_count
-from zoo.backend.tf import order, replicas
-from zoo.backend.tf.autodiff import Tensor, is_tracing, vjp
+from zoo.backend import interface, replay_count
+from zoo.backend.interface import How, Tensor
+from zoo.backend.tf import costs, order, replicas
+from zoo.backend.tf.autodiff import is_tracing, tape_is_open, vjp
+from zoo.backend.tf.probing import probe
 from zoo.backend.tf.replay import eager, outside, rewriting
-from zoo.backend.tf.replay.forward_graph import ForwardGraph, Options, Segment
+from zoo.backend.tf.replay.forward_graph import ForwardGraph, Segment
+from zoo.backend.tf.replay.recording import Recording
+
+_T = TypeVar("_T")
 
 
-@contextlib.contextmanager
-def segment(options: Options) -> Iterator[None]:
-    """The code inside runs once, as it would without this. Segments can be nested."""
-    if not is_tracing():  # an eager segment cannot keep its products, so then only the segments inside it count
-        with contextlib.nullcontext() if options.keeps_products or options.is_tail else eager.segment():
-            yield
-        return
+def record(code: Callable[[Recording], _T], cut: Callable[[Recording, _T], Iterable[interface.Segment]]) -> _T:
+    owns_log = eager.current_log() is None
+    with contextlib.nullcontext() if is_tracing() else eager.segment() as log:
+        recording = Recording(log, owns_log)
+        with recording.watching():
+            result = code(recording)
+    recording.results = [costs.value_of(y) for y in tf.nest.flatten(result) if isinstance(y, tf.Tensor)]
+    for start, stop, how in cut(recording, result):
+        span = recording.positions[start], recording.positions[stop]
+        if log is None:
+            _Traced.of_graph().add(*span, how)
+        elif how is How.REPLAY:  # an eager segment can keep neither its products nor a tail
+            log.nest(*span)
+    return result
+
+
+def replayed(code: Callable[[], _T], has_noise: bool = False) -> _T:
+    if not is_tracing():
+        with eager.segment():
+            return code()
     traced = _Traced.of_graph()
-    new = traced.add(position(), 0, options)
+    new = traced.add(_position(), 0, How.REPLAY, has_noise)
     traced.open.append(new)
     try:
-        yield
+        return code()
     finally:
         traced.open.remove(new)
-        new.stop = position()
+        new.stop = _position()
+
+
+def can_cut_a_step() -> bool:
+    return is_tracing()
+
+
+def is_wanted(training: bool | None) -> bool:
+    """A traced function can be differentiated later, from outside."""
+    wanted = tape_is_open() or (is_tracing() and training is True)
+    if wanted:
+        require_replays()
+    return wanted
 
 
 def note_slice(part: Tensor, whole: Tensor, start: int) -> None:
-    """Say that an input of the open segment is the channels of its output from `start` on, so it need not be kept."""
     if is_tracing():
         _Traced.of_graph().innermost().slices.append((part, whole, start))
     elif log := eager.current_log():
@@ -43,7 +71,7 @@ def note_slice(part: Tensor, whole: Tensor, start: int) -> None:
 def note_loop() -> None:
     """Say that a loop is traced here, so that the segments around it get a firm barrier where they need one."""
     if order.needs_firm(True):
-        _Traced.of_graph().loops.append(position())
+        _Traced.of_graph().loops.append(_position())
 
 
 def keep(tensor: Tensor) -> Tensor:
@@ -60,60 +88,29 @@ def saved(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
     return (lambda: tensors) if log is None else eager.saved([tf.convert_to_tensor(x) for x in tensors], log)
 
 
-def position() -> int:
-    """How many operations the graph, or the outermost eager segment, has so far."""
-    if is_tracing():
-        return tf.compat.v1.get_default_graph().num_operations()
-    return len(log.calls) if (log := eager.current_log()) else 0
+def _position() -> int:
+    return tf.compat.v1.get_default_graph().num_operations()
 
 
-@contextlib.contextmanager
-def cut_later(kept: set[int]) -> Iterator[Callable[[Collection[tuple[int, int, Options]]], None]]:
-    """For code whose segments are chosen after it has run. Yields a function that takes each (start, stop, options).
-
-    In eager mode it is too late by then to keep the tensors between them, so the first call recomputes those too. Their
-    positions are left in `kept`, for the next call.
-    """
-    if is_tracing():
-        traced = _Traced.of_graph()
-
-        def add(ranges: Collection[tuple[int, int, Options]]) -> None:
-            for each in ranges:
-                traced.add(*each)
-
-        yield add
-        return
-    with eager.segment(frozenset(kept)) as log:
-
-        def nest(ranges: Collection[tuple[int, int, Options]]) -> None:
-            kept.clear()
-            kept.update(
-                log.nest([(start, stop) for start, stop, own in ranges if not (own.keeps_products or own.is_tail)])
-            )
-
-        yield nest
-
-
-@compatibility.probe("checkpointing would save nothing")
+@probe("checkpointing would save nothing")
 def require_replays() -> bool:
     """Differentiates one segment in each of the three ways: eagerly, in its own graph, and from outside that graph."""
 
     def forward(x: Tensor) -> Tensor:
-        with segment(Options()):
-            return tf.sin(tf.sin(x))
+        return replayed(lambda: tf.sin(tf.sin(x)))
 
     def slope(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        return vjp(lambda: [fn(x)], [x], [tf.ones_like(x)])[0]
+        return vjp(lambda x: [fn(x)], [x], [tf.ones_like(x)])[0]
 
     def traced(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         return tf.function(fn, autograph=False).get_concrete_function(x)
 
     x = tf.zeros((1, 1))
-    with replay_count.counting() as replayed:
+    with replay_count.counting() as counted:
         eager_slope = slope(forward, x)
         traced(lambda x: slope(forward, x))
         traced(lambda x: slope(traced(forward), x))
-    return len(replayed) == 3 and eager_slope.numpy().item() == 1
+    return len(counted) == 3 and eager_slope.numpy().item() == 1
 
 
 class _Traced(list[Tensor]):
@@ -136,9 +133,8 @@ class _Traced(list[Tensor]):
             graph.outputs = cls(graph)
         return graph.outputs
 
-    def add(self, start: int, stop: int, options: Options) -> Segment:
-        options = dataclasses.replace(options, firm=order.needs_firm(options.firm))
-        self.segments.append(Segment(start, stop, options, _replica_device()))
+    def add(self, start: int, stop: int, how: How, has_noise: bool = False) -> Segment:
+        self.segments.append(Segment(start, stop, how, order.needs_firm(has_noise), _replica_device()))
         return self.segments[-1]
 
     def innermost(self) -> Segment:
@@ -151,13 +147,12 @@ class _Traced(list[Tensor]):
 
     def _finish(self) -> None:
         for each in self.segments:
-            if any(each.start <= loop < each.stop for loop in self.loops):
-                each.options = dataclasses.replace(each.options, firm=True)
-        forward = ForwardGraph(self.graph, [each for each in self.segments if not each.options.is_tail])
+            each.firm |= any(each.start <= loop < each.stop for loop in self.loops)
+        forward = ForwardGraph(self.graph, [each for each in self.segments if each.how is not How.TAIL])
         rewriting.delay_random_draws(forward)
         if forward.gradient_ops:
-            with record.stop_recording():
-                rewriting.keep_tails(forward, [each for each in self.segments if each.options.is_tail])
+            with stop_recording():
+                rewriting.keep_tails(forward, [each for each in self.segments if each.how is How.TAIL])
                 rewriting.rewrite(forward)
         else:
             outside.prepare(forward, self.graph.outputs)

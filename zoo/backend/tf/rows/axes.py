@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import smart_cond
 
+from zoo.backend.interface import Tensor
 from zoo.backend.tf import autodiff
-from zoo.backend.tf.autodiff import Tensor
 
 Labels = Sequence[Hashable]  # one for each axis; None for an input's axis that is broadcast or dropped
 

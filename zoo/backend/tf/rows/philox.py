@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
+from zoo.backend.interface import Size, Tensor
 from zoo.backend.tf import order
-from zoo.backend.tf.autodiff import Tensor
-from zoo.backend.tf.windows import Size
 
 _BITS = 128  # for each value of the counter
 

@@ -6,10 +6,9 @@ from collections.abc import Callable, Hashable
 
 import tensorflow as tf
 
+from zoo.backend.interface import Size, Tensor
 from zoo.backend.tf import windows
-from zoo.backend.tf.autodiff import Tensor
 from zoo.backend.tf.rows import axes
-from zoo.backend.tf.windows import Size
 
 _DEEPEST = 64  # operations to follow. No matrix goes through more, and an unrolled loop would exhaust the stack
 

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from zoo.backend.interface import Size, Tensor
 from zoo.backend.tf import autodiff, windows
-from zoo.backend.tf.autodiff import Tensor
 from zoo.backend.tf.replay.choices import Choices
 from zoo.backend.tf.rows import axes, philox
 from zoo.backend.tf.rows.shapes import Shapes
-from zoo.backend.tf.windows import Size
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -199,7 +198,8 @@ class Subgraph:
             self._is_sliced = True
             start, size = cut.start or 0, self._shapes.size(source, signature.inputs[0].index(rows))
             start = start if start >= 0 else windows.most(size + start, 0)
-            offset, last = offset + start, self._within(x, layout).last + start
+            within: Any = self._within(x, layout).last
+            offset, last = offset + start, within + start
         # If the result has no columns, they are the axis that it sums over.
         columns = signature.output[layout.columns] if layout.columns is not None else self._summed(op, signature, rows)
         return [

@@ -19,12 +19,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from zoo.backend.tf import autodiff, costs, tracing, windows
-from zoo.backend.tf.autodiff import Tensor
+from zoo.backend.interface import Size, Tensor
+from zoo.backend.tf import autodiff, tracing, windows
 from zoo.backend.tf.rows import axes
 from zoo.backend.tf.rows.shapes import Shapes
 from zoo.backend.tf.rows.subgraph import Layout, Subgraph, Tile, around, of_tile, reshaped
-from zoo.backend.tf.windows import Size
+from zoo.plan.trace import RowTiles, nominal
 
 ATTENTION_ROWS = 128  # of each head in a tile, at least. That is about as large as the queries
 LEAST_VOCABULARY = 1024
@@ -80,7 +80,7 @@ class Tiler:
 
     def add_logits(self, x: Any) -> bool:
         """If `x` is the result of a projection onto a large vocabulary, what follows uses it in tiles."""
-        if not tracing.is_dense(x) or getattr(x, "graph", None) is not self.graph or (x.shape.rank or 0) < 2:
+        if not isinstance(x, tf.Tensor) or getattr(x, "graph", None) is not self.graph or (x.shape.rank or 0) < 2:
             return False
         if (x.shape[-1] or 0) < LEAST_VOCABULARY:
             return False
@@ -94,14 +94,25 @@ class Tiler:
         self._logits.update(id(each) for each, _ in found.matrices)
         return True
 
-    def tile_bytes(self) -> dict[int, float]:
-        """The matrices that are never computed, by their `Symbol`'s number, each with the size of a tile of it."""
+    def is_in_tiles(self, matrix: Tensor) -> bool:
+        return id(matrix) in self._layouts and id(matrix) not in self._whole
+
+    def found(self, outputs: Sequence[Any] = ()) -> RowTiles:
+        """It assumes that the logits among `outputs` will be used in tiles."""
+        before = self._tile_bytes()
+        for output in outputs:
+            self.add_logits(output)
+        sizes = self._tile_bytes()
+        return RowTiles(sizes, frozenset(sizes.keys() - before.keys()), ATTENTION_ROWS)
+
+    def _tile_bytes(self) -> dict[int, float]:
+        """The matrices that are never computed, by the numbers of their values, each with the size of a tile of it."""
         sizes = {}
         for x in (x for x in self._matrices if id(x) not in self._whole):
-            shape = costs.nominal(x.shape)
+            shape = nominal(x.shape)
             of_attention = max(math.prod(shape) / shape[-2] * ATTENTION_ROWS, LOGITS_IN_TILE / 2)
             values = LOGITS_IN_TILE if id(x) in self._logits else of_attention
-            sizes[tracing.Symbol.of(x).number] = min(values, math.prod(shape)) * x.dtype.size
+            sizes[x._id] = min(values, math.prod(shape)) * x.dtype.size
         return sizes
 
     def _replacement(self, op: tf.Operation) -> list[Tensor] | None:

@@ -1,0 +1,50 @@
+"""Defining gradients, and taking them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from keras import ops
+
+from zoo.backend.interface import Gradients, Tensor
+
+detach, read = jax.lax.stop_gradient, ops.convert_to_tensor
+
+
+def is_differentiable(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def may_need_gradient(x: Tensor) -> bool:
+    return is_differentiable(x) and isinstance(x, jax.core.Tracer)
+
+
+def has_tangents(*tensors: Tensor) -> bool:
+    """JAX itself refuses forward mode where it meets a gradient of ours."""
+    return False
+
+
+def copy(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def attach(
+    output: Tensor,
+    inputs: Sequence[Tensor],
+    saved: Callable[[], Sequence[Tensor]],
+    backward: Callable[[Sequence[Tensor], Tensor], Gradients],
+) -> Tensor:
+    @jax.custom_vjp
+    def attached(output: Tensor, inputs: list[Tensor], kept: list[Tensor]) -> Tensor:
+        return output
+
+    attached.defvjp(lambda *given: (attached(*given), given[2]), lambda kept, dy: (None, backward(kept, dy), None))
+    return attached(output, list(inputs), list(saved()))
+
+
+def vjp(fn: Callable[..., Sequence[Tensor]], sources: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> Gradients:
+    def wanted(*given: Tensor) -> list[Tensor]:
+        return [y for y, g in zip(fn(*given), upstream, strict=True) if g is not None]
+
+    return list(jax.vjp(wanted, *sources)[1]([g for g in upstream if g is not None]))

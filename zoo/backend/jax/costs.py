@@ -1,0 +1,75 @@
+"""JAX's equations in the planner's terms: their kind, their work, and what their gradients need."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from zoo.backend.jax.choices import is_float
+from zoo.backend.jax.equations import Equation
+from zoo.plan.trace import Kind, Needs, Operation, Value, nominal
+
+_KINDS = {
+    **dict.fromkeys(("reshape", "squeeze", "copy", "sharding_constraint", "name"), Kind.VIEW),
+    **{"stop_gradient": Kind.DETACH, "add": Kind.SUM, "relu": Kind.IN_PLACE, "scan": Kind.LOOP, "while": Kind.LOOP},
+}
+_NEED_NOTHING = (
+    *("add", "add_any", "sub", "neg", "convert_element_type", "transpose", "concatenate", "split", "pad", "rev"),
+    *("slice", "dynamic_slice", "dynamic_update_slice", "gather", "broadcast_in_dim"),
+    *("reduce_sum", "reduce_window_sum"),
+)
+_NEEDS = {
+    **dict.fromkeys(_NEED_NOTHING, Needs.NOTHING),
+    **dict.fromkeys(("relu", "relu6", "exp", "tanh", "logistic", "sqrt", "rsqrt"), Needs.OUTPUTS),
+    **dict.fromkeys(("reduce_max", "reduce_min", "pow"), Needs.BOTH),
+    **{"select_n": Needs.CONDITION, "mul": Needs.FACTORS, "div": Needs.DIVISOR},
+}
+_numbers = itertools.count()
+
+
+def bytes_of(tensor: Any) -> int:
+    """Of a tensor or a variable, symbolic or not."""
+    return math.prod(nominal(tensor.shape)) * (0 if tensor.dtype == "string" else np.dtype(tensor.dtype).itemsize)
+
+
+class Describer:
+    """It numbers the tensors as it meets them."""
+
+    def __init__(self) -> None:
+        self._values: dict[core.Var, Value] = {}
+
+    def value(self, atom: Any) -> Value:
+        if isinstance(atom, core.Literal):
+            return Value(next(_numbers), (), 0, False)
+        if atom not in self._values:
+            shape = nominal(size if isinstance(size, int) else None for size in getattr(atom.aval, "shape", ()))
+            itemsize = getattr(getattr(atom.aval, "dtype", None), "itemsize", 0)
+            self._values[atom] = Value(next(_numbers), shape, itemsize, is_float(atom))
+        return self._values[atom]
+
+    def given(self, atom: core.Var) -> Operation:
+        return Operation(Kind.GIVEN, (), [self.value(atom)])
+
+    def operations(self, equation: Equation, is_inner: bool = False) -> Iterator[Operation]:
+        """Those of its bodies, and then its own."""
+        name, bodies = equation.primitive.name, list(core.jaxprs_in_params(equation.params))
+        if name == "custom_jvp_call" and bodies[0].debug_info.func_name in ("relu", "relu6"):
+            name, bodies = bodies[0].debug_info.func_name, []
+        for inner in (inner for body in bodies for inner in body.eqns if inner.outvars):
+            yield from self.operations(inner, is_inner=True)
+        inputs, outputs = [*map(self.value, equation.invars)], [*map(self.value, equation.outvars)]
+        kind = _KINDS.get(name, Kind.OTHER)
+        if name == "broadcast_in_dim" and inputs[0].size == outputs[0].size:
+            kind = Kind.VIEW
+        op = Operation(kind, inputs, outputs, _NEEDS.get(name, Needs.INPUTS), is_inner=is_inner)
+        if name == "dot_general":
+            summed = equation.params["dimension_numbers"][0][0]
+            op = op._replace(multiplications=outputs[0].size * math.prod(inputs[0].shape[axis] for axis in summed))
+        elif name == "conv_general_dilated":
+            filters = inputs[1].shape[equation.params["dimension_numbers"].rhs_spec[0]]
+            count = outputs[0].size * inputs[1].size / max(filters * math.prod(equation.params["lhs_dilation"]), 1)
+            op = op._replace(multiplications=count, workspace=sum(x.bytes for x in (*inputs, *outputs)))
+        yield op

@@ -1,0 +1,72 @@
+"""A jaxpr as a flat list of equations, and evaluating some of them."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from jax.extend import core, source_info_util
+
+from zoo.backend.interface import Tensor
+
+Equation: TypeAlias = core.JaxprEqn
+Values = dict[core.Var, Tensor]
+
+
+def variables(atoms: Iterable[Any]) -> list[core.Var]:
+    """Without the literals, and each once."""
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var)))
+
+
+def read(values: Values, atom: Any) -> Tensor:
+    return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+
+def inputs_of(equations: Sequence[Equation]) -> list[core.Var]:
+    made = {y for equation in equations for y in equation.outvars}
+    return [x for x in variables(x for equation in equations for x in equation.invars) if x not in made]
+
+
+def apply(equation: Equation, inputs: Sequence[Tensor], **changes: Any) -> list[Tensor]:
+    """Under the names and the source lines that it was traced with."""
+    info, primitive = equation.source_info, equation.primitive
+    names = source_info_util.current_name_stack() + info.name_stack
+    with contextlib.ExitStack() as contexts:
+        contexts.enter_context(source_info_util.user_context(info.traceback, name_stack=names))
+        contexts.enter_context(equation.ctx.manager)
+        results = primitive.bind(*inputs, **primitive.get_bind_params({**equation.params, **changes}))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def flattened(traced: core.ClosedJaxpr) -> tuple[list[Equation], list[Any], Values]:
+    """Its equations, its results and its constants. Many of `jax.numpy`'s functions are compiled, and are opened."""
+    constants: Values = {}
+
+    def opened(closed: core.ClosedJaxpr, given: Sequence[Any], results: list[Any]) -> Iterator[Equation]:
+        names = dict(zip(closed.jaxpr.invars, given, strict=True))  # the same function may be called twice
+
+        def named(atoms: Iterable[Any], are_new: bool = False) -> list[Any]:
+            atoms = list(atoms)
+            names.update({atom: core.Var(atom.aval) for atom in atoms if are_new})
+            return [names[atom] if isinstance(atom, core.Var) else atom for atom in atoms]
+
+        constants.update(zip(named(closed.jaxpr.constvars, True), closed.consts, strict=True))
+        for equation in closed.jaxpr.eqns:
+            if _is_plain_call(equation):
+                made: list[Any] = []
+                for inner in opened(equation.params["jaxpr"], named(equation.invars), made):
+                    yield inner.replace(source_info=equation.source_info)
+                names.update(zip(equation.outvars, made, strict=True))
+            else:
+                yield equation.replace(invars=named(equation.invars), outvars=named(equation.outvars, True))
+        results += named(closed.jaxpr.outvars)
+
+    results: list[Any] = []
+    return list(opened(traced, traced.jaxpr.invars, results)), results, constants
+
+
+def _is_plain_call(equation: Equation) -> bool:
+    """One that says where its tensors lie must stay as it is."""
+    if equation.primitive is not core.primitives.jit_p:
+        return False
+    shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
+    return all(type(each).__name__ == "UnspecifiedValue" for each in shardings)

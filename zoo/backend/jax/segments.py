@@ -1,0 +1,150 @@
+"""Recording code as a jaxpr, in which equations without results mark the places that we are told of."""
+
+import contextvars
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax import ad_checkpoint
+from jax.extend import core
+
+from zoo.backend import interface, keras_private
+from zoo.backend.interface import Tensor
+from zoo.backend.jax import choices, equations, escapes, tracing
+from zoo.backend.jax.costs import Describer
+from zoo.backend.jax.equations import Equation, Values
+from zoo.backend.jax.replay import KEPT, Evaluator, Segment
+from zoo.plan.trace import Operation, Value
+
+_T = TypeVar("_T")
+_current = contextvars.ContextVar["Recording | None"]("recording", default=None)
+
+_marker = core.Primitive("zoo_marker")
+_marker.multiple_results = True
+_marker.def_abstract_eval(lambda *_, **__: [])
+
+
+class Recording:
+    """See `interface.Recording`."""
+
+    def __init__(self) -> None:
+        self.operations: list[Operation] = []
+        self.marks: list[int] = []
+        self.results: list[Value] = []
+        self.after_product: Callable[[], None] = lambda: None
+        self.trace: Any = None
+        self.equations: list[Equation] = []
+        self.positions = [0]  # among the equations, between our operations
+        self.segments: list[Segment] = []
+        self.kept: set[int] = set()
+
+    def mark(self) -> None:
+        _marker.bind(event="mark")
+
+    def forward_passes(self) -> list[range]:
+        return []
+
+    def is_current(self) -> bool:
+        return tracing.current_graph() is self.trace
+
+    def expect(self, is_replayed: bool) -> None:
+        """Nothing runs before all segments are known."""
+
+    def read(self, every: Sequence[Equation], results: Sequence[Any], constants: Values) -> None:
+        scope, describer, opened = keras_private.current_scope(), Describer(), list[Segment]()
+        state = set(map(id, scope.state_mapping.values() if scope else ()))
+        inputs = {x for x, value in constants.items() if isinstance(value, jax.core.Tracer) and id(value) not in state}
+        for equation, is_kept in zip(every, choices.among(every, [*filter(choices.is_float, constants)]), strict=True):
+            if equation.primitive is _marker:
+                self._note(equation, opened)
+                continue
+            self.kept |= {len(self.equations)} if is_kept else set()
+            weights = [x for x in equations.variables(equation.invars) if x in constants and x not in inputs]
+            own = [*map(describer.given, weights), *describer.operations(equation)] if equation.outvars else []
+            self.operations += [*own[:-1], *(op._replace(is_kept=is_kept) for op in own[-1:])]
+            self.positions += [len(self.equations)] * len(own)
+            self.equations.append(equation)
+            self.positions[-1] = len(self.equations)
+        self.results = [*map(describer.value, results)]
+
+    def _note(self, marker: Equation, opened: list[Segment]) -> None:
+        match marker.params["event"]:
+            case "mark":
+                self.marks.append(len(self.operations))
+            case "open":
+                opened.append(Segment(len(self.equations)))
+                self.segments.append(opened[-1])
+            case "close":
+                opened.pop().stop = len(self.equations)
+            case start:
+                opened[-1].slices[marker.invars[0]] = marker.invars[1], start
+
+
+def record(code: Callable[[Recording], _T], cut: Callable[[Recording, _T], Iterable[interface.Segment]]) -> _T:
+    recording, escaped = Recording(), dict[int, Tensor]()
+    result: list[Any] = []
+    holders = [result, code, keras_private.current_scope()]
+
+    def note(x: Tensor) -> Tensor:
+        if isinstance(x, jax.core.Tracer) and x._trace is recording.trace and id(x) not in escaped:
+            escaped[id(x)] = x
+            note(keras_private.get_keras_mask(x))
+        return x
+
+    def traced() -> list[Tensor]:
+        recording.trace, token = tracing.current_graph(), _current.set(recording)
+        try:
+            result.append(code(recording))
+        finally:
+            _current.reset(token)
+        escapes.replace([result], note)
+        result.append(len(escaped))
+        escapes.replace(holders, note)
+        return list(escaped.values())
+
+    every, outputs, values = equations.flattened(jax.make_jaxpr(traced)())
+    recording.read(every, outputs[: result.pop()], values)
+    chosen = [Segment(recording.positions[a], recording.positions[b], how) for a, b, how in cut(recording, result[0])]
+    Evaluator(recording.equations, outputs, recording.kept).run([*chosen, *recording.segments], values)
+    evaluated = {key: jax.numpy.asarray(equations.read(values, y)) for key, y in zip(escaped, outputs, strict=True)}
+    for key, x in escaped.items():
+        if (mask := keras_private.get_keras_mask(x)) is not None:
+            keras_private.set_keras_mask(evaluated[key], evaluated.get(id(mask), mask))
+    for layer in escapes.replace(holders, lambda x: evaluated.get(id(x), x)):
+        keras_private.follow_losses(layer, evaluated)
+    return result[0]
+
+
+def replayed(code: Callable[[], _T], has_noise: bool = False) -> _T:
+    if (recording := _current.get()) is None or not recording.is_current():
+        return record(lambda _: replayed(code), lambda *_: ())
+    _marker.bind(event="open")
+    try:
+        return code()
+    finally:
+        _marker.bind(event="close")
+
+
+def note_slice(part: Tensor, whole: Tensor, start: int) -> None:
+    _marker.bind(part, whole, event=start)
+
+
+def can_cut_a_step() -> bool:
+    return False
+
+
+def is_wanted(training: bool | None) -> bool:
+    """Any traced code can be differentiated, and its segments cost nothing if it is not."""
+    return tracing.is_tracing()
+
+
+def note_loop() -> None:
+    """`jax.checkpoint` has the same barrier for any code."""
+
+
+def keep(tensor: Tensor) -> Tensor:
+    return ad_checkpoint.checkpoint_name(tensor, KEPT)
+
+
+def saved(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
+    return lambda: tensors

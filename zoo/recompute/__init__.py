@@ -1,1 +1,0 @@
-"""The engine: exact recomputation for any Keras layer. It knows no architecture."""

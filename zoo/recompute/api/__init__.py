@@ -1,1 +1,0 @@
-"""The functions that take a user's model and a policy."""

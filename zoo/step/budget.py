@@ -1,0 +1,76 @@
+"""`zoo.Budget`: a policy that says how much memory there is."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from zoo.step.spec import StepSpec
+from zoo.units import check_count, format_bytes, parse_bytes
+
+
+class Measured(NamedTuple):
+    """A named policy whose step was run, and fitted a budget for which the estimates had no plan."""
+
+    policy: bool | str
+    peak_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """What a budget has learnt of the training step around a model. It is saved with the model."""
+
+    inputs: Any  # KerasTensors of known shape, nested as the model takes them
+    optimizer_copies: float  # bytes of optimizer state for each byte of trainable weights
+    target_bytes: float
+    loss_bytes: float  # what the loss and its gradient need for a moment
+    xla: bool
+    measured: Measured | None = None
+    loss_is_rowwise: bool = False  # whether the loss and the metrics can take the logits in tiles
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget(StepSpec):
+    """The fastest plan whose training step fits in `memory`.
+
+    It counts weights, gradients, optimizer state, the batch, the loss and metrics, activations and kernels' scratch
+    space, from shapes. Only if no plan fits by that estimate are real steps taken, to see whether one fits after all.
+    The arguments that are not listed here describe the steps of `zoo train`.
+
+    Args:
+        memory: Bytes, or text such as "6GiB" or "500MB". It is for tensors, so leave room for CUDA itself.
+        batch_size: On one device.
+        input_shape, sample: The shape of one example, or a batch of any length, if the model leaves sizes open.
+        targets, sample_weight: A batch of each, as for `zoo.profile`.
+        optimizer, loss, xla: In place of the compiled ones. With no optimizer at all, room is left for Adam.
+
+    >>> Budget("6GiB", batch_size=32).memory
+    6442450944
+    """
+
+    memory: Any
+    batch_size: int = 32
+    _: dataclasses.KW_ONLY
+    workload: Workload | None = dataclasses.field(default=None, compare=False)  # filled in by `checkpoint`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "memory", parse_bytes(self.memory))
+        object.__setattr__(self, "batch_size", check_count("batch_size", self.batch_size))
+
+    def __repr__(self) -> str:
+        return f'Budget("{format_bytes(self.memory).replace(",", "")}", batch_size={self.batch_size})'
+
+
+class BudgetError(ValueError):
+    """No plan fits. `smallest` is the least memory, in bytes, for which one does."""
+
+    def __init__(self, budget: Budget, smallest: float, fixed: float, tried: Sequence[Measured] = ()) -> None:
+        mebibytes = math.ceil(smallest / 2**20)  # rounded up, so that the figure in the message works as it stands
+        self.smallest, self.fixed = mebibytes * 2**20, fixed
+        peaks = ", ".join(f"{format_bytes(each.peak_bytes)} under {each.policy!r}" for each in tried)
+        super().__init__(
+            f"No plan fits a step at batch {budget.batch_size} in {format_bytes(budget.memory)}. The smallest budget "
+            f"that works is {mebibytes}MiB, of which {format_bytes(fixed)} holds the weights, the optimizer's state "
+            "and the batch. Allow that much, or use a smaller batch."
+            + (f" Real steps peaked at {peaks}. That varies between runs, so a budget needs a margin." if tried else "")
+        )
