@@ -9,6 +9,7 @@ import zoo
 from benchmarks.pages.meter import SPARSE, fit_peak
 from tests.networks import chain, mlp, normal
 from zoo.backend import costs
+from zoo.backend.tf import costs
 
 TOKENS = np.ones((4, 256), "int32")
 

@@ -4,6 +4,8 @@ import sys
 import types
 from pathlib import Path
 
-sys.modules.update(dict.fromkeys(["keras", "tensorflow", "jax"]))
-sys.modules["zoo"] = types.ModuleType("zoo")
-sys.modules["zoo"].__path__ = [str(Path(__file__).parents[3] / "zoo")]
+
+def pytest_configure():
+    sys.modules.update(dict.fromkeys(["keras", "tensorflow", "jax"]))
+    sys.modules["zoo"] = types.ModuleType("zoo")
+    sys.modules["zoo"].__path__ = [str(Path(__file__).parents[3] / "zoo")]
