@@ -6,7 +6,8 @@ It also lets some runs of them be computed in tiles.
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -43,6 +44,17 @@ class GraphRunner:
         is_open &= any(None in graph.symbols[t].shape[1:-1] for t in graph.inputs)
         found = [described(graph, node, True) for node in graph.nodes]
         return LayerGraph(found, graph.inputs, graph.outputs, self._shapes, self._sizes, is_open, self._until)
+
+    def largest_side(self, inputs: Any) -> float:
+        """Of any image that the layers would make of these inputs, if they scale them as they did in the dry run."""
+
+        def longest(shapes: Iterable[Sequence[int | None] | None]) -> float:
+            sides = (side or math.inf for shape in shapes if shape and len(shape) > 3 for side in shape[1:-1])
+            return max(sides, default=0)
+
+        given, dry = map(tracing.shape_of, keras.tree.flatten(inputs)), map(self._shapes.get, self._graph.inputs)
+        made = longest(self._shapes.values())
+        return made * longest(given) / side if (side := longest(dry)) else made or math.inf
 
     def run(
         self, inputs: list[Any], runs: Sequence[Run], wrap: Callable[[Any], Any] | None, recorder: Recorder | None

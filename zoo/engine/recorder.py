@@ -106,6 +106,9 @@ class Recorder:
     def spans(self) -> dict[Key, tuple[int, int]]:
         return {part.key: (part.start, part.stop) for parts in self._passes() for part in parts}
 
+    def called(self) -> set[Path]:
+        return {call.path for visit in self._visits for call in visit.ends}
+
     def products(self) -> set[Key]:
         """The nodes that hold a product or a composite layer. Code that has the same ones can take the same plan."""
         parts = (part for parts in self._passes() for part in parts)

@@ -37,7 +37,8 @@ def require_names(names: Sequence[str], model: keras.Model) -> None:
 
 def _names(layer: keras.Layer) -> set[str]:
     """Each sublayer's name, alone and after those of the layers around it."""
-    names: set[str] = set()
+    graph = keras_private.functional_of(layer)
+    names = {operation.name for operation in graph.operations} if graph else set()  # with those of `keras.ops`
     for child in keras_private.children(layer):
         inner = _names(child)
         names |= {child.name, *inner, *(f"{child.name}/{name}" for name in inner)}

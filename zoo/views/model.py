@@ -10,7 +10,7 @@ import keras
 
 from zoo.backend import keras_private, keras_views
 from zoo.engine import row_tiles
-from zoo.engine.errors import KeptLayerWarning
+from zoo.engine.errors import KeptLayerWarning, UnknownCostError
 from zoo.engine.multi_pass import MultiPassModel
 from zoo.plan import report
 from zoo.plan.tiles import Tiling
@@ -130,6 +130,9 @@ class Checkpointed(keras_views.FrozenWithOriginal):
         except BudgetError as error:  # estimates depend on the device, and a file must open on any
             warnings.warn(f"{error} Using the smallest.", stacklevel=2)
             return _planned(model, dataclasses.replace(policy, memory=error.smallest), tiling)
+        except UnknownCostError as error:
+            warnings.warn(f'{error} Using "memory" instead.', stacklevel=2)
+            return _planned(model, "memory" if isinstance(policy, Budget) else policy, tiling)
 
 
 class _FixedSequence(Checkpointed):

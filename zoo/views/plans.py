@@ -7,14 +7,13 @@ An *entry point* is a piece of the model's code that is planned as a whole. It i
 import collections
 import dataclasses
 import functools
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
-from zoo.backend import devices, keras_private, keras_training, segments, tracing
+from zoo.backend import devices, keras_private, keras_training, segments
 from zoo.backend.interface import Segment
 from zoo.engine import composite, dry_run, recorder, replay, row_tiles
 from zoo.engine.errors import KeptLayerWarning, UnknownCostError
@@ -27,7 +26,7 @@ from zoo.plan.costs import Device, is_named
 from zoo.plan.planner import Plan
 from zoo.plan.policies import Memory, NothingFits
 from zoo.plan.tiles import Tiling
-from zoo.plan.trace import NOMINAL_BATCH, NOMINAL_SIZE, Key, RowTiles, Trace
+from zoo.plan.trace import NOMINAL_BATCH, NOMINAL_SIZE, Key, Path, RowTiles, Trace
 from zoo.step import samples
 from zoo.step.budget import Budget, BudgetError, Workload
 from zoo.step.policy import StoredPolicy
@@ -115,17 +114,13 @@ class Plans:
         """See `keras_views.with_graph_runner`."""
         own = found if (found := recorder.current()) and found.root is self._model else None
         runs = () if self._is_one_tile(inputs) else self._schedules[CALL].runs
-        return (
-            self.graph.run(inputs, runs, wrap, own) if self.graph and (own or (runs and replay.is_enabled())) else None
-        )
+        is_ours = own or (runs and replay.is_enabled())
+        return self.graph.run(inputs, runs, wrap, own) if self.graph and is_ours else None
 
     def _is_one_tile(self, inputs: Any) -> bool:
         """Tiles would then only take the place of the policy's segments, and need more memory than those."""
-        if self._tiling is None or self._tiling.until:
-            return False
-        shapes = filter(None, map(tracing.shape_of, keras.tree.flatten(inputs)))
-        sides = [side or math.inf for shape in shapes if len(shape) > 3 for side in shape[1:-1]]
-        return max(sides, default=math.inf) <= self._tiling.tile
+        tile = self._tiling.tile if self._tiling and not self._tiling.until else 0
+        return bool(tile and self.graph and self.graph.largest_side(inputs) <= tile)
 
     def _cut(self, name: str, own: Recorder, found: Any, result: Any) -> list[Segment]:
         spans, is_fixed = own.spans(), name in self._fixed
@@ -168,14 +163,14 @@ class Plans:
             raise UnknownCostError([*recorders.values()][-1].latest_layer, error) from error
         if workload and self.graph and self.graph.failures:
             raise self.graph.failures[0]
+        if self.graph:
+            _require_calls(self._new_schedule().names, recorders[CALL].called())
         layers = self.graph.described(is_open=not workload) if self.graph and self._may_tile else None
         return {name: _traced(each, rows, each.products(), layers) for name, each in recorders.items()}
 
     def _plan(self, traced: dict[str, _Traced], is_dry: bool = True) -> None:
         budget = self._policy if is_dry and isinstance(self._policy, Budget) else None
         names, traces = self._new_schedule().names, [trace for each in traced.values() for trace in each.passes]
-        if is_dry and self.graph:
-            _require_calls(names, traces)
         memory = memory_of(budget, self._model) if budget else None
         device = Device(devices.targets_gpu(), devices.compiles(self._workload.xla if self._workload else None))
         try:
@@ -183,8 +178,9 @@ class Plans:
         except NothingFits as refusal:
             assert budget and memory
             raise BudgetError(budget, refusal.smallest, memory.fixed) from None
+        failures = self.graph.failures if self.graph and is_dry else ()
         if is_dry or traced.keys() & {CALL, TRAIN_STEP}:
-            self._plans, self._report = plans, self._reported(plans, memory)
+            self._plans, self._report = plans, self._reported(plans, memory, failures)
         if budget:
             self.rows_in_tiles = any(plan.rows_in_tiles for plan in plans)
             self._default = any(map(report.drops_anything, plans))  # for an entry point that the step did not show
@@ -192,21 +188,24 @@ class Plans:
             self._fixed = list(traced)
         remaining = iter(plans)
         for name, each in traced.items():
-            self._schedules[name] = schedule = dataclasses.replace(self._new_schedule(), products=each.products)
+            self._schedules[name] = schedule = self._new_schedule()
+            schedule.products = None if failures else each.products
             for _ in each.passes:
                 schedule.add(next(remaining))
         if self._policy is not False:
             _warn_of_kept(plans)
 
-    def _reported(self, plans: Sequence[Plan], memory: Memory | None) -> report.Report:
+    def _reported(
+        self, plans: Sequence[Plan], memory: Memory | None, failures: Sequence[UnknownCostError]
+    ) -> report.Report:
         if isinstance(self._policy, Budget):
             return report.of(plans, self._policy.batch_size, memory=memory)
         shapes = [x.shape for x in keras.tree.flatten(samples.declared_inputs(self._model)) if x is not None]
         open_size = NOMINAL_SIZE if any(None in shape[1:] for shape in shapes) else None
         found = report.of(plans, (shapes[0][0] if shapes and shapes[0] else None) or NOMINAL_BATCH, open_size)
-        failures = self.graph.failures if self.graph else ()
         unknown = [report.Row(error.layer, f"its cost is unknown, since {error.reason}") for error in failures]
-        return dataclasses.replace(found, rows=(*found.rows, *unknown))
+        unsure = dataclasses.replace(found, rows=(*found.rows, *unknown), share_of_plain=None, drops_anything=True)
+        return unsure if failures else found
 
 
 def pass_name(index: int) -> str:
@@ -217,8 +216,7 @@ def _traced(own: Recorder, rows: RowTiles | None, products: set[Key], layers: An
     return _Traced([dataclasses.replace(trace, rows=rows, layers=layers) for trace in own.traces()], products)
 
 
-def _require_calls(names: Sequence[str], traces: Sequence[Trace]) -> None:
-    called = {path for trace in traces for node in trace.nodes for path in node.ends}
+def _require_calls(names: Sequence[str], called: set[Path]) -> None:
     for name in names:
         if not any(is_named(path, name) for path in called):
             raise ValueError(

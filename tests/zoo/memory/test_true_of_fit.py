@@ -8,7 +8,6 @@ from keras import layers
 import zoo
 from benchmarks.pages.meter import SPARSE, fit_peak
 from tests.networks import chain, mlp, normal
-from zoo.backend import costs
 from zoo.backend.tf import costs
 
 TOKENS = np.ones((4, 256), "int32")

@@ -140,6 +140,11 @@ def test_an_image_that_is_no_larger_than_a_tile_runs_under_the_policy():
     assert_same(model, normal(1, 32, 32, 3))
 
 
+def test_a_small_input_that_is_scaled_up_still_runs_in_tiles():
+    plain = keras.Sequential([keras.Input((None, None, 3)), layers.UpSampling2D(4), conv(), conv(), conv(1)])
+    assert_same(zoo.stream(plain, 32), normal(1, 20, 20, 3), reference=plain)
+
+
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_a_weight_that_tiles_first_read_without_a_gradient_still_gets_one(mode):
     class Twice(zoo.blocks.FeedForward):

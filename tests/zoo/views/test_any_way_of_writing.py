@@ -12,6 +12,7 @@ from benchmarks import stock
 from tests.networks import assert_same, normal
 from zoo.backend import inventory
 from zoo.memory import trace_step
+from zoo.views.model import Checkpointed
 
 
 class Block(keras.Layer):
@@ -83,11 +84,28 @@ def test_a_name_at_which_nothing_can_end_is_refused():
         zoo.checkpoint(model_of(zoo.Recompute(Block()), layers.Dense(8)), ["widen"])
 
 
-def test_a_layer_that_cannot_be_traced_is_named():
-    class Eager(layers.Identity):
-        def call(self, x):
-            return x * float(x.numpy().ndim)
+def test_a_name_can_be_that_of_an_operation_or_of_a_layer_on_integers():
+    tokens = keras.Input((2, 2), dtype="int32")
+    x = ops.sin(Block()(layers.Embedding(4, 8)(layers.Flatten(name="flat")(tokens))))
+    name = x._keras_history.operation.name
+    model = zoo.checkpoint(keras.Model(tokens, Block()(x)), ["flat", name])
+    assert model.plan.rows[0].layers.endswith(name)
 
+
+@keras.saving.register_keras_serializable("tests")
+class Eager(layers.Identity):
+    def call(self, x):
+        return x * float(x.numpy().ndim)
+
+
+def test_a_saved_budget_opens_although_a_layer_cannot_be_traced():
+    config = zoo.checkpoint(model_of(layers.Dense(8), layers.Identity()), zoo.Budget("1GiB", 4)).get_config()
+    config["model"] = keras.saving.serialize_keras_object(model_of(layers.Dense(8), Eager()))
+    with pytest.warns(UserWarning, match='Using "memory" instead'):
+        assert Checkpointed.from_config(config).policy == "memory"
+
+
+def test_a_layer_that_cannot_be_traced_is_named():
     plain = model_of(*blocks(4), Eager(name="eager"), layers.Dense(2))
     model = zoo.checkpoint(plain)
     assert "cost is unknown, since tracing 'eager' raised AttributeError" in str(model.plan)
