@@ -90,5 +90,3 @@ class Devices(Protocol):
 
     def compiles(self, asked: bool | None) -> bool:
         """Whether a step runs under XLA, given `jit_compile`, or None for Keras's default."""
-
-    def tracing_for_gpu(self) -> contextlib.AbstractContextManager[None]: ...
