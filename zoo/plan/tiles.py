@@ -136,12 +136,16 @@ class _Costing:
 def _search(costing: _Costing, tile: int, policy: Policy, time_weight: float) -> list[Run]:
     """A move is a run in tiles of some size, or a span that the policy refines afterwards."""
     chain = costing.chain
+    if not chain.count:
+        return []
     forward, keeps = chain.work(0, chain.count) or 1.0, policy in (False, "speed")
     share = _NESTED_SHARE if policy == "memory" or isinstance(policy, Memory) else 1.0
+    slot = math.ceil(chain.working(0, chain.count)[-1] / _SLOTS) or 1
     moves: list[list[Move[Run | None]]] = [[] for _ in range(chain.count)]
 
     def add(run: Run | None, start: int, stop: int, held: float, working: float, extra: float = 0) -> None:
-        moves[start].append(Move(run, stop, share * held, working + (1 - share) * chain.exported[0, start], extra))
+        held = round(share * held / slot) * slot  # it is often a fraction of a slot, which must not count as a whole
+        moves[start].append(Move(run, stop, held, working + (1 - share) * chain.exported[0, start], extra))
 
     for run in _candidates(costing, tile):
         (start, stop), cost = costing.span(run), costing.cost(run)
@@ -156,7 +160,7 @@ def _search(costing: _Costing, tile: int, policy: Policy, time_weight: float) ->
                 add(None, start, stop, held, own)
     if not any(move.what for own in moves for move in own):
         return []
-    best = LeastWork(chain.count, moves.__getitem__, float(chain.working(0, chain.count)[-1]) / _SLOTS or 1.0, _SLOTS)
+    best = LeastWork(chain.count, moves.__getitem__, slot, _SLOTS)
     if not (affordable := np.flatnonzero(best.extra[0] <= MAX_EXTRA_PASSES)).size:
         return []
     slots = affordable[np.argmin(affordable * (_PLAIN_PASSES + best.extra[0, affordable]) ** time_weight)]
