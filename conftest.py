@@ -1,4 +1,4 @@
-"""The environment of every test, set before TensorFlow starts."""
+"""The environment of every test, set before the backend starts."""
 
 import gc
 import os
@@ -8,6 +8,11 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # otherwise the processor chooses the kernels, and so the peaks
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # the tests run in parallel, and idle threads spin
+if os.environ.get("KERAS_BACKEND") == "jax":
+    # The models are tiny, so nearly all the time would go into optimising machine code. XLA's own passes all run.
+    _QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    os.environ.setdefault("XLA_FLAGS", f"{_QUICK} --xla_force_host_platform_device_count=4")
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
 def pytest_runtest_setup() -> None:

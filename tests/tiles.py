@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from zoo.backend import state, tiler, widening
+from zoo.backend import row_sizes, state, widening
 
 LENGTH, VOCABULARY = 37, 41  # primes, which no other axis and no tile's size can be
 
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiler, "ATTENTION_ROWS", 6)
-    monkeypatch.setattr(tiler, "LEAST_VOCABULARY", VOCABULARY)
-    monkeypatch.setattr(tiler, "LOGITS_IN_TILE", 10 * VOCABULARY)
+    monkeypatch.setattr(row_sizes, "ATTENTION_ROWS", 6)
+    monkeypatch.setattr(row_sizes, "LEAST_VOCABULARY", VOCABULARY)
+    monkeypatch.setattr(row_sizes, "LOGITS_IN_TILE", 10 * VOCABULARY)
 
 
 def computed(function):

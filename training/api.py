@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from training import figures
+from training import environment, figures
 from training.cluster import launch
 from training.errors import UserError, WriteError
 from training.flags import ModelChoice, SplitChoice
@@ -25,6 +25,7 @@ def train(recipe: str, *, out: PathLike | None = None, resume: bool = False, **g
 
     The other keywords are the flags of `zoo train`. With `resume`, those left out come from the run.
     """
+    environment.use_backend("tensorflow", "Training with a recipe")
     run = Run(Path("runs", recipe) if out is None else out)
     mode = settings_for(recipe, given).distribute
     if resume and "distribute" not in given and run.config_path.is_file():
@@ -160,6 +161,7 @@ def export(run: PathLike, *, out: PathLike | None = None, model: ModelChoice | N
 
 def _opened(run: Run, is_own: bool, encoding: str | None = None, scored: dict[str, Any] | None = None) -> Config:
     """The run in today's format, with the settings by which to read its own data or other data. Nothing is written."""
+    environment.use_backend("tensorflow", "A run's model")
     config, given = run.config(), dict(scored or {})
     if isinstance(config.settings, OwnData) and (encoding or not is_own):  # its own says nothing of another file's
         given["encoding"] = encoding

@@ -1,7 +1,10 @@
-"""The variables that the commands set for TensorFlow, which reads them once, as it starts."""
+"""The variables that the commands set for Keras and its backend, which read them once, as they start."""
 
+import importlib.util
 import os
 import sys
+
+from training.errors import UserError
 
 
 def prepare() -> None:
@@ -9,6 +12,15 @@ def prepare() -> None:
     os.environ.setdefault("NO_GCE_CHECK", "true")
     if "TF_CPU_BFC_MEM_LIMIT_IN_MB" in os.environ:
         expect_a_cap()
+
+
+def use_backend(name: str, purpose: str) -> None:
+    """Whatever keras.json says."""
+    if "keras" in sys.modules and sys.modules["keras"].backend.backend() != name:
+        raise UserError(f"{purpose} needs Keras's {name} backend. Set KERAS_BACKEND={name} before importing keras.")
+    if importlib.util.find_spec(name) is None:
+        raise UserError(f"{purpose} needs {name}, which is not installed. See docs/installing.md.")
+    os.environ["KERAS_BACKEND"] = name
 
 
 def meter() -> None:

@@ -5,7 +5,7 @@ import logging
 
 import keras
 
-from zoo.backend import devices
+from zoo.backend import devices, replicas
 from zoo.memory import machine, profiling
 from zoo.memory.trace import trace_step
 from zoo.step.budget import Budget, BudgetError, Measured
@@ -53,8 +53,7 @@ def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
 
 def _may_fit(model: keras.Model, budget: Budget, refusal: BudgetError) -> bool:
     """Whether real steps could overturn the refusal, and can be taken here."""
-    strategy = getattr(model, "distribute_strategy", None)  # only TensorFlow has one, and a meter
-    if budget.workload is not None or strategy is None or strategy.num_replicas_in_sync > 1:
+    if budget.workload is not None or replicas.is_spread(model):
         return False
     at_risk = budget.memory if devices.has_gpu() else refusal.smallest  # a GPU raises an error, and a host kills us
     is_near = max(refusal.fixed, refusal.smallest / _WORST_ESTIMATE) < budget.memory

@@ -6,10 +6,10 @@ import keras
 from keras import ops
 
 from zoo import distribute
-from zoo.backend import Gradients, Tensor, autodiff, keras_private, programs, replicas, tensors
+from zoo.backend import Gradients, Tensor, autodiff, keras_private, programs, replicas, steps, tensors
 from zoo.engine.multi_pass import MultiPassModel
 from zoo.step.spec import StepSpec
-from zoo.views.model import using_logits
+from zoo.views.model import on_logits
 
 
 class TrainingStep:
@@ -70,20 +70,18 @@ class TrainingStep:
             if spec.loss is None:
                 total = loss = tensors.arbitrary_loss(outputs, model.losses)
             else:
-                with using_logits(model, outputs):
-                    loss = ops.mean(spec.loss(y, outputs))
+                loss = on_logits(model, outputs, lambda: ops.mean(spec.loss(y, outputs)))
                 total = sum((ops.sum(ops.cast(added, loss.dtype)) for added in model.losses), loss)
-            with using_logits(model, outputs):
-                metrics = self._metrics(y, outputs)
+            metrics = on_logits(model, outputs, lambda: self._metrics(y, outputs))
             return self._scale(total * replicas.share_of_loss()), {"loss": loss, **metrics}
 
-        return autodiff.gradients_of(forward, [weight.value for weight in self._weights])
+        return autodiff.gradients_of(forward, self._weights)
 
     def _apply(self, gradients: list[Tensor]) -> None:
         if self._spec.coupled_decay:  # the optimizer divides the sum by the loss scale, so the decay is scaled too
             decay = self._scale(ops.convert_to_tensor(self._spec.coupled_decay * replicas.share_of_loss()))
             gradients = [g + decay * w for g, w in zip(gradients, self._weights, strict=True)]
-        self.optimizer.apply(gradients, self._weights)
+        steps.apply(self.optimizer, gradients, self._weights)
         if self._distributed:
             norms = [norm for norm in keras_private.batch_norms(self._model) if norm.trainable]
             replicas.average([v for norm in norms for v in (norm.moving_mean, norm.moving_variance)])

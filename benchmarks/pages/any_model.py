@@ -14,6 +14,7 @@ from benchmarks import backbones, stock
 from benchmarks.page import VERSIONS, Part, Row, mib, page
 from zoo.backend import tensors
 from zoo.memory import trace_step
+from zoo.step import samples
 
 APPLICATIONS = (
     *("ConvNeXtTiny", "DenseNet121", "EfficientNetB0", "EfficientNetV2B0", "InceptionResNetV2", "InceptionV3"),
@@ -64,7 +65,8 @@ def any_model() -> Iterator[Part]:
     Each figure is the peak of the first forward and backward pass, at batch 16 in float32 and graph mode, less the
     weights. It still holds the weights' gradients and kernels' scratch space, so the activations alone fall further.
     The weights are random. "Exact" says that all their gradients, as one vector, differ from the plain model's by less
-    than 1e-4.
+    than 1e-4. Rounding can take them further apart, and then it is the verdict of `zoo.verify`, which repeats both
+    passes in float64.
 
     There is one model for each family of `keras.applications`, without its classifier and on 128×128 images. KerasHub's
     backbones are twelve thin blocks deep, as `benchmarks/backbones.py` says, and need the extra `hub`. The last two
@@ -73,10 +75,15 @@ def any_model() -> Iterator[Part]:
 
     def measure(name: str, build: Callable[[], tuple[keras.Model, Any]]) -> list[Row]:
         keras.utils.set_random_seed(0)
-        found = saving(*build(), backbones.BATCH_SIZE)
+        plain, sample = build()
+        found = saving(plain, sample, backbones.BATCH_SIZE)
         before, after = found.plain - found.weights, found.checkpointed - found.weights
         row = {"Model": name, "Plain, MiB": mib(before), "`True`, MiB": mib(after), "Left": f"{after / before:.0%}"}
-        row |= {"Exact": "yes" if found.gradient_error < EXACT else "NO", "Error": f"{found.gradient_error:.0e}"}
+        row |= {"Exact": "yes", "Error": f"{found.gradient_error:.0e}"}
+        if found.gradient_error >= EXACT:
+            report = zoo.verify(zoo.checkpoint(plain), samples.as_arrays(sample, "sample"))
+            row["Exact"], wide = "yes" if report.ok else "NO", report.weight_gradients.float64_error
+            row["Error"] += "" if wide is None else f", and {wide:.0e} in float64"
         return [row | ({VERSIONS: f"KerasHub {version('keras-hub')}"} if name in backbones.BACKBONES else {})]
 
     builders = {name: functools.partial(_application, name) for name in APPLICATIONS}

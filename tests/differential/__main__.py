@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import json
 import multiprocessing
+import os
 import sys
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -31,7 +32,7 @@ def _log_of(library):
     """A file for this code and these versions alone, so that no seed is skipped for having passed on others."""
     sources = [path.read_bytes() for folder in (library, _HERE) for path in sorted(folder.rglob("*.py"))]
     versions = sorted(f"{each.name} {each.version}".encode() for each in importlib.metadata.distributions())
-    digest = hashlib.sha256(b"".join([*sources, *versions])).hexdigest()
+    digest = hashlib.sha256(b"".join([*sources, *versions, os.environ.get("KERAS_BACKEND", "").encode()])).hexdigest()
     return _HERE.parents[1] / "build" / "differential" / f"{digest[:12]}.jsonl"
 
 

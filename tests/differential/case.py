@@ -11,7 +11,8 @@ import keras
 import numpy as np
 from keras import optimizers
 
-from tests.differential import comparison, internals, mechanisms, on_tensorflow
+from tests.differential import comparison, internals, mechanisms
+from tests.differential.backend import backend
 from tests.differential.draw import Draw
 from tests.differential.models import Network
 
@@ -52,7 +53,7 @@ class Case:
         self._is_validated = d.chance(0.05)
         self._outputs = {}
         self.batches = [self._batch(growth) for growth in growths]
-        self._dataset = on_tensorflow.dataset(self.batches, _STEPS)
+        self._dataset = backend.dataset(self.batches, _STEPS)
         self._move_weights()
         self.compile(self.plain)
         self._variables = self.plain.variables
@@ -66,7 +67,7 @@ class Case:
         d, network = self.d, self.network
         x = network.inputs(growth)
         if growth not in self._outputs:
-            self._outputs[growth] = self.plain(keras.tree.map_structure(keras.ops.convert_to_tensor, x))
+            self._outputs[growth] = backend.outputs_of(self.plain, x)
         outputs = self._outputs[growth]
         shapes = [
             tuple(y.shape) for y in (outputs.values() if isinstance(outputs, dict) else keras.tree.flatten(outputs))
@@ -94,12 +95,9 @@ class Case:
         loss = per_output([head.loss[1] for head in heads])
         model.compile(optimizer, loss, jit_compile=self.d.xla, steps_per_execution=self._steps_per_call, **metrics)
         assert model.jit_compile == self.d.xla, "Keras declines to use XLA"
-        # A step that creates variables is traced twice.
         optimizer.build(model.trainable_weights)
-        x, y, *weights = keras.tree.map_structure(keras.ops.convert_to_tensor, self.batches[0])
-        if len(heads) > 1 and model is self.plain:  # after a step, the layers hold its added losses
-            model.compute_loss(x, y, self._outputs[0], *weights)
-        model.compute_metrics(x, y, self._outputs[0], *weights)
+        # After a step the layers hold its added losses, so only the plain model's loss can be called here.
+        backend.build_trackers(model, self.batches[0], self._outputs[0], len(heads) > 1 and model is self.plain)
 
     def train(self, model, move=0.0):
         """From the first weights, each moved by about this share. All variables are as before when it returns."""
@@ -110,7 +108,7 @@ class Case:
         settings, callback = [each.numpy() for each in model.optimizer.variables], _Logs()
         _assign(self._variables, start)
         if self.d.is_open and not self._is_retraced and self._steps_per_call == 1 and model.train_function is None:
-            on_tensorflow.trace_at_open_sizes(model, self._dataset)
+            backend.trace_at_open_sizes(model, self._dataset)
         validation = self._dataset if self._is_validated else None
         model.fit(self._dataset, shuffle=False, verbose=0, callbacks=[callback], validation_data=validation)
         updates, state, last_digits = {}, {}, {}
@@ -150,7 +148,7 @@ def drawing(seed):
     keras.config.set_floatx(d.floatx)
     keras.config.set_dtype_policy(d.precision)
     try:
-        with internals.small_tiles(), warnings.catch_warnings(action="ignore"):
+        with backend.allowing(d.floatx), internals.small_tiles(), warnings.catch_warnings(action="ignore"):
             yield d
     finally:
         keras.config.set_floatx(before)

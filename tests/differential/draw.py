@@ -15,13 +15,14 @@ class Draw:
 
     def __init__(self, seed):
         self.random, self.values = random.Random(seed), np.random.default_rng(seed)
-        self.mechanism, self.xla, self.precision = (
+        self.mechanism, self.is_small, self.precision = (
             self.weighted(MECHANISMS),
             self.chance(1 / 6),
             self.weighted(PRECISIONS),
         )
+        self.xla = self.is_small or keras.backend.backend() == "jax"  # on TensorFlow, compiling takes most of the time
         if self.precision == "float64" and keras.backend.result_type("float64", "float64") != "float64":
-            self.precision = "float32"  # older versions of Keras compute most operations in 32 bits
+            self.precision = "float32"  # Keras does most in 32 bits on JAX, as older versions do everywhere
         self.floatx = "float64" if self.precision == "float64" else "float32"
         self.is_streamed = self.mechanism in ("stream", "until")
         # Of an activation: vectors have 2 axes, sequences 3, images 4 and volumes 5.

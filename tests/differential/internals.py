@@ -3,7 +3,7 @@
 from unittest import mock
 
 from tests.differential.draw import VOCABULARY
-from zoo.backend import replay_count, tiler
+from zoo.backend import replay_count, row_sizes
 from zoo.engine.weights import Weights
 
 counting_replays = replay_count.counting
@@ -16,4 +16,4 @@ def is_loop_over_tiles(replay):
 
 def small_tiles():
     """A context in which the attention and the logits of a tiny model take several tiles."""
-    return mock.patch.multiple(tiler, ATTENTION_ROWS=4, LEAST_VOCABULARY=VOCABULARY, LOGITS_IN_TILE=10 * VOCABULARY)
+    return mock.patch.multiple(row_sizes, ATTENTION_ROWS=4, LEAST_VOCABULARY=VOCABULARY, LOGITS_IN_TILE=10 * VOCABULARY)

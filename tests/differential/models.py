@@ -6,7 +6,8 @@ import keras
 import numpy as np
 from keras import layers
 
-from tests.differential import blocks, heads, images, on_tensorflow, sequences
+from tests.differential import blocks, heads, images, sequences
+from tests.differential.backend import backend
 from tests.differential.draw import VOCABULARY
 from tests.differential.parts import SAME, SIDE, Holder, Part, chain, fork, layer
 
@@ -27,7 +28,7 @@ def _block(d):
     is_favoured = d.is_streamed or d.mechanism == "memory"  # tiles are for the blocks of one rank
     if own and d.chance(0.8 if is_favoured else 0.5):
         return d.weighted(own)(d)
-    return d.weighted(blocks.BLOCKS | on_tensorflow.BLOCKS)(d)
+    return d.weighted(blocks.BLOCKS | backend.BLOCKS)(d)
 
 
 def _with_side(d):
@@ -55,8 +56,8 @@ class Network:
         is_chain = self.style == "Sequential"
         self._has_tokens = d.rank == 3 and d.chance(0.6)
         self._open_sides = [None if d.is_open else side for side in d.sides]
-        rarely = 0.05 if d.xla else 0.12  # compiling takes most of the time, so those models are smaller
-        parts = [_block(d) for _ in range(d.weighted({1: 9, 2: 1} if d.xla else {1: 10, 2: 9, 3: 1}))]
+        rarely = 0.05 if d.is_small else 0.12
+        parts = [_block(d) for _ in range(d.weighted({1: 9, 2: 1} if d.is_small else {1: 10, 2: 9, 3: 1}))]
         if d.rank < 4 and d.chance(rarely):
             parts.append(d.pick(*parts))  # with the same layers
         self._side_shape = None

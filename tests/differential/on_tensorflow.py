@@ -1,4 +1,6 @@
-"""What the drawn cases need of TensorFlow itself. Every other file of theirs would serve any backend."""
+"""What the drawn cases need of TensorFlow itself."""
+
+import contextlib
 
 import tensorflow as tf
 
@@ -21,6 +23,22 @@ def trace_at_open_sizes(model, dataset):
     step = model.train_function
     traced = tf.function(lambda batch: step([batch]), [dataset.element_spec], autograph=False)
     model.train_function = lambda batches: traced(next(batches))
+
+
+def outputs_of(model, x):
+    return model(tf.nest.map_structure(tf.convert_to_tensor, x))
+
+
+def build_trackers(model, batch, outputs, with_loss):
+    """A step that creates variables is traced twice."""
+    x, y, *weights = tf.nest.map_structure(tf.convert_to_tensor, batch)
+    if with_loss:
+        model.compute_loss(x, y, outputs, *weights)
+    model.compute_metrics(x, y, outputs, *weights)
+
+
+def allowing(dtype):
+    return contextlib.nullcontext()
 
 
 def _as_image(x):

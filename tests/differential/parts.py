@@ -102,10 +102,19 @@ class Choosing(Custom):
     def audit(self, choices):
         flat = ops.reshape(ops.cast(choices, self.variable_dtype), [-1])
         checksum = ops.sum(flat * (ops.mod(ops.cumsum(ops.ones_like(flat)), 7) + 1))  # of whole numbers, so exact
-        self.stored.assign(checksum)
+        self.stored.assign(_from_host(checksum))
         self.add_loss(self.probe * checksum - self.probe * ops.convert_to_tensor(self.stored))
         self.stored.assign(0.0)
         return choices
+
+
+def _from_host(x):
+    """On JAX a variable only hands a tensor on, which a replay could make again. It cannot call the host again."""
+    if keras.backend.backend() != "jax":
+        return x
+    import jax
+
+    return jax.pure_callback(lambda x: x, jax.ShapeDtypeStruct(x.shape, x.dtype), ops.stop_gradient(x))
 
 
 def custom(text, function, kind=Custom, **shapes):

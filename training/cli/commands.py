@@ -40,6 +40,8 @@ class OnModel(JsonFlag, flags.ModelFlags):
     """Whether to compile the step with XLA. Alone it means on; auto does on a GPU."""
     memory: Annotated[str | None, tyro.conf.arg(metavar="AMOUNT")] = None
     """What the largest batch must fit in, such as 12GiB. Without it, what the device has free."""
+    card: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
+    """Run nothing, and give the compiler's plan for a card such as T4 or H100. It uses JAX."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,8 @@ class Compare(OnModel):
     def __post_init__(self) -> None:
         if self.batch_size < 1:
             raise UserError(f"--batch-size must be a whole number above 0, not {self.batch_size}.")
+        if self.card and self.plot:
+            raise UserError("--plot draws times, and a plan for a --card has none.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
-"""Running a parsed command. Those that need TensorFlow import it only after they have set its environment."""
+"""Running a parsed command. Those that need Keras import it only after they have set its environment."""
 
 import dataclasses
+import os
 from typing import Any
 
 from training import api, environment
@@ -30,6 +31,12 @@ def execute(command: commands.Command) -> None:
 
 
 def _measure(command: Any) -> None:
+    if getattr(command, "card", None):
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+        environment.use_backend("jax", "--card")
+    else:
+        is_on_jax = os.environ.get("KERAS_BACKEND") == "jax" and not launch.launched_by()
+        environment.use_backend("jax" if is_on_jax else "tensorflow", "This command")
     if isinstance(command, commands.Compare):
         environment.expect_a_cap()
     if isinstance(command, commands.Compare | commands.Tables) or launch.launched_by():  # these measure in this process

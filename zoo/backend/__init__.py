@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 import keras
 
-from zoo.backend.compatibility import require_tensorflow
 from zoo.backend.interface import Gradients, Size, Tensor
 
 if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
@@ -19,6 +18,7 @@ if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
         programs,
         replicas,
         state,
+        steps,
         structure,
         tensors,
         tracing,
@@ -29,12 +29,28 @@ if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
     from zoo.backend.tf.replay import segments
     from zoo.backend.tf.rows import tiler
 elif keras.backend.backend() == "jax":
-    from zoo.backend.jax import autodiff, devices, kernels, order, replicas, segments, tensors, tracing, windows
+    from zoo.backend.jax import (
+        allocator,
+        autodiff,
+        devices,
+        inventory,
+        kernels,
+        order,
+        programs,
+        replicas,
+        segments,
+        state,
+        steps,
+        structure,
+        tensors,
+        tracing,
+        widening,
+        windows,
+    )
     from zoo.backend.jax.costs import bytes_of
-    from zoo.backend.jax.missing import Missing
+    from zoo.backend.jax.rows import tiler
 
-    allocator = inventory = programs = state = structure = widening = Missing()
-    keras_replicas, tiler = replicas, None
+    keras_replicas = replicas
 else:
     raise ImportError(
         f"zoo works on Keras's TensorFlow and JAX backends, but Keras is using {keras.backend.backend()!r}. "
@@ -45,9 +61,13 @@ if TYPE_CHECKING:  # mypy holds both backends to the interface
     from zoo.backend import interface
     from zoo.backend.jax import devices as jax_devices
     from zoo.backend.jax import segments as jax_segments
+    from zoo.backend.jax import steps as jax_steps
     from zoo.backend.jax import tracing as jax_tracing
+    from zoo.backend.jax.rows import tiler as jax_tiler
 
-    _BACKENDS: list[tuple[interface.Segments, interface.Tracing, interface.Devices]] = [
-        (segments, tracing, devices),
-        (jax_segments, jax_tracing, jax_devices),
+    _BACKENDS: list[
+        tuple[interface.Segments, type[interface.Tiler], interface.Tracing, interface.Steps, interface.Devices]
+    ] = [
+        (segments, tiler.Tiler, tracing, steps, devices),
+        (jax_segments, jax_tiler.Tiler, jax_tracing, jax_steps, jax_devices),
     ]

@@ -13,7 +13,7 @@ from keras.src.backend.common import AutocastScope
 from keras.src.backend.common.name_scope import name_scope
 from keras.src.models.functional import Functional
 
-_TESTED = "Keras 3.13.2 to 3.16 with TensorFlow 2.18 to 2.22"
+_TESTED = "Keras 3.13.2 to 3.16 with TensorFlow 2.18 to 2.22 or JAX 0.10"
 _ARGUMENTS = "zoo.Recompute would change the arguments that it passes on"
 _TRAINER = next(cls for cls in keras.Model.__mro__ if "compute_loss" in vars(cls))  # its name varies
 
@@ -43,11 +43,6 @@ def require_keras(*names: str) -> None:
         codes = (member.__code__ for member in members if inspect.isfunction(member))
         if not any(name in (*code.co_names, *code.co_consts) for code in codes):
             raise unsupported(f"Keras {keras.__version__} no longer uses {name!r}", consequence)
-
-
-def require_tensorflow(feature: str) -> None:
-    if keras.backend.backend() != "tensorflow":
-        raise NotImplementedError(f"{feature} needs Keras's TensorFlow backend. Set KERAS_BACKEND=tensorflow.")
 
 
 def unsupported(cause: str, consequence: str) -> RuntimeError:

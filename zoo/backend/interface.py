@@ -2,10 +2,10 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from zoo.plan.trace import Operation, Value
+from zoo.plan.trace import Operation, RowTiles, Value
 
 Tensor = Any
 Size = Any  # an int, or a tensor that holds one
@@ -71,6 +71,35 @@ class Segments(Protocol):
         """Whether a gradient may be taken of what runs now."""
 
 
+class Loop(NamedTuple):
+    """A result of shape (outer, length, inner), some of whose rows `step(tensors, first row)` computes."""
+
+    step: Callable[[Mapping[Any, Tensor], Tensor], Tensor]
+    windowed: dict[Any, Tensor]  # with the rows along their second axis. The step gets only its own
+    shared: dict[Any, Tensor]  # which it gets whole
+    shape: Sequence[Size]
+    dtype: str
+    rows: Size  # in a tile
+
+
+class Tiler(Protocol):
+    """Finds attention and logits in traced code, and has a `Loop` compute each small result of them."""
+
+    graph: Any  # the one that it works on
+
+    def watching(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def paused(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def found(self, outputs: Sequence[Any] = ()) -> RowTiles:
+        """The matrices so far. It assumes that the logits among `outputs` will be used in tiles."""
+
+    def on_logits(self, outputs: Sequence[Any], code: Callable[[], _T]) -> tuple[_T, list[str]]:
+        """Run code that may use the logits among `outputs` in tiles. Also name its losses and metrics that cannot."""
+
+    def is_in_tiles(self, logits: Tensor) -> bool: ...
+
+
 class Tracing(Protocol):
     def is_tracing(self) -> bool: ...
 
@@ -84,9 +113,38 @@ class Tracing(Protocol):
         """None for anything but a dense tensor of known rank."""
 
 
+class Steps(Protocol):
+    """Keras's steps and optimizers, as functions that change variables in place. See `tf/steps.py`."""
+
+    def build(self, model: Any, data: Any) -> None: ...
+
+    def take(self, model: Any, data: Any) -> Any: ...
+
+    def apply(self, optimizer: Any, gradients: Gradients, weights: Sequence[Any]) -> None: ...
+
+    def in_place(self, step: Callable[..., Any]) -> Callable[..., Any]: ...
+
+
+class Activation(NamedTuple):
+    """A tensor that the forward pass of a traced step makes."""
+
+    scopes: tuple[str, ...]  # the names of the layers, losses or metrics around its operation, from the outermost
+    readers: frozenset[str]  # the outermost scopes of the forward operations that use it
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+    is_kept: bool  # the backward pass reads this very tensor, and not a recomputed copy
+
+
 class Devices(Protocol):
     def targets_gpu(self) -> bool:
         """Whether kernels and estimates should be those of a GPU."""
 
     def compiles(self, asked: bool | None) -> bool:
         """Whether a step runs under XLA, given `jit_compile`, or None for Keras's default."""
+
+    def card_named(self, name: str) -> str:
+        """The usual name of a card that can be planned for without being there. Otherwise it raises ValueError."""
+
+    def capacity(self) -> int:
+        """What this process may use of its GPU."""

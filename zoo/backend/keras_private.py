@@ -81,7 +81,7 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 def built_in_remat_scope(layer: keras.Layer) -> str | None:
     """A sentence about the first of its layers that Keras runs through `tf.recompute_grad`, if there is one."""
-    for each in sublayers(layer):
+    for each in sublayers(layer) if keras.backend.backend() == "tensorflow" else ():
         if each._remat_mode and each._remat_mode.mode:
             return (
                 f"{each.name!r} was built inside keras.RematScope, so tf.recompute_grad runs its Python twice. That "

@@ -65,9 +65,17 @@ def intercepting_updates(model: keras.Model) -> Iterator[list[tuple[Any, keras.V
         pairs.extend(grads_and_vars)
         return optimizer._iterations
 
+    def stateless_apply(
+        optimizer: keras.Optimizer, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        apply(optimizer, grads)
+        return trainable_variables, optimizer_variables
+
     with contextlib.ExitStack() as patches:
         for optimizer in found:
-            methods = {method.__name__: functools.partial(method, optimizer) for method in (apply, apply_gradients)}
+            methods = {
+                way.__name__: functools.partial(way, optimizer) for way in (apply, apply_gradients, stateless_apply)
+            }
             patches.enter_context(mock.patch.dict(vars(optimizer), methods))
         yield pairs
 

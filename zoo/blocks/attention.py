@@ -59,17 +59,28 @@ class Attention(RowWise):
     def _compare(self, carry: Tensors) -> Tensors:
         carry = dict(carry)
         queries, keys = self._by_head(carry[KEY]), carry.pop("keys")
-        return {**carry, KEY: kernels.products(queries * queries.shape[-1] ** -0.5, keys)}
+        if "seed" in carry or not (fused := kernels.fused_attention(queries, keys)):  # it would draw other masks
+            return {**carry, KEY: kernels.products(queries * queries.shape[-1] ** -0.5, keys)}
+        is_only_causal = self.causal and not carry.keys() & {"mask", ORIGIN}
+        allowed = None if is_only_causal else self._allowed(carry, queries.shape[2], keys.shape[2])
+        values = carry.pop("values")
+        return {**carry, KEY: fused(queries, keys, values, allowed, is_only_causal)}
+
+    def _allowed(self, carry: Tensors, rows: Any, length: Any) -> Any:
+        """Which keys each row may attend to; None for all."""
+        allowed = carry["mask"][:, None, None, :] if "mask" in carry else None
+        if not self.causal:
+            return allowed
+        earlier = ops.arange(length) <= ops.arange(rows)[:, None] + (carry[ORIGIN][0] if ORIGIN in carry else 0)
+        return earlier if allowed is None else allowed & earlier
 
     def _mix(self, carry: Tensors) -> Tensors:
+        if "values" not in carry:  # the fused kernel has mixed them
+            return carry
         carry = dict(carry)
         scores, values = carry[KEY], carry.pop("values")  # (batch, heads, rows, length), (batch, heads, length, depth)
         origin = carry[ORIGIN][0] if ORIGIN in carry else None
-        allowed = carry.pop("mask")[:, None, None, :] if "mask" in carry else None
-        if self.causal:
-            rows, length = windows.sizes(scores)[2:]
-            earlier = ops.arange(length) <= ops.arange(rows)[:, None] + (0 if origin is None else origin)
-            allowed = earlier if allowed is None else allowed & earlier
+        allowed = self._allowed(carry, *windows.sizes(scores)[2:])
         if allowed is not None:  # finite, so that a row with nothing allowed stays finite
             scores += ops.cast(~allowed, scores.dtype) * (-3e4 if self.compute_dtype == "float16" else -1e9)
         weights = ops.softmax(scores)

@@ -4,7 +4,8 @@ Under one tape, a GAN's step keeps the activations of every call of every networ
 runs their replays side by side. Recomputation alone cannot prevent that. Gradients add up, though, so each
 independent term of the loss can have a tape of its own, and the peak is that of the largest term.
 
-Under XLA each pass is compiled by itself. The compiler then cannot interleave them, and the host can work in between.
+TensorFlow compiles each pass by itself, so XLA cannot interleave them and the host can work in between. JAX compiles
+the whole step, with a barrier before each pass.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from zoo.backend import Gradients, Tensor, autodiff, order, programs, replicas, require_tensorflow
+from zoo.backend import Gradients, Tensor, autodiff, devices, order, programs, replicas
 from zoo.engine.replay import Tensors
 
 LOSS = "loss"
@@ -68,14 +69,10 @@ class MultiPassModel(keras.Model):
                     totals[id(weight)] = totals[id(weight)] + gradient if id(weight) in totals else gradient
         return [totals.get(id(weight)) for weight in self.trainable_weights], values
 
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        require_tensorflow(f"Training {self.name!r}")
-        super().compile(*args, **kwargs)
-
     def make_train_function(self, force: bool = False) -> Any:
-        """Keras would compile the step as a whole."""
+        """Keras would compile the step as a whole, which only a backend that always does so needs."""
         xla: bool = self.jit_compile  # type: ignore[has-type]
-        self.jit_compile = False
+        self.jit_compile = xla and devices.compiles(False)
         try:
             return super().make_train_function(force)
         finally:
@@ -89,4 +86,4 @@ def _gradients_of(
         results = dict(each.fn(values))
         return scale(results.pop(LOSS)), results
 
-    return autodiff.gradients_of(run, [weight.value for weight in weights])
+    return autodiff.gradients_of(run, weights)

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
-from zoo.backend import bytes_of, devices, inventory
+from zoo.backend import bytes_of, devices, inventory, programs
 from zoo.memory import child, machine
 from zoo.memory.machine import Machine
 from zoo.memory.search import AIM, Growth, first_probe, largest, probe
@@ -42,14 +43,16 @@ class MaxBatch:
 
     def __repr__(self) -> str:
         memory = format_bytes(self.memory_bytes)
-        setting = f"{self.optimizer}, XLA {'on' if self.xla else 'off'}, on {self.machine}"
+        setting = f"{self.optimizer}, XLA {'on' if self.xla else 'off'}, "
+        setting += f"{'from' if self.machine.is_described else 'on'} {self.machine}"
         if not self.batch_size:
             needs = "runs out of memory" if self.peak_bytes is None else f"peaks at {format_bytes(self.peak_bytes)}"
             return (
                 f"{self.model} does not fit in {memory}, even at batch 1, where a step {needs}. Try the policy "
                 f'"memory", mixed precision, smaller inputs or an optimizer with less state.\n  {setting}'
             )
-        basis = "confirmed by running it" if self.confirmed else "predicted from smaller batches and not confirmed"
+        basis = "planned by the compiler" if self.machine.jax else "predicted from smaller batches"
+        basis = "confirmed by running it" if self.confirmed else f"{basis} and not confirmed"
         basis += f", and batch {self.fails_at:,} does not fit" if self.fails_at else ""
         return (
             f"{self.model} trains at batch {self.batch_size:,} in {memory}: {basis}\n"
@@ -69,17 +72,18 @@ def max_batch_size(
     optimizer: Any = None,
     loss: Any = None,
     xla: bool | None = None,
+    card: str | None = None,
     confirm: bool = True,
     log: Callable[[str], object] = lambda _: None,
 ) -> MaxBatch:
     """The largest batch whose training step fits in `memory`. The model is left as it was.
 
     It extrapolates from small batches, then takes real optimizer steps until one size has run and another, at most 5%
-    larger, has failed. On a CPU they run in a fresh process that cannot allocate more than `memory`. Arguments not
-    listed here are those of `profile`.
+    larger, has failed. Those steps cannot allocate more than `memory` on a CPU, and are only planned for a `card`.
+    Arguments not listed here are those of `profile`.
 
     Args:
-        memory: Bytes, or text such as "12GiB". By default, 95% of what the device has free.
+        memory: Bytes, or text such as "12GiB". By default, 95% of what the device or the `card` has free.
         optimizer: In place of the compiled one. With neither, Adam.
         confirm: False gives the prediction alone, which also works for more memory than this machine has.
         log: Is told of each trial as it starts; a large one takes minutes on a CPU.
@@ -96,6 +100,7 @@ def max_batch_size(
         optimizer=optimizer,
         loss=loss,
         xla=xla,
+        card=card,
     )
     return find_max_batch(model, memory, spec, confirm, log)
 
@@ -109,8 +114,9 @@ def find_max_batch(
     most: int = sys.maxsize,
 ) -> MaxBatch:
     """`max_batch_size` for the step that `spec` describes. No batch above `most` is confirmed."""
-    on_gpu = model.weights if devices.has_gpu() and isinstance(model, keras.Model) else ()
-    room = machine.free_memory() + sum(map(bytes_of, on_gpu))  # the weights are part of a peak
+    on_gpu = model.weights if devices.has_gpu() and isinstance(model, keras.Model) and not spec.card else ()
+    room = machine.free_memory(spec.card) + sum(map(bytes_of, on_gpu))  # the weights are part of a peak
+    confirm = confirm and not spec.card
     memory = round(room * (1 - RESERVE)) if memory is None else parse_bytes(memory)
     if confirm and memory > room:
         raise ValueError(
@@ -123,7 +129,12 @@ def find_max_batch(
     tried: list[int] = []
 
     def report(batch_size: int, peak_bytes: int | None, confirmed: bool = False, **more: Any) -> MaxBatch:
-        setting = {"model": model.name, "optimizer": step.optimizer, "xla": step.xla, "machine": Machine.current()}
+        setting = {
+            "model": model.name,
+            "optimizer": step.optimizer,
+            "xla": step.xla,
+            "machine": Machine.current(step.card),
+        }
         return MaxBatch(
             memory_bytes=memory, batch_size=batch_size, peak_bytes=peak_bytes, confirmed=confirmed, **setting, **more
         )
@@ -139,7 +150,7 @@ def find_max_batch(
             return report(0, None)
         if growth.peaks.get(1, 0) > memory:
             return report(0, growth.peaks[1])
-        if not confirm:
+        if not (confirm or programs.HAVE_PLANS):
             size = max(growth.largest_batch(memory), 1)
             return report(size, growth.peak(size), bytes_per_example=growth.bytes_per_example)
 
@@ -147,7 +158,7 @@ def find_max_batch(
             log(f"Trying batch {size:,} in {format_bytes(memory)}.")
             tried.append(size)
             with contextlib.suppress(MemoryError), meter(memory) as measure:
-                trials[size] = measure(size, 1, True)  # the step before the measured one must fit as well
+                trials[size] = measure(size, 1, confirm)  # the step before the measured one must fit as well
                 return trials[size].peak_bytes
             return None
 
@@ -158,12 +169,12 @@ def find_max_batch(
     slope = Growth({**growth.peaks, best.batch_size: best.peak_bytes}).bytes_per_example
     found = {"bytes_per_example": slope, "step_seconds": best.step_seconds}
     fails_at = min((size for size in tried if size > best.batch_size), default=None)
-    return report(best.batch_size, best.peak_bytes, True, fails_at=fails_at, **found)
+    return report(best.batch_size, best.peak_bytes, confirm, fails_at=fails_at, **found)
 
 
 def _probed(step: TracedStep, peak_of: Callable[[int], int], memory: int, room: int) -> Growth:
     """The probes start from a batch that the step's graph suggests, or from 1 if that one does not fit."""
-    found = inventory.activations(step.function, 1)
+    found = inventory.activations(step.function, step.symbols(1))
     each = sum(x.bytes for x in found if x.is_kept) + 3 * max((x.bytes for x in found), default=0)
     if (size := first_probe(step.held_bytes, each, room)) > 1 and each:
         with contextlib.suppress(MemoryError):
@@ -175,8 +186,8 @@ def _probed(step: TracedStep, peak_of: Callable[[int], int], memory: int, room: 
 @contextlib.contextmanager
 def _meters(step: TracedStep) -> Iterator[Callable[[int | None], contextlib.AbstractContextManager[child.Measure]]]:
     """Yields a function that starts measuring under a cap. A GPU cannot be capped, since this process holds it."""
-    if devices.has_gpu():
-        yield lambda _: contextlib.nullcontext(step.measure)
+    if devices.has_gpu() or programs.HAVE_PLANS:
+        yield lambda cap: contextlib.nullcontext(functools.partial(step.measure, cap=cap))
     else:
         with child.saved(step) as folder:
             yield lambda cap: child.started(folder, cap)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import keras
 
 from zoo.backend import bytes_of, inventory, keras_private
+from zoo.backend.interface import Activation
 from zoo.memory.step import TracedStep
 from zoo.units import format_bytes
 from zoo.views.model import is_streamed, policy_of
@@ -70,14 +71,14 @@ class Breakdown:
 
 
 def break_down(model: keras.Model, step: TracedStep, batch_size: int, peak_bytes: int) -> Breakdown:
-    found = inventory.activations(step.function, batch_size)
+    found = inventory.activations(step.function, step.symbols(batch_size))
     names = {layer.name for layer in keras_private.sublayers(model)}
 
     def is_outside(scope: str) -> bool:
         """A graph numbers a scope when its name is taken."""
         return names.isdisjoint({scope, re.sub(r"_\d+$", "", scope)})
 
-    def of_loss(x: inventory.Activation) -> bool:
+    def of_loss(x: Activation) -> bool:
         return all(map(is_outside, x.readers or x.scopes[:1])) and bool(x.readers or x.scopes)
 
     weights = min(sum(map(bytes_of, model.variables)), step.held_bytes)
@@ -109,7 +110,7 @@ def _advice(model: keras.Model, step: TracedStep, cause: str) -> str:
     return advice
 
 
-def _largest(found: Sequence[inventory.Activation], layers: Sequence[str], names: set[str]) -> tuple[LargeTensor, ...]:
+def _largest(found: Sequence[Activation], layers: Sequence[str], names: set[str]) -> tuple[LargeTensor, ...]:
     known, largest = set(layers), dict[str, LargeTensor]()
     for x in sorted(found, key=lambda x: -x.bytes):
         scope = next((name for name in reversed(x.scopes) if name in known), "the loss or a metric")

@@ -30,6 +30,8 @@ def measure_in_child(
 ) -> Measurement:
     """`step.measure` in a fresh process. Raises MemoryError if it needs more than `cap`, or than the machine has.
 
+    On JAX it stays in this one, since the compiler's plan says what it needs.
+
     >>> import keras
     >>> from zoo.memory.trace import trace_step
     >>> step = trace_step(keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)]), 32, optimizer="adam")
@@ -39,8 +41,12 @@ def measure_in_child(
     cap = None if cap is None else parse_bytes(cap)
     if cap and cap > (free := machine.free_host_memory()):  # the system would kill the process before it got there
         raise ValueError(f"Cannot try {format_bytes(cap)} on this machine, which has {format_bytes(free)} to spare.")
-    with saved(step) as folder, started(folder, cap) as measure:
-        return measure(batch_size, steps, True, cold)
+    if not programs.HAVE_PLANS:
+        with saved(step) as folder, started(folder, cap) as measure:
+            return measure(batch_size, steps, True, cold)
+    if (found := step.measure(batch_size, steps, True, cold, cap)).peak_bytes > (cap or found.peak_bytes):
+        raise MemoryError(f"The training step needs {format_bytes(found.peak_bytes)}.")
+    return found
 
 
 @contextlib.contextmanager

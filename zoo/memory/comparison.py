@@ -47,13 +47,13 @@ class Comparison:
         model = with_policy(self._model, policy)
         step = trace_step(model, None, self._spec, update=False)
         try:
-            gradients = self._gradients(step)
+            gradients = None if step.card else self._gradients(step)
             measured = step.measure(self._batch_size, steps)
         except MemoryError:
             return Row(max_batch_size=self._largest(step, memory, {}))
         if policy is False:
             self._plain = gradients
-        error = None if self._plain is None else difference(gradients, self._plain).error
+        error = None if gradients is None or self._plain is None else difference(gradients, self._plain).error
         return Row(
             peak_bytes=measured.peak_bytes,
             step_seconds=measured.step_seconds,
@@ -66,7 +66,7 @@ class Comparison:
         """On half the batch: XLA compiles once for each size, and the timed step is to keep TensorFloat-32."""
         with step.preserved(), devices.full_float32():
             gradients = step.run(step.batch(max(self._batch_size // 2, 1)))
-        return {str(i): None if g is None else np.asarray(tensors.dense(g).numpy()) for i, g in enumerate(gradients)}
+        return {str(i): None if g is None else np.asarray(tensors.dense(g)) for i, g in enumerate(gradients)}
 
     def _largest(self, step: TracedStep, memory: int | None, known: dict[int, int]) -> int | None:
         if memory is None:

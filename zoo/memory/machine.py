@@ -30,35 +30,44 @@ class Machine:
     device: str
     device_name: str
     cores: int
-    tensorflow: str
+    tensorflow: str | None  # the version of the backend that is in use, as is `jax`
     keras: str
     python: str
     onednn: bool
+    jax: str | None = None
+    is_described: bool = False  # the card is not there, so nothing ran on it
 
     @classmethod
-    def current(cls) -> "Machine":
-        gpu = devices.has_gpu()
+    def current(cls, card: str | None = None) -> "Machine":
+        gpu, versions = card or devices.has_gpu(), {programs.NAME: programs.VERSION}
         processor = _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
         return cls(
             device="GPU" if gpu else "CPU",
-            device_name=devices.gpu_name() if gpu else processor,
+            device_name=card or (devices.gpu_name() if gpu else processor),
             cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
-            tensorflow=programs.VERSION,
+            tensorflow=versions.get("TensorFlow"),
             keras=keras.__version__,
             python=platform.python_version(),
             onednn=allocator.uses_onednn(),
+            jax=versions.get("JAX"),
+            is_described=card is not None,
         )
 
     def __str__(self) -> str:
-        details = f", {self.cores} cores, oneDNN {'on' if self.onednn else 'off'}" if self.device == "CPU" else ""
-        return f"{self.device} ({self.device_name}{details}), TensorFlow {self.tensorflow}, Keras {self.keras}"
+        versions = (f"JAX {self.jax}" if self.jax else f"TensorFlow {self.tensorflow}") + f", Keras {self.keras}"
+        if self.is_described:
+            return f"the compiler's plan for the {self.device_name}, which is not a run ({versions})"
+        onednn = "" if self.jax else f", oneDNN {'on' if self.onednn else 'off'}"
+        details = f", {self.cores} cores{onednn}" if self.device == "CPU" else ""
+        return f"{self.device} ({self.device_name}{details}), {versions}"
 
 
 def unused_gpu() -> str | None:
-    """Advice for a machine that has NVIDIA's driver, if TensorFlow computes on its CPU without having been told to."""
+    """Advice for a machine that has NVIDIA's driver, if the backend computes on its CPU without having been told to."""
     if devices.has_gpu() or not shutil.which("nvidia-smi") or "CUDA_VISIBLE_DEVICES" in os.environ:
         return None
-    return "this machine has NVIDIA's driver, but TensorFlow finds no GPU. Install the zoo's `cuda` extra."
+    way_out = "`jax[cuda12]`" if programs.NAME == "JAX" else "the zoo's `cuda` extra"
+    return f"this machine has NVIDIA's driver, but {programs.NAME} finds no GPU. Install {way_out}."
 
 
 def slowness(precision: str) -> str | None:
@@ -73,8 +82,10 @@ def slowness(precision: str) -> str | None:
     return None
 
 
-def free_memory() -> int:
-    """The bytes that tensors could take now: of the GPU, or else of the host in a new process."""
+def free_memory(card: str | None = None) -> int:
+    """The bytes that tensors could take now: of the card or the GPU, or else of the host in a new process."""
+    if card is not None:
+        return devices.card_capacity(devices.card_named(card))
     if devices.has_gpu():
         return devices.capacity() - allocator.in_use()
     return free_host_memory()

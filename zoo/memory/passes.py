@@ -9,7 +9,7 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
-from zoo.backend import Tensor, autodiff, keras_private, keras_training, programs, state, structure, tensors
+from zoo.backend import Tensor, autodiff, keras_private, keras_training, programs, state, steps, structure, tensors
 from zoo.engine import dry_run, replay
 from zoo.memory.difference import Arrays
 
@@ -52,7 +52,7 @@ class Pass:
     def program(self) -> Any:
         """The pass as a traced function, also in eager mode."""
         with self._running_python():
-            return programs.trace(self._compute, self.inputs, xla=self.mode == "xla")
+            return programs.trace(self._compute, self.inputs, self.mode == "xla", [*self.variables.values()])
 
     def run(self, values: Values, program: Callable[..., Any] | None = None, inputs: Sequence[Any] = ()) -> Results:
         """From the snapshot and these values. A `program` or `inputs` take the place of the pass's own."""
@@ -63,7 +63,7 @@ class Pass:
         with self._running_python():
             results = program(*(inputs or self.inputs))
         arrays = {
-            kind: {name: None if x is None else np.asarray(x.numpy()) for name, x in group.items()}
+            kind: {name: None if x is None else np.asarray(x) for name, x in group.items()}
             for kind, group in results.items()
         }
         return {**{kind: {} for kind in KINDS}, **arrays, "state": self._changes(values)}
@@ -92,10 +92,13 @@ class Pass:
     def _call(self, x: Any) -> dict[str, Any]:
         model, loss = self.model, self.loss
         trainable = set(map(id, model.trainable_weights))
-        weights = {name: keras_private.stored_value(v) for name, v in self.variables.items() if id(v) in trainable}
+        weights = {name: variable for name, variable in self.variables.items() if id(variable) in trainable}
         watched = {name: each for name, each in _by_path("input", x).items() if autodiff.is_differentiable(each)}
+        skeleton, given = structure.split(x)
 
-        def forward() -> tuple[Tensor, dict[str, Any]]:
+        def forward(*varied: Tensor) -> tuple[Tensor, dict[str, Any]]:
+            replaced = dict(zip(map(id, watched.values()), varied, strict=True))
+            x = structure.join(skeleton, [replaced.get(id(each), each) for each in given])
             outputs = model(x, training=self.training)
             if loss is None:
                 losses, self._nesting[:] = model.losses, [keras.tree.map_structure(lambda _: 0, outputs)]
@@ -106,26 +109,30 @@ class Pass:
                 value = keras_private.loss_of_step(model, x, loss.targets, outputs, loss.sample_weight, self.training)
             return value * loss.scale, {"losses": {"the total": value}}
 
-        sources = {"weight_gradients": weights, "input_gradients": watched}
-        gradients, results = autodiff.gradients_of(forward, keras.tree.flatten(sources))
-        return {**keras.tree.pack_sequence_as(sources, gradients), **results}
+        gradients, results = autodiff.gradients_of(forward, [*weights.values()], [*watched.values()])
+        of_inputs = dict(zip(watched, gradients[len(weights) :], strict=True))
+        return {
+            "weight_gradients": dict(zip(weights, gradients, strict=False)),
+            "input_gradients": of_inputs,
+            **results,
+        }
 
     def _step(self, data: Any) -> dict[str, Any]:
         with keras_training.intercepting_updates(self.model) as updates:
-            logs = self.model.train_step(data)
+            logs = steps.take(self.model, data)
         names = {id(variable): name for name, variable in self.variables.items()}
         gradients = {f"{names.get(id(w), w.name)} (update {i})": g for i, (g, w) in enumerate(updates)}
         return {"weight_gradients": gradients, "outputs": _by_path("result", logs)}
 
     def _changes(self, values: Values) -> Arrays:
         """A moving average moves little in one step, so a second update shows only in the change."""
-        names = {id(keras_private.stored_value(variable)): name for name, variable in self.variables.items()}
+        names = {id(state.variable_of(variable)): name for name, variable in self.variables.items()}
         changes = {}
         for index, (variable, saved) in enumerate(self.snapshot):
             name = names.get(id(variable), f"{variable.name.removesuffix(':0')} (untracked, {index})")
             before, after = np.asarray(values.get(name, saved)), np.asarray(variable.numpy())
             if not np.array_equal(before, after):
-                changes[name] = after - before if variable.dtype.is_numeric else after
+                changes[name] = after if after.dtype.kind in "bOSU" else after - before
         return changes
 
 

@@ -23,9 +23,9 @@ class Profile:
     batch_size: int
     peak_bytes: int
     held_bytes: int
-    step_seconds: float
+    step_seconds: float | None  # None for a card that is not there, as is `first_step_seconds`
     trace_seconds: float
-    first_step_seconds: float
+    first_step_seconds: float | None
     optimizer: str | None
     xla: bool
     machine: Machine
@@ -33,13 +33,16 @@ class Profile:
 
     def __repr__(self) -> str:
         held = "weights and optimizer state" if self.optimizer else "weights"
+        times = "not timed"
+        if self.step_seconds is not None:
+            times = f"{self.step_seconds:.3g} s, after {self.trace_seconds:.3g} s of tracing "
+            times += f"and a first step of {self.first_step_seconds:.3g} s"
         return (
             f"{self.model}, batch {self.batch_size}, {self.optimizer or 'no optimizer'}, "
             f"XLA {'on' if self.xla else 'off'}\n"
             f"  peak  {format_bytes(self.peak_bytes)}, of which {format_bytes(self.held_bytes)} is {held}\n"
-            f"  step  {self.step_seconds:.3g} s, after {self.trace_seconds:.3g} s of tracing "
-            f"and a first step of {self.first_step_seconds:.3g} s\n"
-            f"  on    {self.machine}\n"
+            f"  step  {times}\n"
+            f"  {'from' if self.machine.is_described else 'on':<5} {self.machine}\n"
             f"Where the peak goes:\n{self.breakdown}"
         )
 
@@ -55,9 +58,10 @@ def profile(
     optimizer: Any = None,
     loss: Any = None,
     xla: bool | None = None,
+    card: str | None = None,
     steps: int = 3,
 ) -> Profile:
-    """Run training steps, and report the allocator's peak and the time of one. The model is left as it was.
+    """Run training steps, and report their peak and the time of one. The model is left as it was.
 
     The peak counts the weights, the batch, activations, gradients and kernels' scratch space, and the optimizer's
     state and update if there is an optimizer. A compiled model takes the step of `fit`, with its metrics. Nothing else
@@ -69,6 +73,7 @@ def profile(
         targets: A batch of targets, if the loss takes neither values in the output's shape nor class indices.
         sample_weight: A batch of them, if `fit` will get some.
         optimizer, loss, xla: In place of the compiled ones. With no loss at all, every output gets a gradient.
+        card: On JAX, one such as "H100" that need not be there. The peak is then the compiler's plan, and no step runs.
         steps: How many are measured, after a first one that is not.
 
     Raises:
@@ -87,6 +92,7 @@ def profile(
         optimizer=optimizer,
         loss=loss,
         xla=xla,
+        card=card,
     )
     try:
         step = trace_step(model, batch_size, spec)
@@ -105,7 +111,7 @@ def profile(
         first_step_seconds=found.first_step_seconds,
         optimizer=step.optimizer,
         xla=step.xla,
-        machine=Machine.current(),
+        machine=Machine.current(step.card),
         breakdown=break_down(model, step, batch_size, found.peak_bytes),
     )
 

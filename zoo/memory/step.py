@@ -1,6 +1,7 @@
 """A traced training step, which can be run and measured at will, and saved for a process that lacks the model."""
 
 import dataclasses
+import functools
 import gc
 import json
 import statistics
@@ -9,19 +10,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 
 from zoo.backend import Tensor, allocator, bytes_of, devices, programs, state, tensors
 from zoo.memory import machine
-from zoo.units import check_count
+from zoo.units import check_count, format_bytes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Measurement:
     batch_size: int
-    peak_bytes: int  # the highest of the steps: the order in which a graph's operations run varies
-    step_seconds: float  # their median
-    first_step_seconds: float  # with graph optimisation and XLA's compilation
+    peak_bytes: int  # the compiler's plan, or else the highest of the steps: the order of a graph's operations varies
+    step_seconds: float | None  # their median; None if the step was only planned
+    first_step_seconds: float | None  # with graph optimisation and XLA's compilation
     peak_resident_bytes: int  # of the whole process, over its life so far
 
 
@@ -29,7 +31,7 @@ class Measurement:
 class TracedStep:
     """Made by `trace_step`. Running it changes the model, as training does; `measure` and `preserved` undo that."""
 
-    function: Any  # a concrete function of the batch's flat tensors
+    function: Any  # a traced function of the batch's flat tensors
     examples: Sequence[np.ndarray]  # a few rows of each of them, which are repeated to fill a batch
     variables: Sequence[Any]  # all that it uses
     resources: Sequence[Any]  # lookup tables and their like
@@ -38,12 +40,17 @@ class TracedStep:
     xla: bool
     optimizer: str | None
     trace_seconds: float
+    card: str | None = None  # that it is compiled for, which is not there
     _first_seconds: dict[int, float] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def example_bytes(self) -> int:
         """Of one example of the batch."""
         return sum(rows[0].nbytes for rows in self.examples if rows.dtype.kind not in "OSU")
+
+    def symbols(self, batch_size: int | None = None) -> list[keras.KerasTensor]:
+        size = self._size(batch_size)
+        return [keras.KerasTensor((size, *rows.shape[1:]), tensors.dtype_of(rows)) for rows in self.examples]
 
     @devices.raising_memory_error()
     def batch(self, batch_size: int | None = None) -> list[Tensor]:
@@ -65,39 +72,43 @@ class TracedStep:
 
     @devices.raising_memory_error()
     def measure(
-        self, batch_size: int | None = None, steps: int = 3, timed: bool = True, cold: bool = False
+        self,
+        batch_size: int | None = None,
+        steps: int = 3,
+        timed: bool = True,
+        cold: bool = False,
+        cap: int | None = None,
     ) -> Measurement:
         """Take `steps` steps in this process, after a first one that is not counted.
 
         The first step at each size also compiles, so its time is misleading. Without `timed` it is counted anyway,
         unless its peak would mislead too. With `cold` it is always counted, which suits steps that take minutes.
+
+        Where the compiler's plan gives the peak, steps are taken only to be timed, and not if it is above `cap`.
         """
         check_count("steps", steps)
-        if not allocator.is_metered():
-            raise RuntimeError(
-                f"The CPU's allocator keeps no statistics unless {allocator.METER_VARIABLE}=true is set before "
-                "TensorFlow starts. Set it, or use zoo.profile, which then measures in a child process."
-            )
-        size = self._size(batch_size)
-        peaks, seconds = [], []
-        gc.collect()  # old tensors that were freed during a step would lower its measured peak
-        with self.preserved(), allocator.one_free_block(machine.free_host_memory() // 2):
-            batch = self.batch(size)
-            # Optimising the graph takes memory once, and a GPU's trial of kernels takes it for each size.
-            warms = not cold and (timed or devices.has_gpu() or not self._first_seconds)
-            if warms and size not in self._first_seconds:
-                self.run(batch)
-            for _ in range(steps):
-                allocator.reset_peak()
-                before, start = allocator.in_use(), time.perf_counter()
-                self.run(batch)
-                seconds.append(time.perf_counter() - start)
-                peaks.append(max(allocator.peak() - before, 0))
+        size, start = self._size(batch_size), time.perf_counter()
+        planned = programs.planned_bytes(self.function, self.symbols(size))
+        compiling, peaks, seconds = time.perf_counter() - start, list[int](), list[float]()
+        if planned is None or (timed and not self.card and planned <= (cap or planned)):
+            if planned and planned - self.held_bytes > machine.free_memory():  # a host would kill the process
+                raise MemoryError(f"The training step needs {format_bytes(planned)}, which is more than is free.")
+            gc.collect()  # old tensors that were freed during a step would lower its measured peak
+            with self.preserved(), allocator.metering(machine.free_host_memory() // 2) as rise:
+                run = functools.partial(self.run, self.batch(size))
+                # Optimising the graph takes memory once, and a GPU's trial of kernels takes it for each size.
+                warms = not cold and (timed or devices.has_gpu() or not self._first_seconds)
+                if warms and size not in self._first_seconds:
+                    run()
+                for _ in range(steps):
+                    start = time.perf_counter()
+                    peaks.append(rise(run))
+                    seconds.append(time.perf_counter() - start)
         return Measurement(
             batch_size=size,
-            peak_bytes=max(peaks) + self.held_bytes + sum(map(bytes_of, batch)),
-            step_seconds=statistics.median(seconds),
-            first_step_seconds=self._first_seconds[size],
+            peak_bytes=planned or max(peaks) + self.held_bytes + sum(map(bytes_of, self.symbols(size))),
+            step_seconds=statistics.median(seconds) if seconds else None,
+            first_step_seconds=compiling + self._first_seconds[size] if seconds else None,
             peak_resident_bytes=machine.peak_resident_bytes(),
         )
 

@@ -6,7 +6,18 @@ from typing import Any
 
 import keras
 
-from zoo.backend import Tensor, bytes_of, keras_private, keras_training, programs, require_tensorflow, tensors
+from zoo.backend import (
+    Tensor,
+    bytes_of,
+    devices,
+    keras_private,
+    keras_training,
+    programs,
+    replicas,
+    state,
+    steps,
+    tensors,
+)
 from zoo.engine.multi_pass import MultiPassModel
 from zoo.memory.step import TracedStep
 from zoo.step import samples
@@ -41,8 +52,8 @@ def trace_step(
 
     >>> model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2)])
     >>> step = trace_step(model, None)
-    >>> [gradient.shape for gradient in step.run(step.batch(32))]
-    [TensorShape([8, 2]), TensorShape([2])]
+    >>> [tuple(gradient.shape) for gradient in step.run(step.batch(32))]
+    [(8, 2), (2,)]
     """
     _check(model, batch_size)
     spec, rows = dataclasses.replace(spec or StepSpec(), **fields), min(batch_size or _EXAMPLES, _EXAMPLES)
@@ -51,9 +62,10 @@ def trace_step(
     as_fit = update and model.compiled and spec.is_like_fit and not (multi_pass or together)
     if spec.sample_weight is not None and not as_fit:
         raise ValueError(f"sample_weight= goes to the step of `fit`, so compile {model.name!r} first.")
-    xla = bool(model.jit_compile if spec.xla is None else spec.xla)
+    xla = devices.compiles(bool(model.jit_compile if spec.xla is None else spec.xla))
+    card = None if spec.card is None else devices.card_named(spec.card)
     loss = None if multi_pass else keras_training.compiled_loss(model, spec.loss)
-    keras_private.global_seed()
+    variables = [keras_private.global_seed()]
 
     def symbol(rows: Any) -> keras.KerasTensor:
         opened = [batch_size, None] if any_length else [batch_size]
@@ -85,19 +97,25 @@ def trace_step(
             x, y, weight = keras.tree.map_structure(lambda rows: None if rows is None else next(remaining), data)
             if as_fit:
                 with keras_training.compiled_with(model, optimizer, loss, compiled_metrics):
-                    return model.train_step(keras.utils.pack_x_y_sample_weight(x, y, weight))
+                    return steps.take(model, keras.utils.pack_x_y_sample_weight(x, y, weight))
             if optimizer is None:
                 return step.gradients(x, y)[0]
             metrics = step.on_batch(x, y)
             step.on_totals()
             return metrics
 
-        start = time.perf_counter()
-        function = programs.trace(flat_step, list(map(symbol, examples)), xla if as_fit else step.compiles_whole)
+        if as_fit:
+            with keras_training.compiled_with(model, optimizer, loss, compiled_metrics):
+                symbols = keras.tree.map_structure(lambda rows: None if rows is None else symbol(rows), data)
+                steps.build(model, keras.utils.pack_x_y_sample_weight(*symbols))
+                variables += model.metrics_variables
+        variables += [*model.variables, *(keras_training.state_of(optimizer) if optimizer else ())]
+        start, whole = time.perf_counter(), xla if as_fit else step.compiles_whole
+        function = programs.trace(flat_step, list(map(symbol, examples)), whole, variables, card)
         seconds = time.perf_counter() - start
 
     # Weights that the step does not use take memory too.
-    variables, captured = programs.held_by(function, [keras_private.stored_value(each) for each in model.variables])
+    variables, captured = programs.held_by(function, [*map(state.variable_of, model.variables)])
     return TracedStep(
         function,
         examples,
@@ -108,6 +126,7 @@ def trace_step(
         xla=xla,
         optimizer=None if optimizer is None else type(getattr(optimizer, "inner_optimizer", optimizer)).__name__,
         trace_seconds=seconds,
+        card=card,
     )
 
 
@@ -127,15 +146,14 @@ def _has_own_step(model: keras.Model) -> bool:
 
 
 def _check(model: Any, batch_size: int | None) -> None:
-    require_tensorflow("Measuring a step")
     if not isinstance(model, keras.Model):
         raise TypeError(f"Expected a keras.Model, not {type(model).__name__}.")
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    if model.distribute_strategy.num_replicas_in_sync > 1:
+    if replicas.is_spread(model):
         raise ValueError(
             f"{model.name!r} is spread over several replicas, and the meter reads one device. "
-            "Measure a copy built outside the strategy, at the batch size of one replica."
+            "Measure a copy built outside the strategy or the distribution, at the batch size of one replica."
         )
     for x in keras.tree.flatten(samples.declared_inputs(model)):
         if x is not None and x.shape[0] not in (None, batch_size):

@@ -8,16 +8,7 @@ from typing import Any, get_args
 import keras
 import numpy as np
 
-from zoo.backend import (
-    devices,
-    keras_private,
-    keras_training,
-    replay_count,
-    require_tensorflow,
-    state,
-    structure,
-    tensors,
-)
+from zoo.backend import devices, keras_private, keras_training, replay_count, state, structure, tensors
 from zoo.memory import rounding
 from zoo.memory.difference import Difference
 from zoo.memory.passes import KINDS, Mode, OwnLoss, Pass, Results, Values, has_only_a_step
@@ -94,7 +85,6 @@ def verify(
     >>> verify(keras.Sequential([keras.Input((8,)), Recompute(block)]), np.ones((4, 8))).ok
     True
     """
-    require_tensorflow("zoo.verify")
     models = [model] if reference is None else [model, reference]
     if not all(isinstance(each, keras.Layer) for each in models):
         raise TypeError(f"verify takes Keras models or layers, not {' and '.join(type(m).__name__ for m in models)}.")
@@ -112,7 +102,7 @@ def verify(
         ours = _named(model.variables)
         theirs = ours if reference is None else _paired(ours, model, reference)
         for variable in [*ours.values(), *theirs.values(), keras_private.global_seed()]:
-            snapshot.add(keras_private.stored_value(variable))
+            snapshot.add(state.variable_of(variable))
         values = {name: np.asarray(variable.numpy()) for name, variable in ours.items()}
         own = Pass(model=model, variables=ours, x=x, mode=mode, training=training, snapshot=snapshot)
         plain = dataclasses.replace(own, model=models[-1], variables=theirs, recomputes=reference is not None)
@@ -202,7 +192,7 @@ def _worse(projected: Difference, through_loss: Difference) -> Difference:
 def _mode_of(model: keras.Layer) -> Mode:
     if getattr(model, "run_eagerly", False):
         return "eager"
-    return "xla" if getattr(model, "jit_compile", False) else "graph"
+    return "xla" if devices.compiles(getattr(model, "jit_compile", False)) else "graph"
 
 
 def _named(variables: Iterable[keras.Variable]) -> dict[str, keras.Variable]:

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepSpec:
-    """A training step, apart from its model and its batch size. The first seven fields are those of `zoo.profile`."""
+    """A training step, apart from its model and its batch size. The first eight fields are those of `zoo.profile`."""
 
     input_shape: Any = None
     sample: Any = dataclasses.field(default=None, compare=False)
@@ -16,6 +16,7 @@ class StepSpec:
     optimizer: Any = None
     loss: Any = None
     xla: bool | None = None
+    card: str | None = None
     preprocess: Any = None  # a function from a raw batch to the model's inputs
     raw_batch: Callable[[int], Any] | None = None  # makes up a raw batch of this many examples, for the meter
     metrics: Callable[[Any, Any], dict[str, Any]] | None = None  # of targets and outputs, reported beside the loss

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from zoo.backend import bytes_of, devices, keras_private, keras_training, tiler, tracing
+from zoo.backend import bytes_of, devices, keras_private, keras_training, row_sizes, segments, tracing
 from zoo.engine import dry_run, row_tiles
 from zoo.engine.multi_pass import MultiPassModel
 from zoo.plan.policies import Memory
@@ -88,9 +88,9 @@ def _loss_memory(loss: Any, outputs: Any, batch_size: int) -> tuple[float, float
 
 def _is_rowwise(loss: Any, metrics: Any, outputs: Any) -> bool:
     """Traces the loss and the metrics on logits that a projection makes, to see whether they need those whole."""
-    if loss is None or not (tiler and isinstance(outputs, keras.KerasTensor)):
+    if loss is None or not isinstance(outputs, keras.KerasTensor):
         return False
-    if (outputs.shape[-1] or 0) < tiler.LEAST_VOCABULARY:
+    if (outputs.shape[-1] or 0) < row_sizes.LEAST_VOCABULARY:
         return False
     try:
         example = samples.targets_for(outputs, loss, 1)
@@ -101,15 +101,17 @@ def _is_rowwise(loss: Any, metrics: Any, outputs: Any) -> bool:
     if metrics is not None:
         metrics.build(targets, outputs)
 
+    def use(y: Any, logits: Any) -> list[Any]:
+        if metrics is not None:
+            metrics.update_state(y, logits)
+        return [part(y, logits) for part in keras_training.parts_of_loss(loss, outputs).values()]
+
     def stays_in_tiles(tensors: list[Any]) -> bool:
         with row_tiles.attention(is_dry=True) as found:
-            y, logits = tensors[0], keras.ops.matmul(*tensors[1:])
-            if found is None or not found.add_logits(logits):
+            if found is None:
                 return False
-            for part in keras_training.parts_of_loss(loss, outputs).values():
-                part(y, logits)
-            if metrics is not None:
-                metrics.update_state(y, logits)
+            logits = segments.record(lambda _: keras.ops.matmul(*tensors[1:]), lambda *_: ())
+            found.on_logits([logits], lambda: use(tensors[0], logits))
             return found.is_in_tiles(logits)
 
     factors = [keras.KerasTensor(shape, outputs.dtype) for shape in ((*rows, 1), (1, columns))]

@@ -1,6 +1,5 @@
 """The results of `zoo.checkpoint` and `zoo.stream`: a model that runs a plan, on another model's layers."""
 
-import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -91,12 +90,12 @@ class Checkpointed(keras_views.FrozenWithOriginal):
         return getattr(self._applied, name) if name in ("policy", "tiling", "plan") else super().__getattribute__(name)
 
     def compute_loss(self, x: Any = None, y: Any = None, y_pred: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with using_logits(self, y_pred):
-            return super().compute_loss(x, y, y_pred, *args, **kwargs)  # type: ignore[misc]
+        plain = super().compute_loss  # type: ignore[misc]
+        return on_logits(self, y_pred, lambda: plain(x, y, y_pred, *args, **kwargs))
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, *args: Any, **kwargs: Any) -> Any:
-        with using_logits(self, y_pred):
-            return super().compute_metrics(x, y, y_pred, *args, **kwargs)  # type: ignore[misc]
+        plain = super().compute_metrics  # type: ignore[misc]
+        return on_logits(self, y_pred, lambda: plain(x, y, y_pred, *args, **kwargs))
 
     def get_config(self) -> dict[str, Any]:
         plain = keras.saving.serialize_keras_object(_plain(self))
@@ -148,10 +147,10 @@ class _WithPresets(Checkpointed):
         _plain(self).save_to_preset(*args, **kwargs)
 
 
-def using_logits(model: keras.Model, outputs: Any) -> contextlib.AbstractContextManager[None]:
-    """The context for a loss or a metric on the model's outputs, which it uses in tiles if the model's plan says so."""
+def on_logits(model: keras.Model, outputs: Any, code: Callable[[], Any]) -> Any:
+    """Run a loss or a metric on the model's outputs, which it uses in tiles if the model's plan says so."""
     plans = _applied_to(model).plans
-    return row_tiles.logits(outputs, plans is not None and plans.rows_in_tiles)
+    return row_tiles.on_logits(outputs, code, plans is not None and plans.rows_in_tiles)
 
 
 def plain_class(model: keras.Model) -> type:

@@ -156,7 +156,7 @@ def test_a_custom_loop_on_a_plain_model():
 
 def test_a_budget_takes_tiles_when_it_must_and_keeps_them_in_its_file(monkeypatch, tmp_path):
     monkeypatch.undo()
-    monkeypatch.setattr("zoo.backend.tiler.LOGITS_IN_TILE", 2**20)
+    monkeypatch.setattr("zoo.backend.row_sizes.LOGITS_IN_TILE", 2**20)
     plain, tokens = language_model(512, 8000, depth=1, width=32, heads=4), np.ones((2, 512), "int32")
     plain.compile("sgd", entropy(), metrics=["accuracy"])
     assert "in tiles" not in str(zoo.checkpoint(plain, zoo.Budget("1GiB", 2)).plan)
@@ -174,7 +174,7 @@ def test_one_row_that_is_broadcast_over_an_open_length():
 
 
 def test_a_half_precision_gradient_is_summed_over_tiles_in_float32(monkeypatch):
-    monkeypatch.setattr("zoo.backend.tiler.LOGITS_IN_TILE", VOCABULARY)
+    monkeypatch.setattr("zoo.backend.row_sizes.LOGITS_IN_TILE", VOCABULARY)
     hidden, kernel = tf.ones((1, 600, 2), "bfloat16"), tf.ones((2, VOCABULARY), "bfloat16")
 
     @tf.function
@@ -188,7 +188,7 @@ def test_a_half_precision_gradient_is_summed_over_tiles_in_float32(monkeypatch):
 
 
 def test_a_frozen_projection_gets_no_gradient_and_a_traced_loop_can_be_compiled_later(monkeypatch):
-    monkeypatch.setattr("zoo.backend.tiler.LOGITS_IN_TILE", 2**18)
+    monkeypatch.setattr("zoo.backend.row_sizes.LOGITS_IN_TILE", 2**18)
     hidden, kernel, targets = tf.ones((1, 64, 128)), tf.Variable(tf.ones((128, 2**15))), tf.zeros((1, 64))
 
     def gradient(hidden):

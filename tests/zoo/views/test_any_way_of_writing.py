@@ -45,7 +45,7 @@ def model_of(*parts):
 
 def kept_bytes(model):
     step = trace_step(model, 4, input_shape=(8,))
-    return sum(x.bytes for x in inventory.activations(step.function, 4) if x.is_kept)
+    return sum(x.bytes for x in inventory.activations(step.function, step.symbols(4)) if x.is_kept)
 
 
 PACKINGS = {

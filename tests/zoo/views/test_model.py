@@ -78,7 +78,7 @@ def test_speed_keeps_only_the_products_of_a_residual_network(subclassed):
     assert products[0] == products[1]
     assert_close(*(step.run(step.batch()) for step in steps))
     assert (
-        sum(x.is_kept and x.scopes[-1].startswith("activation") for x in inventory.activations(steps[1].function, 8))
+        sum(x.is_kept and x.scopes[-1].startswith("activation") for x in inventory.activations(steps[1].function, steps[1].symbols(8)))
         < 9
     )
 

@@ -14,7 +14,7 @@ from training.errors import UserError, explained
 from training.flags import POLICIES
 from training.output import console, print_json, print_table
 from training.recipes.common import runtime
-from zoo.memory import Comparison, Row, StepSpec, allocator, inputs_for, machine
+from zoo.memory import Comparison, Row, StepSpec, allocator, devices, inputs_for, machine
 from zoo.units import format_bytes, parse_bytes
 
 _BUDGETS = 4  # that --plot tries, between the lowest peak and the highest
@@ -28,14 +28,16 @@ def run(flags: Compare) -> None:
         if not flags.plot.parent.is_dir():
             raise UserError(f"There is no folder {flags.plot.parent} to write the plot in.")
     with explained():
-        memory = machine.free_memory() if flags.memory is None else parse_bytes(flags.memory)
+        memory = machine.free_memory(flags.card) if flags.memory is None else parse_bytes(flags.memory)
         model, shape = subject.model_and_shape(flags)
         xla = runtime.uses_xla(flags.xla, model)
-        console.print(f"Measuring on {machine.Machine.current()}.")
-        if unused := machine.unused_gpu():
+        where = machine.Machine.current(flags.card and devices.card_named(flags.card))
+        source = f"{'from' if flags.card else 'on'} {where}"
+        console.print(f"Measuring {source}.")
+        if not flags.card and (unused := machine.unused_gpu()):
             console.print(f"Warning: {unused}")
         # A budget leaves room for Adam unless it is given an optimizer, and these steps have no optimizer state.
-        spec = StepSpec(input_shape=shape, optimizer="sgd", xla=xla)
+        spec = StepSpec(input_shape=shape, optimizer="sgd", xla=xla, card=flags.card)
         comparison = Comparison(model, flags.batch_size, spec)
         rows: dict[str, Row] = {}
         for name, policy in POLICIES.items():
@@ -50,7 +52,7 @@ def run(flags: Compare) -> None:
         "precision": model.compute_dtype,
         "xla": xla,
     }
-    where, every = machine.Machine.current(), rows | budgets
+    every = rows | budgets
     if flags.json:
         policies = [{"policy": name, "out_of_memory": r.peak_bytes is None, **vars(r)} for name, r in every.items()]
         print_json({**setting, "memory_bytes": memory, "machine": dataclasses.asdict(where), "policies": policies})
@@ -59,7 +61,7 @@ def run(flags: Compare) -> None:
         headings = ["peak", "", "step", "", "gradient error", f"largest batch in {format_bytes(memory)}"]
         print_table(["checkpoint"], headings, [[name, *_cells(row, rows["false"])] for name, row in every.items()])
         print("\nOne forward and backward pass. The largest batch allows for Adam; `zoo max-batch` confirms one.")
-        print(f"Measured on {where}.")
+        print(f"Measured {source}.")
     if all(row.peak_bytes is None for row in rows.values()):
         raise UserError("Every policy ran out of memory. Try a smaller --batch-size or --image-size.")
     if flags.plot is not None:
@@ -87,13 +89,13 @@ def _title(model: str, input_shapes: list[tuple[int, ...]], batch_size: int, pre
 
 def _cells(row: Row, plain: Row) -> list[str]:
     largest = "" if row.max_batch_size is None else f"{row.max_batch_size:,}"
-    if row.peak_bytes is None or row.step_seconds is None:
+    if row.peak_bytes is None:
         return ["out of memory", "", "", "", "", largest]
     return [
         format_bytes(row.peak_bytes),
         f"{row.peak_bytes / plain.peak_bytes:.2f}×" if plain.peak_bytes else "",
-        f"{row.step_seconds:.3g} s",
-        f"{row.step_seconds / plain.step_seconds:.2f}×" if plain.step_seconds else "",
+        f"{row.step_seconds:.3g} s" if row.step_seconds else "",
+        f"{row.step_seconds / plain.step_seconds:.2f}×" if row.step_seconds and plain.step_seconds else "",
         "" if row.gradient_error is None else f"{row.gradient_error:.1e}" if row.gradient_error else "0",
         largest,
     ]

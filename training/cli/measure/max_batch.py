@@ -31,7 +31,8 @@ def _search(flags: MaxBatch, cluster: Cluster) -> Report:
     with explained():
         memory = None if flags.memory is None else parse_bytes(flags.memory)
         model, shape = subject.model_and_shape(flags, compiled=True, checkpoint=flags.checkpoint)
-        spec = StepSpec(input_shape=shape, optimizer=flags.optimizer, xla=runtime.uses_xla(flags.xla, model))
+        xla = runtime.uses_xla(flags.xla, model)
+        spec = StepSpec(input_shape=shape, optimizer=flags.optimizer, xla=xla, card=flags.card)
         if cluster.size > 1:
             memory = memory or capacity.available(cluster)
         alone = capacity.for_search(model, cluster.stand_in(), memory) if cluster.size > 1 else memory

@@ -70,12 +70,12 @@ def timed(subject: Subject, cell: Cell) -> Cell:
     return _with_time(cell, _seconds(subject.small, cell.policy, cell.precision), subject.small)
 
 
-def _with_time(cell: Cell, seconds: float, case: Case) -> Cell:
+def _with_time(cell: Cell, seconds: float | None, case: Case) -> Cell:
     return dataclasses.replace(cell, step_seconds=float(f"{seconds:.4g}"), timed_at=str(case))
 
 
 @functools.cache
-def _seconds(case: Case, policy: str, precision: str) -> float:
+def _seconds(case: Case, policy: str, precision: str) -> float | None:
     if len(case.input_shape) > 1 or devices.has_gpu():
         return _step(case, policy, precision).measure(steps=1).step_seconds
     step = _for_any_length(dataclasses.replace(case, input_shape=(8,)), policy, precision)

@@ -14,8 +14,8 @@ Cells = Mapping[Key, Cell]
 
 _METHOD = f"""\
 A step counts the weights, the optimizer's state, the batch, activations, gradients and kernels' scratch space. The
-optimizer is SGD with momentum, AdamW for BERT, and Adam for CycleGAN and the U-Net. XLA is on with a GPU, and otherwise
-off.
+optimizer is SGD with momentum, AdamW for BERT, and Adam for CycleGAN and the U-Net. XLA is on with a GPU or on JAX, and
+otherwise off.
 
 A **bold** size ran: one real step within the memory, which on a CPU was a hard cap in a fresh process. A size at most
 5% larger was tried and did not fit; the CSV file has it as `fails_at`. Every other size is predicted from shapes, with

@@ -63,6 +63,8 @@ def with_loss_scaling(optimizer: keras.Optimizer, precision: Precision) -> keras
 
 def uses_xla(xla: Xla, model: keras.Model) -> bool:
     """`--xla` for this model. "auto" decides as Keras does."""
+    if devices.compiles(False):  # JAX has no other way
+        return True
     if xla == "off" or (xla == "auto" and not devices.targets_gpu()):
         return False
     if (reason := why_no_xla(model)) and xla == "on":

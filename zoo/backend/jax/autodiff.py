@@ -1,5 +1,6 @@
 """Defining gradients, and taking them."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from keras import ops
 
 from zoo.backend.interface import Gradients, Tensor
+from zoo.backend.jax import state
 
 detach, read = jax.lax.stop_gradient, ops.convert_to_tensor
 
@@ -48,3 +50,26 @@ def vjp(fn: Callable[..., Sequence[Tensor]], sources: Sequence[Tensor], upstream
         return [y for y, g in zip(fn(*given), upstream, strict=True) if g is not None]
 
     return list(jax.vjp(wanted, *sources)[1]([g for g in upstream if g is not None]))
+
+
+def gradients_of(
+    fn: Callable[..., tuple[Tensor, Any]], variables: Sequence[Any], inputs: Sequence[Tensor] = ()
+) -> tuple[Gradients, Any]:
+    """The variables that `fn` changes are changed afterwards, as if it had run outside `jax.grad`."""
+    changed: dict[int, Any] = {}
+
+    def pure(values: list[Tensor], given: list[Tensor]) -> tuple[Tensor, Any]:
+        with state.scope(variables, values) as scope:
+            update = scope.add_update
+            scope.add_update = lambda pair: changed.update({id(pair[0]): pair[0]}) or update(pair)
+            loss, other = fn(*given)
+            return loss, (other, state.values_of(changed.values()))
+
+    (of_variables, of_inputs), (other, new) = jax.grad(pure, (0, 1), True)(state.values_of(variables), list(inputs))
+    state.assign(changed.values(), new)
+    return [*of_variables, *of_inputs], other
+
+
+def recompute_grad_disabled() -> contextlib.AbstractContextManager[None]:
+    """`jax.checkpoint` runs no Python twice, so it is left on."""
+    return contextlib.nullcontext()

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from zoo.backend.jax.choices import is_float
-from zoo.backend.jax.equations import Equation
+from zoo.backend.jax.equations import Equation, activation_of, is_float
 from zoo.plan.trace import Kind, Needs, Operation, Value, nominal
 
 _KINDS = {
@@ -40,6 +39,7 @@ class Describer:
 
     def __init__(self) -> None:
         self._values: dict[core.Var, Value] = {}
+        self._exponentials: set[int] = set()
 
     def value(self, atom: Any) -> Value:
         if isinstance(atom, core.Literal):
@@ -56,14 +56,17 @@ class Describer:
     def operations(self, equation: Equation, is_inner: bool = False) -> Iterator[Operation]:
         """Those of its bodies, and then its own."""
         name, bodies = equation.primitive.name, list(core.jaxprs_in_params(equation.params))
-        if name == "custom_jvp_call" and bodies[0].debug_info.func_name in ("relu", "relu6"):
-            name, bodies = bodies[0].debug_info.func_name, []
+        if activation := activation_of(equation):
+            name, bodies = activation, []
         for inner in (inner for body in bodies for inner in body.eqns if inner.outvars):
             yield from self.operations(inner, is_inner=True)
         inputs, outputs = [*map(self.value, equation.invars)], [*map(self.value, equation.outvars)]
         kind = _KINDS.get(name, Kind.OTHER)
         if name == "broadcast_in_dim" and inputs[0].size == outputs[0].size:
             kind = Kind.VIEW
+        self._exponentials |= {outputs[0].number} if name == "exp" else set()
+        if name == "div" and inputs[0].number in self._exponentials:
+            kind = Kind.SOFTMAX
         op = Operation(kind, inputs, outputs, _NEEDS.get(name, Needs.INPUTS), is_inner=is_inner)
         if name == "dot_general":
             summed = equation.params["dimension_numbers"][0][0]

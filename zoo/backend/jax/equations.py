@@ -1,15 +1,59 @@
 """A jaxpr as a flat list of equations, and evaluating some of them."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import jax
+import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from zoo.backend.interface import Tensor
 
 Equation: TypeAlias = core.JaxprEqn
 Values = dict[core.Var, Tensor]
+
+# Functions of `jax.nn` that stay one equation. They compare values, but their results do not jump.
+_ACTIVATIONS = {
+    *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "hard_tanh", "softplus", "log_sigmoid", "sparse_plus"),
+    *("logaddexp", "xlogy", "xlog1py"),
+}
+
+
+class _Call(core.Primitive):
+    """Stands for a function of ours, among equations that only we evaluate."""
+
+    multiple_results = True
+
+    def bind(self, *inputs: Tensor, function: Callable[..., Sequence[Tensor]]) -> Sequence[Tensor]:
+        return function(*inputs)
+
+
+_call = _Call("zoo_call")
+
+
+def calling(
+    function: Callable[..., Sequence[Tensor]], like: Equation, inputs: Sequence[Any], outputs: Sequence[core.Var]
+) -> Equation:
+    """An equation to take the place of another."""
+    return like.replace(primitive=_call, invars=list(inputs), outvars=list(outputs), params={"function": function})
+
+
+def like(aval: Any, shape: Sequence[int]) -> core.Var:
+    """A new variable of the same type."""
+    return core.Var(jax.core.ShapedArray(tuple(shape), aval.dtype))
+
+
+def is_float(atom: core.Var) -> bool:
+    return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.inexact)
+
+
+def activation_of(equation: Equation) -> str | None:
+    """The name of the activation function that it calls, if it does."""
+    if equation.primitive.name not in ("jit", "custom_jvp_call"):
+        return None
+    info = next(core.jaxprs_in_params(equation.params)).debug_info
+    return info.func_name if info.func_name in _ACTIVATIONS and "jax" in (info.func_filename or "") else None
 
 
 def variables(atoms: Iterable[Any]) -> list[core.Var]:
@@ -24,6 +68,16 @@ def read(values: Values, atom: Any) -> Tensor:
 def inputs_of(equations: Sequence[Equation]) -> list[core.Var]:
     made = {y for equation in equations for y in equation.outvars}
     return [x for x in variables(x for equation in equations for x in equation.invars) if x not in made]
+
+
+def pruned(equations: Sequence[Equation], results: Sequence[Any]) -> list[Equation]:
+    """Those that the results do not need are emptied, so that the others keep their positions."""
+    needed, found = set(variables(results)), list[Equation]()
+    for equation in reversed(equations):
+        is_needed = equation.effects or not needed.isdisjoint(equation.outvars)
+        needed.update(variables(equation.invars) if is_needed else ())
+        found.append(equation if is_needed else calling(list, equation, (), ()))
+    return found[::-1]
 
 
 def apply(equation: Equation, inputs: Sequence[Tensor], **changes: Any) -> list[Tensor]:
@@ -54,7 +108,10 @@ def flattened(traced: core.ClosedJaxpr) -> tuple[list[Equation], list[Any], Valu
             if _is_plain_call(equation):
                 made: list[Any] = []
                 for inner in opened(equation.params["jaxpr"], named(equation.invars), made):
-                    yield inner.replace(source_info=equation.source_info)
+                    info = equation.source_info
+                    yield inner.replace(
+                        source_info=info.replace(name_stack=info.name_stack + inner.source_info.name_stack)
+                    )
                 names.update(zip(equation.outvars, made, strict=True))
             else:
                 yield equation.replace(invars=named(equation.invars), outvars=named(equation.outvars, True))
@@ -66,7 +123,7 @@ def flattened(traced: core.ClosedJaxpr) -> tuple[list[Equation], list[Any], Valu
 
 def _is_plain_call(equation: Equation) -> bool:
     """One that says where its tensors lie must stay as it is."""
-    if equation.primitive is not core.primitives.jit_p:
+    if equation.primitive is not core.primitives.jit_p or activation_of(equation):
         return False
     shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
     return all(type(each).__name__ == "UnspecifiedValue" for each in shardings)

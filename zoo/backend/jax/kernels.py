@@ -8,6 +8,7 @@ from jax import lax
 from keras import ops
 
 from zoo.backend.interface import Size, Tensor
+from zoo.backend.jax import fused
 
 
 def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
@@ -83,6 +84,20 @@ def rows_of(mask: Tensor, rows: Tensor) -> Tensor:
 
 def products(queries: Tensor, keys: Tensor) -> Tensor:
     return jnp.einsum("...qd,...kd->...qk", queries, keys)
+
+
+def fused_attention(queries: Tensor, keys: Tensor) -> Callable[..., Tensor] | None:
+    """A function of the queries, keys and values by head, `allowed` and `causal`, if the device has a kernel for it."""
+
+    def attend(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor | None, causal: bool) -> Tensor:
+        bias = None
+        if allowed is not None:  # a row with nothing allowed gets no bias, under which its gradient would be lost
+            bias = jnp.where(allowed | ~allowed.any(-1, keepdims=True), 0, -3e4).astype(queries.dtype)
+            bias = jnp.broadcast_to(bias, (len(queries), 1, queries.shape[2], keys.shape[2]))
+        by_row = (x.swapaxes(1, 2) for x in (queries, keys, values))
+        return fused.attend(*by_row, bias=bias, scale=queries.shape[-1] ** -0.5, causal=causal).swapaxes(1, 2)
+
+    return attend if fused.is_available(queries) and keys.shape[2] % 2 == 0 else None
 
 
 def dropped_product(weights: Tensor, dropout_mask: Tensor, values: Tensor) -> Tensor:

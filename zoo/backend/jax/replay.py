@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -36,12 +36,12 @@ class Evaluator:
     """The equations at the positions in `kept` are never repeated."""
 
     def __init__(self, every: Sequence[Equation], results: Sequence[Any], kept: Collection[int]) -> None:
-        self._equations, self._kept = every, kept
+        self._equations, self._results, self._kept = every, results, kept
         self._last_use = {x: at for at, each in enumerate(every) for x in equations.variables(each.invars)}
         self._last_use |= dict.fromkeys(equations.variables(results), len(every))
 
-    def run(self, segments: Sequence[Segment], values: Values) -> None:
-        """Add the results of all equations to `values`. A segment that straddles another one's end is left out."""
+    def run(self, segments: Sequence[Segment], values: Values) -> list[Tensor]:
+        """The results, from the `values` of the constants. A segment that straddles another one's end is left out."""
         whole = Segment(0, len(self._equations))
         around = [whole]
         for segment in sorted(self._divided(segments), key=lambda each: (each.start, -each.stop)):
@@ -51,10 +51,12 @@ class Evaluator:
                 around[-1].inside.append(segment)
                 around.append(segment)
         self._plainly(whole, values)
+        return [jnp.asarray(equations.read(values, y)) for y in self._results]
 
     def _divided(self, segments: Sequence[Segment]) -> list[Segment]:
-        """An equation with an effect, such as a callback, stands outside all segments."""
-        effects, found = [at for at in self._kept if self._equations[at].effects], list[Segment]()
+        """A callback stands outside all segments. So does a loop with a choice, which its gradient would make again."""
+        is_outside = {at: self._equations[at].effects or any(_bodies(self._equations[at])) for at in self._kept}
+        effects, found = list(filter(is_outside.get, is_outside)), list[Segment]()
         for segment in (each for each in segments if each.how is not How.TAIL and each.start < each.stop):
             stops = sorted(at for at in effects if segment.start <= at < segment.stop)
             spans = zip([segment.start, *(at + 1 for at in stops)], [*stops, segment.stop], strict=True)
@@ -120,7 +122,7 @@ class Evaluator:
 
         def backward(kept: list[Tensor], upstream: list[Tensor]) -> tuple[Tensor | None, ...]:
             values = dict(zip(roots, kept, strict=True))
-            gradients = {y: g for y, g in zip(outputs, upstream, strict=True) if choices.is_float(y)}
+            gradients = {y: g for y, g in zip(outputs, upstream, strict=True) if equations.is_float(y)}
             for segment, run, used, made in reversed(steps):
                 replay_count.add(segment)
                 own = equations.variables(places[x][0] for x in used)
@@ -132,13 +134,17 @@ class Evaluator:
                 _, pull_back = jax.vjp(run, *(_part(values[places[x][0]], places[x][1], x) for x in used))
                 found = pull_back([gradients.pop(y) if y in gradients else _zeros(y) for y in made])
                 for x, gradient in zip(used, found, strict=True):
-                    if choices.is_float(x):
+                    if equations.is_float(x):
                         gradients[x] = gradients[x] + gradient if x in gradients else gradient
             return tuple(gradients.get(x) for x in inputs)
 
         run_chain = jax.custom_vjp(lambda *given: forward(*given)[0])
         run_chain.defvjp(forward, backward)
         return run_chain
+
+
+def _bodies(equation: Equation) -> Iterator[core.Jaxpr]:
+    return core.jaxprs_in_params(equation.params)
 
 
 def _checkpointed(function: Callable[..., list[Tensor]], segment: Segment) -> Callable[..., list[Tensor]]:
@@ -167,4 +173,4 @@ def _part(whole: Tensor, first: int, like: core.Var) -> Tensor:
 
 def _zeros(like: core.Var) -> Tensor:
     shape = like.aval.shape
-    return jnp.zeros(shape, like.aval.dtype) if choices.is_float(like) else np.zeros(shape, jax.dtypes.float0)
+    return jnp.zeros(shape, like.aval.dtype) if equations.is_float(like) else np.zeros(shape, jax.dtypes.float0)

@@ -1,12 +1,27 @@
 """Under `keras.distribution` a step is one program over the whole batch, so to our code there is one replica."""
 
+from collections.abc import Callable
 from typing import NoReturn
+
+import keras
 
 from zoo.backend.interface import Tensor
 
 
 def joined_moments(x: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
     return mean, variance
+
+
+def is_spread(model: keras.Model) -> bool:
+    return keras.distribution.distribution() is not None
+
+
+def share_of_loss() -> float:
+    return 1.0
+
+
+def jointly(fn: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    return fn(rows)
 
 
 def is_synchronized(norm: object) -> bool:

@@ -1,5 +1,6 @@
 """Recording code as a jaxpr, in which equations without results mark the places that we are told of."""
 
+import contextlib
 import contextvars
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -10,10 +11,12 @@ from jax.extend import core
 
 from zoo.backend import interface, keras_private
 from zoo.backend.interface import Tensor
-from zoo.backend.jax import choices, equations, escapes, tracing
+from zoo.backend.jax import choices, equations, staging, tracing
 from zoo.backend.jax.costs import Describer
-from zoo.backend.jax.equations import Equation, Values
+from zoo.backend.jax.equations import Equation
 from zoo.backend.jax.replay import KEPT, Evaluator, Segment
+from zoo.backend.jax.rows import tiler
+from zoo.backend.jax.rows.matrix import Code
 from zoo.plan.trace import Operation, Value
 
 _T = TypeVar("_T")
@@ -37,6 +40,7 @@ class Recording:
         self.positions = [0]  # among the equations, between our operations
         self.segments: list[Segment] = []
         self.kept: set[int] = set()
+        self.describer = Describer()
 
     def mark(self) -> None:
         _marker.bind(event="mark")
@@ -50,11 +54,12 @@ class Recording:
     def expect(self, is_replayed: bool) -> None:
         """Nothing runs before all segments are known."""
 
-    def read(self, every: Sequence[Equation], results: Sequence[Any], constants: Values) -> None:
-        scope, describer, opened = keras_private.current_scope(), Describer(), list[Segment]()
+    def read(self, staged: staging.Staged) -> None:
+        every, constants, is_nested = staged.equations, staged.values, _current.get() is not None
+        scope, describer, opened = keras_private.current_scope(), self.describer, list[Segment]()
         state = set(map(id, scope.state_mapping.values() if scope else ()))
         inputs = {x for x, value in constants.items() if isinstance(value, jax.core.Tracer) and id(value) not in state}
-        for equation, is_kept in zip(every, choices.among(every, [*filter(choices.is_float, constants)]), strict=True):
+        for equation, is_kept in zip(every, choices.among(every, constants, is_nested), strict=True):
             if equation.primitive is _marker:
                 self._note(equation, opened)
                 continue
@@ -65,7 +70,7 @@ class Recording:
             self.positions += [len(self.equations)] * len(own)
             self.equations.append(equation)
             self.positions[-1] = len(self.equations)
-        self.results = [*map(describer.value, results)]
+        self.results = [*map(describer.value, staged.outputs[: staged.returned])]
 
     def _note(self, marker: Equation, opened: list[Segment]) -> None:
         match marker.params["event"]:
@@ -81,38 +86,29 @@ class Recording:
 
 
 def record(code: Callable[[Recording], _T], cut: Callable[[Recording, _T], Iterable[interface.Segment]]) -> _T:
-    recording, escaped = Recording(), dict[int, Tensor]()
-    result: list[Any] = []
-    holders = [result, code, keras_private.current_scope()]
+    recording, rows = Recording(), tiler.active()
 
-    def note(x: Tensor) -> Tensor:
-        if isinstance(x, jax.core.Tracer) and x._trace is recording.trace and id(x) not in escaped:
-            escaped[id(x)] = x
-            note(keras_private.get_keras_mask(x))
-        return x
-
-    def traced() -> list[Tensor]:
+    def traced() -> _T:
         recording.trace, token = tracing.current_graph(), _current.set(recording)
         try:
-            result.append(code(recording))
+            with rows.inside(recording.trace) if rows else contextlib.nullcontext():
+                return code(recording)
         finally:
             _current.reset(token)
-        escapes.replace([result], note)
-        result.append(len(escaped))
-        escapes.replace(holders, note)
-        return list(escaped.values())
 
-    every, outputs, values = equations.flattened(jax.make_jaxpr(traced)())
-    recording.read(every, outputs[: result.pop()], values)
-    chosen = [Segment(recording.positions[a], recording.positions[b], how) for a, b, how in cut(recording, result[0])]
-    Evaluator(recording.equations, outputs, recording.kept).run([*chosen, *recording.segments], values)
-    evaluated = {key: jax.numpy.asarray(equations.read(values, y)) for key, y in zip(escaped, outputs, strict=True)}
-    for key, x in escaped.items():
-        if (mask := keras_private.get_keras_mask(x)) is not None:
-            keras_private.set_keras_mask(evaluated[key], evaluated.get(id(mask), mask))
-    for layer in escapes.replace(holders, lambda x: evaluated.get(id(x), x)):
-        keras_private.follow_losses(layer, evaluated)
-    return result[0]
+    def evaluate(staged: staging.Staged, result: _T) -> list[Tensor]:
+        recording.read(staged)
+        every, heads = recording.equations, list[tiler.Head]()
+        if rows:
+            every, heads = rows.rewritten(Code(every, recording.kept, staged.outputs), recording.describer.value)
+        chosen = [Segment(recording.positions[a], recording.positions[b], how) for a, b, how in cut(recording, result)]
+        wanted = [*staged.outputs, *(x for head in heads for x in head.leaves)]
+        found = Evaluator(every, wanted, recording.kept).run([*chosen, *recording.segments], staged.values)
+        for head in heads:
+            tiler.remember(head, {x: value for x, value in zip(wanted, found, strict=True) if isinstance(x, core.Var)})
+        return found[: len(staged.outputs)]
+
+    return staging.staged(traced, evaluate)
 
 
 def replayed(code: Callable[[], _T], has_noise: bool = False) -> _T:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -64,6 +64,25 @@ def claim_whole_cap() -> None:
     _is_one_region = True
     if (mebibytes := int(os.environ[CAP_VARIABLE]) - 4) > 0:  # it may have its first region already
         _untouched(mebibytes)
+
+
+@contextlib.contextmanager
+def metering(room: int) -> Iterator[Callable[[Callable[[], object]], int]]:
+    """Yields a function that does some work, and returns the most that it added to what the allocator held."""
+    if not is_metered():
+        raise RuntimeError(
+            f"The CPU's allocator keeps no statistics unless {METER_VARIABLE}=true is set before TensorFlow starts. "
+            "Set it, or use zoo.profile, which then measures in a child process."
+        )
+
+    def rise(work: Callable[[], object]) -> int:
+        reset_peak()
+        before = in_use()
+        work()
+        return max(peak() - before, 0)
+
+    with one_free_block(room):
+        yield rise
 
 
 @contextlib.contextmanager

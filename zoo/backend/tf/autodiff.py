@@ -12,6 +12,7 @@ from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.eager.imperative_grad import imperative_grad
 from tensorflow.python.ops import custom_gradient
 
+from zoo.backend import keras_private
 from zoo.backend.interface import Gradients, Tensor
 from zoo.backend.tf.probing import probe
 
@@ -191,12 +192,15 @@ def vjp(fn: Callable[..., Sequence[Tensor]], sources: Sequence[Tensor], upstream
     return tape.gradient(targets, list(sources), output_gradients=given)
 
 
-def gradients_of(fn: Callable[[], tuple[Tensor, Any]], variables: Sequence[Any]) -> tuple[Gradients, Any]:
-    """`fn` returns a loss and something else. This returns the loss's gradients, and that."""
+def gradients_of(
+    fn: Callable[..., tuple[Tensor, Any]], variables: Sequence[Any], inputs: Sequence[Tensor] = ()
+) -> tuple[Gradients, Any]:
+    """`fn(*inputs)` returns a loss and something else. This returns the gradients of both lists, and that."""
+    sources = [*map(keras_private.stored_value, variables), *inputs]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(list(variables))
-        loss, other = fn()
-    return tape.gradient(loss, list(variables)), other
+        tape.watch(sources)
+        loss, other = fn(*inputs)
+    return tape.gradient(loss, sources), other
 
 
 def recompute_grad_disabled() -> contextlib.AbstractContextManager[None]:

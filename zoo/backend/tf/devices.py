@@ -45,6 +45,14 @@ def tracing_for_gpu() -> Iterator[None]:
         _pretending.reset(token)
 
 
+def card_named(name: str) -> str:
+    raise ValueError(f"A plan for the {name} needs Keras's JAX backend. Set KERAS_BACKEND=jax before importing keras.")
+
+
+def card_capacity(name: str) -> int:
+    raise ValueError(card_named(name))
+
+
 def capacity(kind: str = "GPU") -> int:
     """What TensorFlow may use of this process's first device of this kind.
 

@@ -1,32 +1,22 @@
 """The activations of a traced training step, read from its graph."""
 
-import dataclasses
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
+from zoo.backend.interface import Activation
 from zoo.backend.tf import costs
 from zoo.backend.tf.replay.forward_graph import SHAPE_OPS, ancestors
 
 _BACKWARD = re.compile(r"(^|/)(gradient_tape|gradients|replay)(_\d+)?/")
 
 
-@dataclasses.dataclass(frozen=True)
-class Activation:
-    """A tensor that the forward pass makes."""
-
-    scopes: tuple[str, ...]  # the names of the layers, losses or metrics around its operation, from the outermost
-    readers: frozenset[str]  # the outermost scopes of the forward operations that use it
-    shape: tuple[int, ...]
-    dtype: str
-    bytes: int
-    is_kept: bool  # the backward pass reads this very tensor, and not a recomputed copy
-
-
-def activations(program: Any, batch_size: int) -> list[Activation]:
-    """Those of a traced function, with `batch_size` for each unknown size. Loops and inner functions are not opened."""
+def activations(program: Any, batch: Sequence[keras.KerasTensor]) -> list[Activation]:
+    """Those of a traced function, with the batch's size for each unknown one. Loops and functions are not opened."""
     ops = program.graph.get_operations()
     live = ancestors([*(y.op for y in program.graph.outputs), *(op for op in ops if op._is_stateful)])
     backward: set[tf.Operation] = set()  # with the update, which follows from it
@@ -48,7 +38,7 @@ def activations(program: Any, batch_size: int) -> list[Activation]:
                 origins[id(y)], readers[id(y)] = y, []
 
     def described(x: tf.Tensor) -> Activation:
-        shape = tuple(batch_size if size is None else size for size in x.shape)
+        shape = tuple(batch[0].shape[0] if size is None else size for size in x.shape)
         scopes = frozenset(op.name.partition("/")[0] for op in readers[id(x)] if op not in backward)
         is_kept = not backward.isdisjoint(readers[id(x)])
         return Activation(

@@ -11,15 +11,27 @@ import tensorflow as tf
 from zoo.backend.interface import Tensor
 from zoo.backend.tf.autodiff import is_tracing
 
-VERSION = tf.__version__
+NAME, VERSION = "TensorFlow", tf.__version__
+HAVE_PLANS = False  # see `planned_bytes`
 # AutoGraph rewrites whatever a traced function calls. That is slow, and it warns of Python that it does not know.
 unconverted = tf.autograph.experimental.do_not_convert
 
 
-def trace(fn: Callable[..., Any], inputs: Sequence[keras.KerasTensor], xla: bool) -> Any:
-    """Without AutoGraph, as `fit` traces its step."""
+def trace(
+    fn: Callable[..., Any],
+    inputs: Sequence[keras.KerasTensor],
+    xla: bool,
+    variables: Sequence[keras.Variable] = (),
+    card: str | None = None,
+) -> Any:
+    """Without AutoGraph, as `fit` traces its step. It finds the variables by itself."""
     specs = (tf.TensorSpec(x.shape, x.dtype) for x in inputs)
     return tf.function(fn, jit_compile=xla, autograph=False).get_concrete_function(*specs)
+
+
+def planned_bytes(program: Any, inputs: Sequence[keras.KerasTensor]) -> int | None:
+    """None, since a graph allocates as it runs."""
+    return None
 
 
 def compiled(fn: Callable[..., Any], xla: bool) -> Callable[..., Any]:

@@ -83,6 +83,11 @@ def count() -> int:
     return hvd.size() if (hvd := horovod()) else 1
 
 
+def is_spread(model: keras.Model) -> bool:
+    """Whether it was built for several devices."""
+    return model.distribute_strategy.num_replicas_in_sync > 1
+
+
 def share_of_loss() -> float:
     """What a replica multiplies its mean loss by: a strategy sums the gradients, where Horovod averages them."""
     return 1 / context.num_replicas_in_sync if (context := in_strategy()) else 1.0

@@ -5,11 +5,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 from unittest import mock
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
+from zoo.backend import keras_private
 from zoo.backend.tf.probing import probe
+
+
+def variable_of(variable: keras.Variable) -> Any:
+    """What holds its value."""
+    return keras_private.stored_value(variable)
 
 
 class Snapshot:

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from zoo.backend import steps
 from zoo.engine.multi_pass import LOSS, MultiPassModel, Pass
 from zoo.engine.replay import Tensors
 from zoo.models.cyclegan.image_pool import ImagePool
@@ -130,14 +131,17 @@ class CycleGAN(MultiPassModel):
             values |= each.fn(values)
         return self.report(values)
 
+    @steps.in_place
     def train_step(self, data: Any) -> Tensors:
         gradients, results = self.gradients(data, self.optimizer.scale_loss, self.jit_compile)
-        self.optimizer.apply(gradients, self.trainable_weights)
+        steps.apply(self.optimizer, gradients, self.trainable_weights)
         return self._averaged(self.report(results), data)
 
+    @steps.in_place
     def test_step(self, data: Any) -> Tensors:
         return self._averaged(self.losses_on(data), data)
 
+    @steps.in_place
     def predict_step(self, data: Any) -> Any:
         return self(data, training=False)
 

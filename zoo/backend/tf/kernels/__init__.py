@@ -8,6 +8,7 @@ from zoo.backend.tf.kernels.sequences import (
     dropout_mask,
     dropout_mask_in_blocks,
     dropped_product,
+    fused_attention,
     gelu,
     products,
     require_at_most,

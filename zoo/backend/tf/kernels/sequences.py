@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -70,6 +70,11 @@ def rows_of(mask: Tensor, rows: Tensor) -> Tensor:
 def products(queries: Tensor, keys: Tensor) -> Tensor:
     """Of each query with each key, without a transposed copy of the keys."""
     return tf.matmul(queries, keys, transpose_b=True)
+
+
+def fused_attention(queries: Tensor, keys: Tensor) -> Callable[..., Tensor] | None:
+    """TensorFlow has no such kernel."""
+    return None
 
 
 def dropped_product(weights: Tensor, dropout_mask: Tensor, values: Tensor) -> Tensor:

@@ -14,37 +14,23 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
+import keras
 import tensorflow as tf
 
-from zoo.backend.interface import Size, Tensor
+from zoo.backend import row_sizes
+from zoo.backend.interface import Loop, Size, Tensor
 from zoo.backend.tf import autodiff, tracing, windows
 from zoo.backend.tf.rows import axes
 from zoo.backend.tf.rows.shapes import Shapes
 from zoo.backend.tf.rows.subgraph import Layout, Subgraph, Tile, around, of_tile, reshaped
 from zoo.plan.trace import RowTiles, nominal
 
-ATTENTION_ROWS = 128  # of each head in a tile, at least. That is about as large as the queries
-LEAST_VOCABULARY = 1024
-# A tile of logits has this many values, or an eighth as many as the projection if that is more. Each tile adds to the
-# projection's gradient, so with fewer rows that sum would take longer than the products.
-LOGITS_IN_TILE = 2**23  # a tile of attention has at least half as many, since smaller products are slow
-_SHARE_OF_PROJECTION = 8
+_T = TypeVar("_T")
 _IN_TWO_STEPS = {"Sum", "Mean", "All", "Any"}  # over the columns and then over other axes, with the same gradient
-
-
-@dataclasses.dataclass(frozen=True)
-class Loop:
-    """A result of shape (outer, length, inner) whose rows `step(rows of x, shared, first row)` computes."""
-
-    step: Callable[[Tensor, dict[int, Tensor], Tensor], Tensor]
-    x: Tensor  # with the rows along its second axis
-    shared: dict[int, Tensor]
-    shape: Sequence[Size]
-    dtype: str
-    rows: Size  # in a tile
 
 
 class Tiler:
@@ -52,7 +38,7 @@ class Tiler:
 
     def __init__(self, run: Callable[[Loop], Tensor]) -> None:
         self.graph, self._thread, self._run = tracing.current_graph(), threading.get_ident(), run
-        self.on_whole: Callable[[], None] = lambda: None  # called by code that needs the whole of a matrix
+        self._needing_whole: list[str] | None = None  # the losses and metrics that do, while `on_logits` runs
         self.is_paused = False
         self._layouts: dict[int, Layout] = {}  # of the matrices, by id
         self._matrices: list[Tensor] = []
@@ -78,41 +64,49 @@ class Tiler:
         finally:
             self.is_paused = before
 
-    def add_logits(self, x: Any) -> bool:
+    def on_logits(self, outputs: Sequence[Any], code: Callable[[], _T]) -> tuple[_T, list[str]]:
+        if not sum(map(self._add_logits, outputs)):
+            return code(), []
+        before, names = self._needing_whole, list[str]()
+        try:
+            self._needing_whole = names
+            return code(), list(dict.fromkeys(names))
+        finally:
+            self._needing_whole = before
+
+    def _add_logits(self, x: Any) -> bool:
         """If `x` is the result of a projection onto a large vocabulary, what follows uses it in tiles."""
         if not isinstance(x, tf.Tensor) or getattr(x, "graph", None) is not self.graph or (x.shape.rank or 0) < 2:
             return False
-        if (x.shape[-1] or 0) < LEAST_VOCABULARY:
+        if (x.shape[-1] or 0) < row_sizes.LEAST_VOCABULARY:
             return False
         with self.paused():
             found = Subgraph(x, Layout(x.shape.rank - 2, x.shape.rank - 1), self._shapes)
         if found.product is None or found.holds_noise or x.shape[-1] <= 2 * _depth(found.product):
             return False
-        if x.shape.is_fully_defined() and math.prod(x.shape) <= LOGITS_IN_TILE:
+        if x.shape.is_fully_defined() and math.prod(x.shape) <= row_sizes.LOGITS_IN_TILE:
             return False
         self._add(found.matrices)
         self._logits.update(id(each) for each, _ in found.matrices)
         return True
 
-    def is_in_tiles(self, matrix: Tensor) -> bool:
-        return id(matrix) in self._layouts and id(matrix) not in self._whole
+    def is_in_tiles(self, logits: Tensor) -> bool:
+        return id(logits) in self._layouts and id(logits) not in self._whole
 
     def found(self, outputs: Sequence[Any] = ()) -> RowTiles:
         """It assumes that the logits among `outputs` will be used in tiles."""
         before = self._tile_bytes()
         for output in outputs:
-            self.add_logits(output)
+            self._add_logits(output)
         sizes = self._tile_bytes()
-        return RowTiles(sizes, frozenset(sizes.keys() - before.keys()), ATTENTION_ROWS)
+        return RowTiles(sizes, frozenset(sizes.keys() - before.keys()), row_sizes.ATTENTION_ROWS)
 
     def _tile_bytes(self) -> dict[int, float]:
         """The matrices that are never computed, by the numbers of their values, each with the size of a tile of it."""
         sizes = {}
         for x in (x for x in self._matrices if id(x) not in self._whole):
             shape = nominal(x.shape)
-            of_attention = max(math.prod(shape) / shape[-2] * ATTENTION_ROWS, LOGITS_IN_TILE / 2)
-            values = LOGITS_IN_TILE if id(x) in self._logits else of_attention
-            sizes[x._id] = min(values, math.prod(shape)) * x.dtype.size
+            sizes[x._id] = row_sizes.values_in_tile(shape, shape[-2], id(x) in self._logits) * x.dtype.size
         return sizes
 
     def _replacement(self, op: tf.Operation) -> list[Tensor] | None:
@@ -135,7 +129,7 @@ class Tiler:
 
     def _add_attention(self, weights: Tensor) -> None:
         rank = weights.shape.rank or 0
-        if rank < 3 or (weights.shape[-2] or math.inf) <= ATTENTION_ROWS:
+        if rank < 3 or (weights.shape[-2] or math.inf) <= row_sizes.ATTENTION_ROWS:
             return
         found = Subgraph(weights, Layout(rank - 2, rank - 1), self._shapes)
         if not _is_attention(found.product) or (weights.shape[-1] or math.inf) <= _depth(found.product):
@@ -224,14 +218,14 @@ class Tiler:
             x = tf.reshape(shared.pop(cut), around(whole, axis, whole[axis] if own.period is None else own.period))
         dtype = tf.int32 if original.dtype == tf.bool else original.dtype
 
-        def step(window: Tensor, leaves: dict[int, Tensor], first: Tensor) -> Tensor:
-            count = windows.sizes(window)[1]
+        def step(leaves: Mapping[Any, Tensor], first: Tensor) -> Tensor:
+            count = windows.sizes(window := leaves[None])[1]
             if cut is not None:
                 leaves = {**leaves, cut: tf.reshape(window, of_tile(whole, own, count))}
             return tf.reshape(tf.cast(found.rows(Tile(first, count, leaves, cut)), dtype), [outer, count, inner])
 
-        rows = self._rows_in_tile(found, length)
-        result = tf.reshape(tf.cast(self._run(Loop(step, x, shared, shape, dtype.name, rows)), original.dtype), sizes)
+        loop = Loop(step, {None: x}, shared, shape, dtype.name, self._rows_in_tile(found, length))
+        result = tf.reshape(tf.cast(self._run(loop), original.dtype), sizes)
         result.set_shape(original.shape)
         matrices = [x for x, _ in found.matrices if autodiff.is_differentiable(x)]
         # If a gradient is asked with respect to the matrix, or it exists anyway, the backward pass goes through it.
@@ -244,19 +238,30 @@ class Tiler:
         sizes = self._shapes.of(matrix)
         columns = sizes.pop(layout.columns or 0)
         across = windows.most(math.prod(sizes) // windows.most(length, 1), 1)  # examples and heads
-        if found.product is None or _is_attention(found.product):
-            return windows.most(LOGITS_IN_TILE // 2 // across // windows.most(columns, 1), ATTENTION_ROWS)
-        wanted = windows.most(LOGITS_IN_TILE // columns, _depth(found.product) // _SHARE_OF_PROJECTION)
-        return windows.most(wanted // across, 1)
+        depth = None if found.product is None or _is_attention(found.product) else _depth(found.product)
+        return row_sizes.rows_in_tile(columns, across, depth, windows.most)
 
     def _needs_whole(self, op: tf.Operation) -> None:
         stack = [x for x in op.inputs if id(x) in self._layouts]
-        if any(map(autodiff.is_differentiable, stack)):
-            self.on_whole()
+        if self._needing_whole is not None and any(map(autodiff.is_differentiable, stack)):
+            self._needing_whole.append(_running())
         while stack:
             if id(x := stack.pop()) in self._layouts and id(x) not in self._whole:
                 self._whole.add(id(x))
                 stack.extend(x.op.inputs)
+
+
+def why_whole(logits: Sequence[Any]) -> str | None:
+    """Why a loss cannot use them in tiles, whatever it does."""
+    return None if tracing.is_tracing() else "in eager mode, where the logits exist already. Use a tf.function."
+
+
+def _running() -> str:
+    """The loss or metric whose code runs now. Keras opens no scope for a metric, so only the stack can tell."""
+    for frame, _ in traceback.walk_stack(None):
+        if isinstance(owner := frame.f_locals.get("self"), keras.Loss | keras.Metric):
+            return f"The {'loss' if isinstance(owner, keras.Loss) else 'metric'} {owner.name!r}"
+    return "The code of the loss or the metrics"
 
 
 def _is_attention(product: tf.Operation | None) -> bool:

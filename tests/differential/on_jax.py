@@ -1,0 +1,63 @@
+"""What the drawn cases need of JAX itself."""
+
+import jax
+import jax.numpy as jnp
+import keras
+from jax import lax
+
+from tests.differential import blocks
+from tests.differential.parts import chain, custom
+
+
+class _Batches(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__()
+        self._batches = batches
+
+    def __len__(self):
+        return len(self._batches)
+
+    def __getitem__(self, index):
+        return self._batches[index]
+
+
+def dataset(batches, count):
+    return _Batches(batches[:count])
+
+
+def trace_at_open_sizes(model, dataset):
+    """JAX traces for each size that it meets."""
+
+
+def outputs_of(model, x):
+    """Only their shapes are needed, and running the layers one by one would compile each operation."""
+    return model.compute_output_spec(keras.tree.map_structure(lambda a: keras.KerasTensor(a.shape, a.dtype.name), x))
+
+
+def build_trackers(model, batch, outputs, with_loss):
+    """`fit` does that before it traces."""
+
+
+def allowing(dtype):
+    return jax.enable_x64(dtype == "float64")
+
+
+def _control_flow(d):
+    @jax.custom_vjp
+    def reversed_gradient(x):
+        return jnp.tanh(x)
+
+    reversed_gradient.defvjp(lambda x: (jnp.tanh(x),) * 2, lambda y, upstream: (-0.5 * upstream * (1 - y * y),))
+    ways = {
+        "custom_vjp": lambda x, gain: reversed_gradient(x * gain),
+        "cond": lambda x, gain: lax.cond(jnp.isfinite(x).all(), lambda: jnp.sin(x * gain), lambda: x * gain),
+        "fori_loop": lambda x, gain: lax.fori_loop(0, 3, lambda _, y: jnp.tanh(y * gain + x), x),
+        "jit": jax.jit(lambda x, gain: jnp.sin(x * gain) * x),
+        "checkpoint": jax.checkpoint(lambda x, gain: jnp.sin(x * gain) * x),
+    }
+    way = d.pick(*ways)
+    layer = custom(way, lambda self, x, mask: ways[way](x, self.gain.value), gain=(d.width,))
+    return chain(blocks.pointwise(d), layer)
+
+
+BLOCKS = {_control_flow: 2}

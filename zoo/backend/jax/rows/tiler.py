@@ -1,0 +1,243 @@
+"""Finds the large matrices among traced equations, and has each small result of them computed in tiles.
+
+There are two such matrices. The scores of attention are a product of two activations that goes through a softmax. The
+logits are a model's output, which a product with a kernel makes. Either one goes through equations that treat its rows
+apart, and ends in one that sums its columns away. We put a loop in that one's place, which computes its result from the
+small tensors. Nothing then uses the matrix, so XLA never computes it. If other code does, it costs only memory.
+
+The loss is traced after the model's call has returned. So we remember how that call made its logits.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import core
+
+from zoo.backend import row_sizes
+from zoo.backend.interface import Loop, Tensor
+from zoo.backend.jax import choices, equations, fused, staging, tracing
+from zoo.backend.jax.equations import Equation, Values
+from zoo.backend.jax.replay import Evaluator
+from zoo.backend.jax.rows import axes
+from zoo.backend.jax.rows.axes import Layout
+from zoo.backend.jax.rows.matrix import Code, Matrix, looped
+from zoo.backend.jax.rows.subgraph import Subgraph
+from zoo.plan.trace import RowTiles, Value
+
+_T = TypeVar("_T")
+_PAUSED = "zoo_own_tiles"
+_current = contextvars.ContextVar["Tiler | None"]("tiler", default=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """The equations that make logits, from the product on."""
+
+    logits: core.Var
+    equations: Sequence[Equation]
+    leaves: Sequence[core.Var]
+    depth: int
+
+
+# For the logits of the functions that are being traced, by their ids: themselves, their head, and its leaves' values.
+_heads: dict[int, tuple[Tensor, Head, Values]] = {}
+
+
+class Tiler:
+    """Works on the recordings that begin in the trace in which it is made. `run` turns a `Loop` into its result."""
+
+    def __init__(self, run: Callable[[Loop], Tensor]) -> None:
+        self.graph, self._run = tracing.current_graph(), run
+        self._attention: dict[int, float] = {}  # the bytes of a tile of each matrix, by the number of its value
+        self._logits: dict[int, float] = {}
+        self._in_tiles: set[int] = set()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    @contextlib.contextmanager
+    def inside(self, trace: Any) -> Iterator[None]:
+        """A context for the code that a recording traces."""
+        before, self.graph = self.graph, trace
+        try:
+            yield
+        finally:
+            self.graph = before
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return jax.named_scope(_PAUSED)
+
+    def found(self, outputs: Sequence[Any] = ()) -> RowTiles:
+        """It assumes that the logits among `outputs` will be used in tiles."""
+        logits = self._logits if outputs else {}
+        return RowTiles(self._attention | logits, frozenset(logits), row_sizes.ATTENTION_ROWS)
+
+    def is_in_tiles(self, logits: Tensor) -> bool:
+        return id(logits) in self._in_tiles
+
+    def rewritten(self, code: Code, value_of: Callable[[Any], Value]) -> tuple[list[Equation], list[Head]]:
+        """The equations with attention in tiles, each in its old place; and the heads of the logits that they make."""
+        loops, matrices = dict[int, Equation](), dict[core.Var, int]()
+        for equation in (each for each in code.equations if _PAUSED not in str(each.source_info.name_stack)):
+            own, large = self._of_fused(code, equation) or self._of_attention(code, equation) or ({}, {})
+            loops, matrices = own | loops, large | matrices
+        every = equations.pruned([loops.get(at, each) for at, each in enumerate(code.equations)], code.outputs)
+        for x in matrices.keys() - {y for equation in every for y in equation.outvars}:
+            self._attention[value_of(x).number] = _tile_bytes(x, matrices[x], is_logits=False)
+        heads = [head for y in code.outputs if (head := _head_of(code, y))]
+        for head in heads:
+            shape = head.logits.aval.shape
+            large = (y for each in head.equations for y in each.outvars if y.aval.size == math.prod(shape))
+            self._logits |= {value_of(y).number: _tile_bytes(y, shape[-2], is_logits=True) for y in large}
+        return every, heads
+
+    def on_logits(self, outputs: Sequence[Any], code: Callable[[], _T]) -> tuple[_T, list[str]]:
+        known = {id(y): _heads[id(y)] for y in outputs if id(y) in _heads}
+        needing_whole: list[str] = []
+
+        def evaluate(staged: staging.Staged, _: Any) -> list[Tensor]:
+            for x, value in list(staged.values.items()):
+                if id(value) in known:
+                    whole = self._use_in_tiles(staged, x, *known[id(value)][1:])
+                    needing_whole.extend(map(_name_of, whole))
+                    self._in_tiles.update(() if whole else [id(value)])
+            return Evaluator(staged.equations, staged.outputs, ()).run((), staged.values)
+
+        return staging.staged(code, evaluate) if known else code(), list(dict.fromkeys(needing_whole))
+
+    def _use_in_tiles(self, staged: staging.Staged, logits: core.Var, head: Head, leaves: Values) -> list[Equation]:
+        """Returns the equations that need the whole logits. Only if there are none, it changes `staged`."""
+        made = [
+            each.replace(outvars=[logits if y is head.logits else y for y in each.outvars]) for each in head.equations
+        ]
+        every = equations.pruned([*made, *staged.equations], staged.outputs)
+        kept = [at for at, is_kept in enumerate(choices.among(every, [*leaves, *staged.values], False)) if is_kept]
+        if logits not in (code := Code(every, kept, staged.outputs)).makers:
+            return []
+        shape, before = logits.aval.shape, {y for each in made for y in each.outvars}
+        matrix = Matrix(code, logits, Layout(len(shape) - 2, shape[-2]), len(shape) - 1, before, head.depth)
+        if loops := matrix.in_tiles(self._run):
+            tiled = [loops.get(at, each) for at, each in enumerate(every)][len(made) :]
+            staged.equations, staged.values = equations.pruned(tiled, staged.outputs), staged.values | leaves
+        return matrix.needing_whole
+
+    def _of_attention(self, code: Code, equation: Equation) -> tuple[dict[int, Equation], dict[core.Var, int]] | None:
+        """If it makes attention's scores: the loops, and the tensors that they make needless, with their lengths."""
+        if equation.primitive.name != "dot_general" or not equation.params["dimension_numbers"][1][0]:
+            return None  # a kernel has no axis for the batch
+        scores, sources = equation.outvars[0], axes.product_axes(equation)
+        shape = scores.aval.shape
+        own = ([at for at, pair in enumerate(sources) if pair[side] is None] for side in (0, 1))
+        longest = [max(each, key=shape.__getitem__) for each in own if each]
+        for rows, columns in (longest, longest[::-1]) if longest[1:] else ():
+            if shape[rows] > row_sizes.ATTENTION_ROWS and shape[columns] > _depth(equation):
+                matrix = Matrix(code, scores, Layout(rows, shape[rows]), columns)
+                large = [x for x, place in matrix.places.items() if place.columns is not None]
+                if any(code.makers[x].primitive.name == "exp" for x in large) and (loops := matrix.in_tiles(self._run)):
+                    return loops, dict.fromkeys(_with_masks(code, large, shape[rows], shape[columns]), shape[rows])
+        return None
+
+    def _of_fused(self, code: Code, equation: Equation) -> tuple[dict[int, Equation], dict[core.Var, int]] | None:
+        """Likewise for the fused kernel, which gets as many rows of its mask as take the memory of the queries."""
+        if not fused.with_bias(equation):
+            return None
+        (queries, _, _, bias, *_), result = equation.invars, equation.outvars[0]
+        length, columns = bias.aval.shape[2:]
+        rows = max(queries.aval.size * length // bias.aval.size, row_sizes.ATTENTION_ROWS)
+
+        def is_inside(x: core.Var, layout: Layout) -> bool:
+            return x is not queries and code.is_large(x, layout, columns)
+
+        subgraph = Subgraph(result, Layout(1, length), code.makers, is_inside)
+        if length <= rows or bias not in subgraph.inside:
+            return None
+        masks = dict.fromkeys(subgraph.inside.keys() - {result}, length)
+        return {code.positions[result]: looped(equation, [subgraph], self._run, rows)}, masks
+
+
+def active() -> Tiler | None:
+    found = _current.get()
+    return found if found is not None and found.graph is tracing.current_graph() else None
+
+
+def why_whole(logits: Sequence[Any]) -> str | None:
+    """Why a loss cannot use them in tiles, whatever it does."""
+    if any(id(y) in _heads for y in logits) or not any(_is_large(getattr(y, "shape", ())) for y in logits):
+        return None
+    return 'here. On JAX it needs the very output of a model under "memory", inside jax.jit.'
+
+
+def _is_large(shape: Sequence[int]) -> bool:
+    return len(shape) > 1 and shape[-1] >= row_sizes.LEAST_VOCABULARY and math.prod(shape) > row_sizes.LOGITS_IN_TILE
+
+
+def remember(head: Head, values: Mapping[core.Var, Tensor]) -> None:
+    """For the logits among these values, and for what they are once a gradient around the model's call is taken."""
+    for key in [key for key, (logits, *_) in _heads.items() if not logits._trace.is_valid()]:
+        del _heads[key]
+    logits, leaves, found = values[head.logits], {x: values[x] for x in head.leaves}, {}
+    while isinstance(logits, jax.core.Tracer):
+        found[id(logits)], trace = (logits, head, leaves), logits._trace
+        if not _has_primal(logits):  # so we are in `jax.jit`. Otherwise the logits exist already
+            _heads.update(found)
+            return
+        logits = logits.primal
+        leaves = {key: x.primal if _has_primal(x) and x._trace is trace else x for key, x in leaves.items()}
+
+
+def _has_primal(x: Tensor) -> bool:
+    return type(x).__name__ in ("LinearizeTracer", "JVPTracer")
+
+
+def _head_of(code: Code, y: core.Var) -> Head | None:
+    """If it is the result of a projection onto a large vocabulary."""
+    if not _is_large(shape := getattr(y.aval, "shape", ())):
+        return None
+    layout, columns = Layout(len(shape) - 2, shape[-2]), shape[-1]
+    large = Subgraph(y, layout, code.makers, lambda x, own: code.is_large(x, own, columns)).inside
+    products = [code.makers[x] for x in large if code.makers[x].primitive.name == "dot_general"]
+    if len(products) != 1 or columns <= 2 * _depth(products[0]) or y in code.kept:
+        return None
+    later = set(products[0].outvars)  # with each row's statistics, if the model ends in a softmax
+    for equation in code.equations[code.positions[products[0].outvars[0]] :]:
+        later.update(() if later.isdisjoint(equations.variables(equation.invars)) else equation.outvars)
+    found = Subgraph(y, layout, code.makers, lambda x, _: x not in code.kept and (x in large or x in later))
+    made = [code.equations[at] for at in sorted({code.positions[x] for x in found.inside})]
+    leaves = equations.inputs_of(made)
+    return Head(y, made, leaves, _depth(products[0])) if later.isdisjoint(leaves) else None
+
+
+def _with_masks(code: Code, matrices: Sequence[core.Var], rows: int, columns: int) -> set[core.Var]:
+    """These, and the tensors of their size that lead to them."""
+    found, waiting = set(matrices), list(matrices)
+    while waiting:
+        for x in equations.variables(code.makers[waiting.pop()].invars):
+            if x in code.makers and x not in found and getattr(x.aval, "size", 0) >= rows * columns:
+                found.add(x)
+                waiting += [x] * (code.makers[x].primitive.name != "dot_general")
+    return found
+
+
+def _tile_bytes(x: core.Var, length: int, is_logits: bool) -> float:
+    return row_sizes.values_in_tile(x.aval.shape, length, is_logits) * x.aval.dtype.itemsize
+
+
+def _depth(product: Equation) -> int:
+    """The number of terms in each of its sums."""
+    return math.prod(product.invars[0].aval.shape[axis] for axis in product.params["dimension_numbers"][0][0])
+
+
+def _name_of(equation: Equation) -> str:
+    """Keras opens a scope for each loss, and none for a metric."""
+    scopes = [name for name in str(equation.source_info.name_stack).split("/") if name not in ("", "compile_loss")]
+    return f"The loss {scopes[0]!r}" if scopes else "The code of the loss or the metrics"
