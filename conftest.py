@@ -2,6 +2,8 @@
 
 import gc
 import os
+import re
+from pathlib import Path
 
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # so that the CPU reports allocator peaks
 os.environ["NO_GCE_CHECK"] = "true"
@@ -13,6 +15,16 @@ if os.environ.get("KERAS_BACKEND") == "jax":
     _QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     os.environ.setdefault("XLA_FLAGS", f"{_QUICK} --xla_force_host_platform_device_count=4")
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    """A file that imports the other backend, or a helper that does, is for that one alone."""
+    is_on_jax = os.environ.get("KERAS_BACKEND") == "jax"
+    other = (
+        r"^(import tensorflow|from (tests\.(tiles|habits)|zoo\.backend\.tf)\b)" if is_on_jax else r"^(import|from) jax"
+    )
+    is_python = collection_path.suffix == ".py"
+    return (is_python and bool(re.search(other, collection_path.read_text(encoding="utf-8"), re.MULTILINE))) or None
 
 
 def pytest_runtest_setup() -> None:

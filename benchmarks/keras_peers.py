@@ -9,27 +9,38 @@ from keras import layers
 
 from benchmarks import stock
 
+Tool = Callable[[Callable[..., Any]], Callable[..., Any]] | None
+
 
 class Remat(keras.Layer):
-    """A block under `keras.remat`, which on TensorFlow is `tf.recompute_grad`; or, if not `recomputes`, as it is."""
+    """A block under a tool such as `keras.remat`, which on TensorFlow is `tf.recompute_grad`, or under none."""
 
-    def __init__(self, block: keras.Model, recomputes: bool = True) -> None:
+    def __init__(self, block: keras.Model, tool: Tool = keras.remat) -> None:
         super().__init__()
-        self.block, self.recomputes = block, recomputes
+        self.block, self.tool = block, tool
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        def run(*flat: Any) -> Any:
-            return self.block(keras.tree.pack_sequence_as(inputs, flat), training=training)
+        block = self.block
 
-        return (keras.remat(run) if self.recomputes else run)(*keras.tree.flatten(inputs))
+        def run(*flat: Any) -> Any:
+            return block(keras.tree.pack_sequence_as(inputs, flat), training=training)
+
+        if self.tool is None or keras.backend.backend() != "jax":
+            return (self.tool(run) if self.tool else run)(*keras.tree.flatten(inputs))
+        # JAX refuses a function that changes the moving statistics or the seeds.
+        values = ([each.value for each in own] for own in (block.trainable_variables, block.non_trainable_variables))
+        y, state = self.tool(functools.partial(block.stateless_call, training=training))(*values, inputs)
+        for variable, value in zip(block.non_trainable_variables, state, strict=True):
+            variable.assign(value)
+        return y
 
     def compute_output_spec(self, inputs: Any, training: bool | None = None) -> Any:
         return keras.KerasTensor(self.block.output_shape)
 
 
-def _block(recomputes: bool, fn: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+def _block(tool: Tool, fn: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
     own = [keras.Input(x.shape[1:], dtype=x.dtype) for x in inputs]
-    return Remat(keras.Model(own, fn(*own, **options)), recomputes)(list(inputs))
+    return Remat(keras.Model(own, fn(*own, **options)), tool)(list(inputs))
 
 
 def _conv(x: Any, filters: int, size: int, stride: int = 1) -> Any:
@@ -49,13 +60,13 @@ def _classifier(images: Any, x: Any) -> keras.Model:
     return keras.Model(images, layers.Dense(1000, "softmax")(layers.GlobalAveragePooling2D()(x)))
 
 
-def densenet121(recomputes: bool, side: int = 224) -> keras.Model:
+def densenet121(tool: Tool, side: int = 224) -> keras.Model:
     """As in Pleiss et al. (2017), the concatenation is recomputed with the norm and the convolution that follow it."""
 
     def mix(*features: Any, filters: int) -> Any:
         return _conv(_norm(layers.Concatenate()(features) if features[1:] else features[0]), filters, 1)
 
-    block, images = functools.partial(_block, recomputes), keras.Input((side, side, 3))
+    block, images = functools.partial(_block, tool), keras.Input((side, side, 3))
     features = [block(_stem, images)]
     for stage, depth in enumerate((6, 12, 24, 16)):
         if stage:
@@ -66,7 +77,7 @@ def densenet121(recomputes: bool, side: int = 224) -> keras.Model:
     return _classifier(images, _norm(layers.Concatenate()(features)))
 
 
-def resnet50(recomputes: bool, side: int = 224) -> keras.Model:
+def resnet50(tool: Tool, side: int = 224) -> keras.Model:
     """With the stride on the 3×3 convolution, as the zoo and timm have it."""
 
     def bottleneck(x: Any, width: int, stride: int) -> Any:
@@ -74,7 +85,7 @@ def resnet50(recomputes: bool, side: int = 224) -> keras.Model:
         y = _norm(_conv(_norm(_conv(x, width, 1)), width, 3, stride))
         return layers.ReLU()(shortcut + _norm(_conv(y, 4 * width, 1), relu=False))
 
-    block, images = functools.partial(_block, recomputes), keras.Input((side, side, 3))
+    block, images = functools.partial(_block, tool), keras.Input((side, side, 3))
     x = block(_stem, images)
     for stage, depth in enumerate((3, 4, 6, 3)):
         for index in range(depth):
@@ -82,15 +93,15 @@ def resnet50(recomputes: bool, side: int = 224) -> keras.Model:
     return _classifier(images, x)
 
 
-def bert(recomputes: bool, **options: Any) -> keras.Model:
-    return stock.bert(place=functools.partial(_block, recomputes), **{"depth": 4, **options})
+def bert(tool: Tool, **options: Any) -> keras.Model:
+    return stock.bert(place=functools.partial(_block, tool), **{"depth": 4, **options})
 
 
-def unet(recomputes: bool, **options: Any) -> keras.Model:
-    return stock.unet(place=functools.partial(_block, recomputes), **options)
+def unet(tool: Tool, **options: Any) -> keras.Model:
+    return stock.unet(place=functools.partial(_block, tool), **options)
 
 
-def generator(recomputes: bool, side: int = 256) -> keras.Model:
+def generator(tool: Tool, side: int = 256) -> keras.Model:
     """CycleGAN's."""
 
     def conv(x: Any, filters: int, size: int) -> Any:
@@ -104,7 +115,7 @@ def generator(recomputes: bool, side: int = 256) -> keras.Model:
     def resized(x: Any, kind: type[keras.Layer], filters: int) -> Any:
         return norm(kind(filters, 3, 2, "same")(x))
 
-    block, images = functools.partial(_block, recomputes), keras.Input((side, side, 3))
+    block, images = functools.partial(_block, tool), keras.Input((side, side, 3))
     x = block(lambda x: norm(conv(x, 64, 7)), images)
     for filters in (128, 256):
         x = block(resized, x, kind=layers.Conv2D, filters=filters)

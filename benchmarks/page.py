@@ -3,7 +3,9 @@
 import dataclasses
 import inspect
 import json
+import math
 import shutil
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -25,8 +27,8 @@ class Page:
     data: str | None  # what --data must name
     finish: Callable[[list[Row]], list[Row]]  # makes the table's rows from those of all the parts
 
-    def write(self, data: Path | None, resume: bool) -> str:
-        finished = Path("build", "benchmarks", self.name)
+    def write(self, data: Path | None, resume: bool, minutes: float = math.inf) -> str:
+        finished, end = Path("build", "benchmarks", self.name), time.monotonic() + 60 * minutes
         if not resume:
             shutil.rmtree(finished, ignore_errors=True)
         finished.mkdir(parents=True, exist_ok=True)
@@ -34,12 +36,15 @@ class Page:
         for name, measure in self.parts(data) if self.data else self.parts():
             file = finished / f"{name}.json"
             if not file.exists():
+                if time.monotonic() > end:
+                    return f"Stopped before {name}. Run the command again with --resume."
                 file.write_text(json.dumps(measure()))
                 print(file.read_text(), flush=True)
             rows += json.loads(file.read_text())
         rows = self.finish(rows)
         title, _, method = (inspect.getdoc(self.parts) or "").partition("\n\n")
-        command = f"`python -m benchmarks {self.name}" + (
+        backend = "KERAS_BACKEND=jax " * (Machine.current().jax is not None)
+        command = f"`{backend}python -m benchmarks {self.name}" + (
             f" --data DATA`, where DATA is {self.data}" if self.data else "`"
         )
         libraries = dict.fromkeys(each for row in rows if VERSIONS in row for each in row.pop(VERSIONS).split(", "))

@@ -93,15 +93,15 @@ def bert(
     return keras.Model(inputs, layers.Dense(2)(layers.Dropout(0.1)(layers.Dense(width, "tanh")(x[:, 0]))))
 
 
-def transformer(depth: int = 6, width: int = 128, length: int = 128) -> keras.Model:
-    """An encoder with dropout, through which a padding mask travels."""
+def transformer(depth: int = 6, width: int = 128, length: int = 128, dropout: float = 0.1) -> keras.Model:
+    """An encoder through which a padding mask travels."""
     tokens = keras.Input((length,), dtype="int32")
     x = layers.Embedding(1000, width, mask_zero=True)(tokens)
     for _ in range(depth):
-        attended = layers.MultiHeadAttention(4, width // 4, dropout=0.1)(x, x)
-        x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(0.1)(attended)]))
+        attended = layers.MultiHeadAttention(4, width // 4, dropout=dropout)(x, x)
+        x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(dropout)(attended)]))
         fed = layers.Dense(width)(layers.Dense(4 * width, "gelu")(x))
-        x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(0.1)(fed)]))
+        x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(dropout)(fed)]))
     return keras.Model(tokens, layers.Dense(2)(layers.GlobalAveragePooling1D()(x)), name="transformer")
 
 

@@ -4,14 +4,14 @@ import contextlib
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 
 import zoo
-from zoo.backend import keras_private, replay_count, state
+from tests.backends import ON_JAX, tf
+from zoo.backend import autodiff, keras_private, programs, replay_count, state, structure, tensors
 from zoo.engine import dry_run, replay
 
-MODES = ["eager", "graph", "xla"]
+MODES = ["xla"] if ON_JAX else ["eager", "graph", "xla"]  # JAX has no graphs, and eagerly it compiles each operation
 POLICIES = [True, "speed", "memory"]
 
 
@@ -60,7 +60,7 @@ def assert_same(model, x, mode="graph", reference=None, training=True, recompute
     Now and then rounding tips a ReLU, which moves gradients by far more than the last digit. Then they must still be
     near, and `zoo.verify` must show in float64 that it was only rounding.
     """
-    plain, x = model if reference is None else reference, keras.tree.map_structure(tf.convert_to_tensor, x)
+    plain, x = model if reference is None else reference, keras.tree.map_structure(tensors.dense, x)
     for each in (model, plain):
         if not each.built:
             keras_private.symbolic_result(each, (x,), {})
@@ -91,42 +91,54 @@ def _training_pass(model, x, mode, training):
     """Its results by kind. The variables are put back."""
 
     def floats(nest):
-        return [each for each in tf.nest.flatten(nest, expand_composites=True) if each.dtype.is_floating]
+        return list(filter(autodiff.is_differentiable, structure.split(nest)[1]))
 
-    def compute(x):
-        with tf.GradientTape() as tape:
-            tape.watch(floats(x))
-            y, losses = model(x, training=training), model.losses
-            loss = sum(_projection(each) for each in floats([y, losses]))
-        of_inputs, of_weights = tape.gradient(loss, [floats(x), [weight.value for weight in model.trainable_weights]])
-        return {"outputs": y, "losses": losses, "input gradients": of_inputs, "weight gradients": of_weights}
+    skeleton, given = structure.split(x)
+
+    def compute(*given):
+        def forward(*varied):
+            remaining = iter(varied)
+            own = [next(remaining) if autodiff.is_differentiable(each) else each for each in given]
+            y, losses = model(structure.join(skeleton, own), training=training), model.losses
+            return sum(_projection(each) for each in floats([y, losses])), {"outputs": y, "losses": losses}
+
+        count = len(model.trainable_weights)
+        gradients, results = autodiff.gradients_of(forward, model.trainable_weights, floats(given))
+        return {**results, "input gradients": gradients[count:], "weight gradients": gradients[:count]}
 
     variables = [*_variables(model), keras_private.global_seed()]
     before = [variable.numpy() for variable in variables]
-    with state.Snapshot(variable.value for variable in variables) as snapshot, snapshot.adding_all_used():
+    with state.Snapshot(map(state.variable_of, variables)) as snapshot, snapshot.adding_all_used():
         with dry_run.python_undone([model]):
-            results = in_mode(compute, mode)(x)
+            results = run_in_mode(compute, given, mode, variables)
         results["changes"] = [variable.numpy() - old for variable, old in zip(variables, before, strict=True)]
     return results
 
 
+def run_in_mode(fn, inputs, mode, variables):
+    """On JAX every mode is XLA's, as in `MODES`."""
+    return (fn if mode == "eager" and not ON_JAX else programs.trace(fn, inputs, mode == "xla", variables))(*inputs)
+
+
+def _direction(y, first=0):
+    return ops.reshape(ops.sin(ops.cast(ops.mod(ops.arange(ops.size(y)) + first, 97), "float32")), ops.shape(y))
+
+
 def _projection(y):
     """A fixed one, of about unit length."""
-    size = tf.size(y)
-    direction = tf.sin(tf.cast(tf.range(1, size + 1) % 97, tf.float32)) * tf.math.rsqrt(tf.cast(size, tf.float32))
-    return tf.reduce_sum(tf.cast(tf.reshape(y, [-1]), tf.float32) * direction)
+    return ops.sum(ops.cast(y, "float32") * _direction(y, 1)) * ops.rsqrt(ops.cast(ops.size(y), "float32"))
 
 
 def _errors(actual, expected):
     """The relative error of all float tensors together, and of the worst one. All else must be equal."""
     distances, norms = [], []
-    for own, plain in zip(tf.nest.flatten(actual), tf.nest.flatten(expected), strict=True):
+    for own, plain in zip(keras.tree.flatten(actual), keras.tree.flatten(expected), strict=True):
         assert (own is None) == (plain is None)
         if plain is None:
             continue
-        own, plain = tf.convert_to_tensor(own), tf.convert_to_tensor(plain)
+        own, plain = tensors.dense(own), tensors.dense(plain)
         assert (own.shape, own.dtype) == (plain.shape, plain.dtype)
-        if plain.dtype.is_floating:
+        if autodiff.is_differentiable(plain):
             own, plain = np.asarray(own, "float64"), np.asarray(plain, "float64")
             assert np.isfinite(own).all() and np.isfinite(plain).all()
             distances.append(np.linalg.norm(own - plain))
@@ -143,8 +155,7 @@ def _errors(actual, expected):
 def assert_close(actual, expected, tolerance=1e-5):
     """Two nests of tensors agree, relative to the size of the whole."""
     actual, expected = (
-        [np.asarray(tf.convert_to_tensor(x), "float64") for x in keras.tree.flatten(nest)]
-        for nest in (actual, expected)
+        [np.asarray(tensors.dense(x), "float64") for x in keras.tree.flatten(nest)] for nest in (actual, expected)
     )
     assert [x.shape for x in actual] == [x.shape for x in expected]
     size = np.sqrt(sum(np.sum(x**2) for x in expected))
@@ -157,18 +168,18 @@ def in_mode(fn, mode):
     return fn if mode == "eager" else tf.function(fn, jit_compile=mode == "xla", autograph=False)
 
 
-def outputs_and_gradients(model, x, mode="eager", training=True):
+def outputs_and_gradients(model, x, mode=MODES[0], training=True):
     """The outputs, and the gradients of a fixed projection of them for the input and the weights."""
 
-    def compute(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = model(x, training=training)
-            direction = tf.reshape(tf.sin(tf.range(tf.size(y), dtype=tf.float32) % 97), tf.shape(y))
-            loss = tf.reduce_sum(tf.cast(y, tf.float32) * direction)
-        return y, tape.gradient(loss, [x, *model.trainable_weights])
+    def forward(x):
+        y = model(x, training=training)
+        return ops.sum(ops.cast(y, "float32") * _direction(y)), y
 
-    return in_mode(compute, mode)(tf.convert_to_tensor(x))
+    def compute(x):
+        gradients, y = autodiff.gradients_of(forward, model.trainable_weights, [x])
+        return y, [gradients[-1], *gradients[:-1]]
+
+    return run_in_mode(compute, [tensors.dense(x)], mode, model.variables)
 
 
 def activation_peak(model, batch_size, **options):

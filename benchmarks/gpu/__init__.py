@@ -1,1 +1,1 @@
-"""The TensorFlow side of the GPU benchmarks: the steps, and their export for `benchmarks.with_jax`."""
+"""The networks of the GPU benchmarks, and how their steps are planned for a card or run on one."""

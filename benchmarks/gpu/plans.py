@@ -4,12 +4,9 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-from benchmarks.with_jax.steps import Step
 
 ROOT = Path(__file__).parents[2]
 CARDS = ("H100", "T4")
@@ -23,17 +20,8 @@ def jax_python() -> Path:
     return python
 
 
-def of_step(step: Step, cards: Sequence[str] = CARDS) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        step.write(Path(folder, "step"))
-        return _asked(Path(folder, "step"), "--cards", *cards)
-
-
-def of_jax(name: str, shape: Sequence[int], cards: Sequence[str] = CARDS) -> dict[str, Any]:
-    """For a network of JAX's, under `jax.checkpoint`."""
-    return _asked(name, "--shape", *shape, "--cards", *cards)
-
-
-def _asked(*words: object) -> dict[str, Any]:
-    command = [jax_python(), "-m", "benchmarks.with_jax.plan", *words]
-    return json.loads(subprocess.check_output(list(map(str, command)), cwd=ROOT))
+def of_step(module: str, cards: Sequence[str] = CARDS) -> dict[str, Any]:
+    """For a step that `export.py` has written as StableHLO."""
+    command = [str(jax_python()), "-m", "benchmarks.gpu.compile", *cards]
+    environment = os.environ | {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
+    return json.loads(subprocess.check_output(command, input=module, text=True, cwd=ROOT, env=environment))

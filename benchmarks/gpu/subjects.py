@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,11 +10,12 @@ from keras import layers
 
 import zoo
 from benchmarks import keras_peers, stock
-from benchmarks.gpu.export import exported
-from benchmarks.with_jax.steps import Step
+from benchmarks.page import Row, mib
 
-STOCK, REMAT = "stock", "remat"
+STOCK, REMAT, JAX = "stock", "remat", "jax-checkpoint"
 POLICIES: dict[str, bool | str] = {"false": False, "speed": "speed", "true": True, "memory": "memory"}
+TITLES = {STOCK: "stock Keras", REMAT: "`keras.remat`", JAX: "`jax.checkpoint`"}
+TITLES |= {tool: f"`checkpoint={policy!r}`" for tool, policy in POLICIES.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,15 +24,27 @@ class Subject:
     batch_size: int
     shape: tuple[int, ...]  # of one example
     ours: Callable[[tuple[int, ...]], keras.Model]
-    stock: Callable[[bool, tuple[int, ...]], keras.Model]  # from Keras's layers, with `keras.remat` or without
+    stock: Callable[[Any, tuple[int, ...]], keras.Model]  # from Keras's layers, with a tool on each block or with None
 
-    def step(self, tool: str) -> Step:
-        def build() -> keras.Model:
-            if tool in POLICIES:
-                return zoo.checkpoint(self.ours(self.shape), POLICIES[tool])
-            return self.stock(tool == REMAT, self.shape)
+    def model(self, tool: str, shape: tuple[int, ...] | None = None) -> keras.Model:
+        if tool in POLICIES:
+            return zoo.checkpoint(self.ours(shape or self.shape), POLICIES[tool])
+        return self.stock({STOCK: None, REMAT: keras.remat, JAX: _jax_checkpoint}[tool], shape or self.shape)
 
-        return exported(build, self.batch_size, input_shape=self.shape)
+
+def _jax_checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
+    import jax
+
+    return jax.checkpoint(function)
+
+
+def _in_bfloat16(shape: tuple[int, ...]) -> keras.Model:
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        return stock.transformer(2, 256, shape[0], dropout=0)
+    finally:
+        keras.config.set_dtype_policy(before)
 
 
 def _unet(title: str, shape: tuple[int, ...], norm: Callable[[], keras.Layer]) -> Subject:
@@ -42,7 +55,7 @@ def _unet(title: str, shape: tuple[int, ...], norm: Callable[[], keras.Layer]) -
         2,
         shape,
         lambda shape: stock.unet(shape=shape, **options),
-        lambda recomputes, shape: keras_peers.unet(recomputes, shape=shape, **options),
+        lambda tool, shape: keras_peers.unet(tool, shape=shape, **options),
     )
 
 
@@ -52,29 +65,48 @@ SUBJECTS = {
         64,
         (224, 224, 3),
         lambda shape: zoo.densenet121(input_shape=shape),
-        lambda recomputes, shape: keras_peers.densenet121(recomputes, shape[0]),
+        lambda tool, shape: keras_peers.densenet121(tool, shape[0]),
     ),
     "resnet50": Subject(
         "ResNet-50",
         64,
         (224, 224, 3),
         lambda shape: zoo.resnet50(input_shape=shape),
-        lambda recomputes, shape: keras_peers.resnet50(recomputes, shape[0]),
+        lambda tool, shape: keras_peers.resnet50(tool, shape[0]),
     ),
     "bert": Subject(
         "BERT",
         16,
         (512,),
         lambda _: zoo.bert(depth=4, classes=2),
-        lambda recomputes, shape: keras_peers.bert(recomputes, length=shape[0]),
+        lambda tool, shape: keras_peers.bert(tool, length=shape[0]),
     ),
     "generator": Subject(
         "CycleGAN's generator",
         1,
         (1024, 1024, 3),
         lambda shape: zoo.cyclegan_generator(input_shape=shape),
-        lambda recomputes, shape: keras_peers.generator(recomputes, shape[0]),
+        lambda tool, shape: keras_peers.generator(tool, shape[0]),
     ),
     "unet2d": _unet("2-D U-Net", (1024, 1024, 3), layers.BatchNormalization),
     "unet3d": _unet("3-D U-Net", (128, 128, 128, 1), functools.partial(layers.GroupNormalization, -1)),
 }
+ALL_SUBJECTS = SUBJECTS | {
+    "fused": Subject("Fused attention", 2, (4096,), _in_bfloat16, lambda _, shape: _in_bfloat16(shape))
+}
+
+
+def compared(rows: list[Row], cards: Sequence[str]) -> list[Row]:
+    """A page's rows, from the compiler's figures for each network and tool."""
+    found = {(row["name"], row["tool"]): row.pop("plans") for row in rows}
+    result = []
+    for row in rows:
+        own = found[name := row.pop("name"), tool := row.pop("tool")]
+        cells = {"Network": SUBJECTS[name].title, "Tool": TITLES[tool]}
+        cells |= {f"{card}, MiB": mib(own[card]["bytes"]) for card in cards}
+        for column, key in (("Arithmetic", "multiplications"), ("Written", "bytes_written")):
+            cells[column] = f"{own['H100'][key] / found[name, STOCK]['H100'][key]:.2f}×"
+        peers = (peer for peer in (REMAT, JAX) if (name, peer) in found)
+        leaner = [TITLES[peer] for peer in peers if found[name, peer]["H100"]["bytes"] < own["H100"]["bytes"]]
+        result.append({**cells, "Leaner peers": ", ".join(leaner) or "none" if POLICIES.get(tool) else "", **row})
+    return result

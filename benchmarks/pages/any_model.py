@@ -58,6 +58,25 @@ def _units(is_subclassed: bool) -> tuple[keras.Model, Any]:
     return stock.Flat(model.layers) if is_subclassed else model, np.random.default_rng(0).random((4, 32, 32, 32))
 
 
+def _rows(name: str, build: Callable[[], tuple[keras.Model, Any]]) -> list[Row]:
+    keras.utils.set_random_seed(0)
+    plain, sample = build()
+    found = saving(plain, sample, backbones.BATCH_SIZE)
+    before, after = found.plain - found.weights, found.checkpointed - found.weights
+    row = {"Model": name, "Plain, MiB": mib(before), "`True`, MiB": mib(after), "Left": f"{after / before:.0%}"}
+    row |= {"Exact": "yes", "Error": f"{found.gradient_error:.0e}"}
+    if found.gradient_error >= EXACT:
+        report = zoo.verify(zoo.checkpoint(plain), samples.as_arrays(sample, "sample"))
+        row["Exact"], wide = "yes" if report.ok else "NO", report.weight_gradients.float64_error
+        row["Error"] += "" if wide is None else f", and {wide:.0e} in float64"
+    return [row]
+
+
+def backbone_rows(name: str) -> list[Row]:
+    [row] = _rows(name, functools.partial(backbones.backbone, name))
+    return [{**row, VERSIONS: f"KerasHub {version('keras-hub')}"}]
+
+
 @page("any-model")
 def any_model() -> Iterator[Part]:
     """`zoo.checkpoint(model)` on published models.
@@ -73,23 +92,11 @@ def any_model() -> Iterator[Part]:
     rows are the same sixteen units of convolution, batch norm and ReLU, as a graph and in a subclassed model.
     """
 
-    def measure(name: str, build: Callable[[], tuple[keras.Model, Any]]) -> list[Row]:
-        keras.utils.set_random_seed(0)
-        plain, sample = build()
-        found = saving(plain, sample, backbones.BATCH_SIZE)
-        before, after = found.plain - found.weights, found.checkpointed - found.weights
-        row = {"Model": name, "Plain, MiB": mib(before), "`True`, MiB": mib(after), "Left": f"{after / before:.0%}"}
-        row |= {"Exact": "yes", "Error": f"{found.gradient_error:.0e}"}
-        if found.gradient_error >= EXACT:
-            report = zoo.verify(zoo.checkpoint(plain), samples.as_arrays(sample, "sample"))
-            row["Exact"], wide = "yes" if report.ok else "NO", report.weight_gradients.float64_error
-            row["Error"] += "" if wide is None else f", and {wide:.0e} in float64"
-        return [row | ({VERSIONS: f"KerasHub {version('keras-hub')}"} if name in backbones.BACKBONES else {})]
-
-    builders = {name: functools.partial(_application, name) for name in APPLICATIONS}
-    builders |= {name: functools.partial(backbones.backbone, name) for name in backbones.BACKBONES}
-    builders |= {"Sequential": functools.partial(_units, False), "Subclassed": functools.partial(_units, True)}
-    return ((name, functools.partial(measure, name, build)) for name, build in builders.items())
+    parts = {name: functools.partial(_rows, name, functools.partial(_application, name)) for name in APPLICATIONS}
+    parts |= {name: functools.partial(backbone_rows, name) for name in backbones.BACKBONES}
+    for name in ("Sequential", "Subclassed"):
+        parts[name] = functools.partial(_rows, name, functools.partial(_units, name == "Subclassed"))
+    return iter(parts.items())
 
 
 @page("budgets")

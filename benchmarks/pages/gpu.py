@@ -6,31 +6,13 @@ from typing import Any
 
 import zoo
 from benchmarks.gpu import export, plans
-from benchmarks.gpu.subjects import POLICIES, REMAT, STOCK, SUBJECTS
+from benchmarks.gpu.subjects import POLICIES, REMAT, STOCK, SUBJECTS, compared
 from benchmarks.page import VERSIONS, Part, Row, mib, page
-from benchmarks.with_jax.steps import TOOLS
-
-PEERS = (REMAT, "jax-checkpoint")
 
 
-def _compared(rows: list[Row]) -> list[Row]:
-    """The page's rows, from the compiler's figures for each network and tool."""
-    found = {(row["name"], row["tool"]): row["plans"] for row in rows}
-    result = []
-    for (name, tool), own in found.items():
-        row = {"Network": SUBJECTS[name].title, "Tool": TOOLS[tool].title}
-        row |= {f"{card}, MiB": mib(own[card]["bytes"]) for card in plans.CARDS}
-        for column, key in (("Arithmetic", "multiplications"), ("Written", "bytes_written")):
-            row[column] = f"{own['H100'][key] / found[name, STOCK]['H100'][key]:.2f}×"
-        leaner = [peer for peer in PEERS if found[name, peer]["H100"]["bytes"] < own["H100"]["bytes"]]
-        row["Leaner peers"] = ", ".join(TOOLS[peer].title for peer in leaner) or "none" if POLICIES.get(tool) else ""
-        result.append(row)
-    return [{**result[0], VERSIONS: f"the GPU compiler of JAX {rows[0]['jax']}"}, *result[1:]]
-
-
-@page("gpu-plans", finish=_compared)
+@page("gpu-plans", finish=functools.partial(compared, cards=plans.CARDS))
 def gpu_plans() -> Iterator[Part]:
-    """On a GPU: the compiler's plan for each tool.
+    """On TensorFlow: the GPU compiler's plan for each tool.
 
     **These figures are a compiler's plan, not a run.** Each step is traced through the branches that a GPU takes, and
     XLA compiles it for an H100 and for a T4, neither of which is present. The MiB are the buffers that it lays out for
@@ -41,8 +23,8 @@ def gpu_plans() -> Iterator[Part]:
     dropout, and CycleGAN's generator has one image of 1024×1024. The U-Nets are of stock Keras layers, 32 filters wide
     and four levels deep, at batch 2: on 1024×1024 with batch norm, and on 128×128×128 with instance norm.
 
-    `keras.remat` and `jax.checkpoint` are on each stem, dense layer, residual block, transformer block and U-Net stage.
-    JAX's networks keep no moving statistics. `keras.remat` [gets those, and dropout, wrong](peers.md).
+    `keras.remat` is on each stem, dense layer, residual block, transformer block and U-Net stage. On TensorFlow it
+    [gets the moving statistics and dropout wrong](peers.md). JAX has [a page of its own](jax-plans.md).
 
     A plan has no time, so two columns show the H100's work against stock Keras's. "Arithmetic" is the multiplications
     in convolutions and matrix products. "Written" is the bytes that kernels write, which sets the time of the cheap
@@ -52,13 +34,14 @@ def gpu_plans() -> Iterator[Part]:
 
     def measure(name: str, tool: str) -> list[Row]:
         subject = SUBJECTS[name]
-        if tool == "jax-checkpoint":
-            found = plans.of_jax(name, (subject.batch_size, *subject.shape))
-        else:
-            found = plans.of_step(subject.step(tool))
-        return [{"name": name, "tool": tool, **found}]
+        found = plans.of_step(
+            export.exported(lambda: subject.model(tool), subject.batch_size, input_shape=subject.shape)
+        )
+        return [
+            {"name": name, "tool": tool, "plans": found["plans"], VERSIONS: f"the GPU compiler of JAX {found['jax']}"}
+        ]
 
-    tools = (STOCK, *PEERS, *POLICIES)
+    tools = (STOCK, REMAT, *POLICIES)
     return ((f"{name}-{tool}", functools.partial(measure, name, tool)) for name in SUBJECTS for tool in tools)
 
 

@@ -30,7 +30,7 @@ Errors = list[float | None]  # of the gradients and of the statistics' update, i
 class Family:
     title: str
     ours: Callable[[], keras.Model]
-    stock: Callable[[bool], keras.Model]
+    stock: Callable[[keras_peers.Tool], keras.Model]
     batch_size: int
     input_shape: tuple[int, ...]
 
@@ -85,7 +85,7 @@ def compare(name: str) -> list[Row]:
         ways = {TORCH: "plain", TORCH_CHECKPOINT: "checkpointed"}
         peaks |= {key: found["peaks"][way] for key, way in ways.items()}
         errors[TORCH_CHECKPOINT] = found["errors"]
-        enter({key: _seeded(family.stock, key == REMAT) for key in (STOCK, REMAT)}, STOCK)
+        enter({key: _seeded(family.stock, keras.remat if key == REMAT else None) for key in (STOCK, REMAT)}, STOCK)
         ours = family.ours()
         enter({f"`checkpoint={policy!r}`": zoo.checkpoint(ours, policy) for policy in POLICIES}, PLAIN)
         timers = {key: functools.partial(ask, way) for key, way in ways.items()}
@@ -108,9 +108,9 @@ def compare(name: str) -> list[Row]:
     return [{**rows[0], VERSIONS: found["versions"]}, *rows[1:]]
 
 
-def _seeded(build: Callable[[bool], keras.Model], recomputes: bool) -> keras.Model:
+def _seeded(build: Callable[[keras_peers.Tool], keras.Model], tool: keras_peers.Tool) -> keras.Model:
     keras.utils.set_random_seed(0)
-    return build(recomputes)
+    return build(tool)
 
 
 def _seconds(step: TracedStep, peaks: dict[str, int], key: str) -> float:

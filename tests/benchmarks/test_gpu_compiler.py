@@ -1,10 +1,6 @@
 """Savings must survive XLA's GPU compiler, which needs no GPU. `make jax` installs it."""
 
-import dataclasses
 import functools
-import json
-import os
-import subprocess
 
 import keras
 import pytest
@@ -12,9 +8,7 @@ from keras import layers
 
 import zoo
 from benchmarks import stock
-from benchmarks.gpu import bundle, export, plans
-from benchmarks.gpu.subjects import SUBJECTS
-from benchmarks.keras_peers import Remat
+from benchmarks.gpu import export, plans
 
 pytestmark = pytest.mark.gpu_compiler
 
@@ -78,22 +72,3 @@ def test_the_terms_of_a_replayed_sum_are_not_kept_for_a_kept_layer_after_it():
     step = export.exported(build, 16)
     # Each block keeps two tensors, and one replay takes about seven. The terms would add two for each earlier block.
     assert plans.of_step(step, ["H100"])["plans"]["H100"]["bytes"] < 17 * tensor
-
-
-def test_a_bundle_runs_without_tensorflow_and_catches_wrong_gradients(tmp_path):
-    def build(recomputes, shape):
-        block = keras.Sequential([keras.Input(shape), layers.Dense(8), layers.Dropout(0.5), layers.Dense(3)])
-        return keras.Sequential([keras.Input(shape), layers.BatchNormalization(), Remat(block, recomputes)])
-
-    small = dataclasses.replace(SUBJECTS["generator"], shape=(16, 16, 3), stock=build, ours=lambda s: build(False, s))
-    bundle.write(tmp_path / "bundle", {"generator": small}, ("stock", "remat", "false", "true"))
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"JAX_PLATFORMS": "cpu"}
-    run = functools.partial(subprocess.run, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert "finds no GPU" in run([plans.jax_python(), "bundle"]).stderr
-    done = run([plans.jax_python(), "bundle", "--cpu"])
-    assert done.returncode == 0, done.stderr
-    results = json.loads((tmp_path / "gpu-run" / "generator-cpu.json").read_text())
-    assert max(results[tool]["error"] for tool in ("true", "jax-checkpoint", "torch-checkpoint")) < 1e-3
-    assert results["remat"]["error"] > 0.1  # it draws another dropout mask
-    assert all(each["bytes"] > 0 and each["seconds"] > 0 for each in results.values())
-    assert "run on a CPU" in done.stdout == (tmp_path / "gpu-run" / "gpu-run.md").read_text() + "\n"

@@ -21,8 +21,11 @@ class Draw:
             self.weighted(PRECISIONS),
         )
         self.xla = self.is_small or keras.backend.backend() == "jax"  # on TensorFlow, compiling takes most of the time
-        if self.precision == "float64" and keras.backend.result_type("float64", "float64") != "float64":
-            self.precision = "float32"  # Keras does most in 32 bits on JAX, as older versions do everywhere
+        has_float64 = (
+            hasattr(keras.config, "set_x64_mode") or keras.backend.result_type("float64", "float64") == "float64"
+        )
+        if self.precision == "float64" and not has_float64:
+            self.precision = "float32"  # older versions of Keras compute most operations in 32 bits
         self.floatx = "float64" if self.precision == "float64" else "float32"
         self.is_streamed = self.mechanism in ("stream", "until")
         # Of an activation: vectors have 2 axes, sequences 3, images 4 and volumes 5.

@@ -1,5 +1,8 @@
 """What the drawn cases need of JAX itself."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import keras
@@ -31,15 +34,24 @@ def trace_at_open_sizes(model, dataset):
 
 def outputs_of(model, x):
     """Only their shapes are needed, and running the layers one by one would compile each operation."""
-    return model.compute_output_spec(keras.tree.map_structure(lambda a: keras.KerasTensor(a.shape, a.dtype.name), x))
+    with keras.StatelessScope():
+        return jax.eval_shape(model, x)
 
 
 def build_trackers(model, batch, outputs, with_loss):
     """`fit` does that before it traces."""
 
 
+@contextlib.contextmanager
 def allowing(dtype):
-    return jax.enable_x64(dtype == "float64")
+    """Keras's own switch for 64 bits leaves JAX's constants in 32, on which many of its layers then fail."""
+    is_wide = dtype == "float64"
+    jax.config.update("jax_enable_x64", is_wide)
+    try:
+        with mock.patch("keras.src.backend.config._X64_MODE", "explicit_x64" if is_wide else "off", create=True):
+            yield
+    finally:
+        jax.config.update("jax_enable_x64", False)
 
 
 def _control_flow(d):

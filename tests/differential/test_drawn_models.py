@@ -19,7 +19,7 @@ def test_it_trains_like_the_plain_model(seed):
 def test_the_seeds_cover_every_mechanism_mode_and_precision():
     draws = [Draw(seed) for seed in (*IN_TILES, *REPLAYED)]
     assert {d.mechanism for d in draws} == {*MECHANISMS}
-    assert {d.xla for d in draws} == {False, True}
+    assert {d.is_small for d in draws} == {False, True}
     assert {d.precision for d in draws} | {"float64"} == {*PRECISIONS}  # older versions of Keras draw no float64
 
 

@@ -1,5 +1,6 @@
 """The JAX backend against the plain model, by value. `make test-jax` runs these without TensorFlow."""
 
+import json
 import sys
 
 import jax
@@ -9,35 +10,9 @@ import pytest
 from keras import layers, ops
 
 import zoo
-from zoo.backend import replay_count
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    keras.utils.set_random_seed(0)
-
-
-def normal(*shape):
-    return np.random.default_rng(len(shape)).normal(size=shape).astype("float32")
-
-
-def assert_trains_alike(plain, model, x, y, tolerance=1e-4):
-    """One step of `fit` gives the same loss, and changes the weights, the statistics and the seeds alike."""
-    start, found = [np.array(variable) for variable in plain.variables], []
-    for each in (plain, model):
-        for variable, value in zip(plain.variables[: len(start)], start, strict=True):
-            variable.assign(value)
-        each.compile(keras.optimizers.SGD(0.1), "mse")
-        with replay_count.counting() as replayed:
-            loss = each.fit(x, y, batch_size=len(y), shuffle=False, verbose=0).history["loss"]
-        assert bool(replayed) == (each is model)
-        changes = [np.array(new, "float64") - old for new, old in zip(plain.variables, start, strict=False)]
-        found.append((loss, changes))
-    np.testing.assert_allclose(found[1][0], found[0][0], tolerance)
-    for is_trained in (True, False):
-        chosen = [at for at, variable in enumerate(plain.variables[: len(start)]) if variable.trainable == is_trained]
-        expected, actual = (np.concatenate([[0], *(own[at].ravel() for at in chosen)]) for _, own in found)
-        assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
+from tests.networks import chain, normal
+from tests.on_jax.steps import assert_trains_alike
+from training import cli
 
 
 def saved_bytes(model, x):
@@ -168,17 +143,69 @@ def test_recompute_and_a_saved_policy(tmp_path):
     assert keras.models.load_model(tmp_path / "model.keras").policy == "speed"
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda: zoo.profile(network(1)),
-        lambda: zoo.max_batch_size(network(1), "1GiB"),
-        lambda: zoo.verify(network(1), normal(2, 8, 8, 3)),
-        lambda: zoo.tiled_loss("mse", normal(2, 2), normal(2, 2)),
-        lambda: zoo.cyclegan(filters=2, depth=1).compile(),
-        zoo.distribute.init,
-    ],
-)
-def test_what_needs_tensorflow_says_so(use):
-    with pytest.raises(NotImplementedError, match="needs Keras's TensorFlow backend"):
-        use()
+def test_a_loop_with_a_choice_is_not_run_again():
+    def ranked(x):
+        return jax.lax.scan(lambda _, row: (None, row[row.argmax()] * ops.sin(row)), None, ops.tanh(x))[1]
+
+    def loops(function):
+        return str(jax.make_jaxpr(jax.grad(lambda x: ops.sin(function(x)).sum()))(normal(5, 4))).count("argmax[")
+
+    assert loops(zoo.Recompute(ranked)) == loops(ranked) == 1
+
+
+def test_a_leaky_relu_is_no_choice():
+    model, x = (
+        keras.Sequential([keras.Input((8,)), layers.Dense(64), layers.LeakyReLU(), layers.Dense(8)]),
+        normal(5, 8),
+    )
+    assert saved_bytes(keras.Sequential([keras.Input((8,)), zoo.Recompute(model)]), x) == x.nbytes
+
+
+class Autoencoder(keras.Model):
+    """It has only a step, in which it calls its parts by itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts, self.built = [chain(4, 8) for _ in range(2)], True
+
+    def train_step(self, state, data):
+        def loss_of(weights):
+            with keras.StatelessScope(list(zip(self.trainable_variables, weights, strict=True))):
+                return ops.mean((self.parts[1](self.parts[0](data)) - data) ** 2)
+
+        loss, gradients = jax.value_and_grad(loss_of)(state[0])
+        weights, own = self.optimizer.stateless_apply(state[2], gradients, state[0])
+        return {"loss": loss}, (weights, state[1], own, state[3])
+
+
+def test_a_model_that_has_only_a_step():
+    plain, x = Autoencoder(), normal(4, 8)
+    plain.compile("sgd")
+    plain.optimizer.build(plain.trainable_variables)
+    model = zoo.checkpoint(plain)
+    report = zoo.verify(model, x)
+    assert report.ok and report.replayed_segments
+    assert zoo.profile(model, 4096, sample=x).peak_bytes < zoo.profile(plain, 4096, sample=x).peak_bytes
+    with pytest.raises(ValueError, match="cannot be costed as a whole"):
+        zoo.checkpoint(plain, zoo.Budget("1GiB", sample=x))
+
+
+def test_measuring_spares_the_arrays_that_the_user_holds():
+    model = network(1)
+    held = [weight.value for weight in model.weights]
+    zoo.profile(model, 4, optimizer="adam", steps=1)
+    for old, new in zip(held, model.weights, strict=True):
+        np.testing.assert_array_equal(old, new.numpy())
+
+
+def test_the_commands_that_measure_work_and_the_others_need_tensorflow(tmp_path, capsys):
+    chain(6, 64).save(path := tmp_path / "model.keras")
+    assert cli.main(["compare", str(path), "--batch-size", "4096", "--memory", "16MiB", "--json"]) == 0
+    rows = {row["policy"]: row for row in json.loads(capsys.readouterr().out)["policies"]}
+    assert rows["true"]["peak_bytes"] < rows["false"]["peak_bytes"] and rows["true"]["gradient_error"] < 1e-5
+    assert cli.main(["max-batch", str(path), "--memory", "16MiB"]) == 0
+    assert "confirmed by running it" in capsys.readouterr().out
+    assert cli.main(["train", "cifar10", "--out", str(tmp_path / "run")]) == 1
+    assert "needs Keras's tensorflow backend" in capsys.readouterr().err
+    with pytest.raises(NotImplementedError, match="Horovod needs Keras's TensorFlow backend"):
+        zoo.distribute.init()

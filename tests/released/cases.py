@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 from keras import layers
 
 import zoo
@@ -175,8 +174,12 @@ CASES = {
 
 def inputs_of(case, recorded):
     if isinstance(case.inputs, dict):
-        return {name: tf.constant(recorded[name]) for name in case.inputs}
-    return tuple(map(tf.constant, recorded["x"])) if isinstance(case.inputs, list) else tf.constant(recorded["x"])
+        return {name: keras.ops.convert_to_tensor(recorded[name]) for name in case.inputs}
+    return (
+        tuple(map(keras.ops.convert_to_tensor, recorded["x"]))
+        if isinstance(case.inputs, list)
+        else keras.ops.convert_to_tensor(recorded["x"])
+    )
 
 
 def outputs(model, inputs):
@@ -189,6 +192,8 @@ def scores(gan, inputs):
 
 def gradients(model, inputs, traced=False):
     """Those of a training pass. Files do not hold dropout's seeds, so it sets them first."""
+    import tensorflow as tf  # whose dropout masks they were recorded with
+
     seeds = [variable for variable in model.variables if variable.name.startswith("seed_generator")]
     for number, seed in enumerate(seeds, 1):
         seed.assign(np.array([number, 0], seed.dtype))

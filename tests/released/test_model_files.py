@@ -1,4 +1,7 @@
-"""Model files of the released commits load to the outputs and gradients that they had then."""
+"""Model files of the released commits load to the outputs and gradients that they had then.
+
+TensorFlow wrote them, so on JAX they also show that files move between the backends.
+"""
 
 import functools
 import lzma
@@ -10,6 +13,7 @@ import numpy as np
 import pytest
 
 import zoo
+from tests.backends import ON_JAX
 from tests.released import cases
 from tests.released.cases import CASES
 
@@ -74,7 +78,7 @@ def test_a_model_file_loads_with_its_policy(name, stored):
         assert model.plan.peak_bytes <= case.policy.memory
     else:
         assert getattr(model, "policy", False) == case.policy
-    if case.has_gradients:
+    if case.has_gradients and not ON_JAX:
         assert_gradients(model, name, traced=True)
 
 
@@ -83,10 +87,11 @@ def test_a_weights_file_loads_into_a_new_model(name, stored):
     model = CASES[name].build()
     model.load_weights(stored(f"{name}.weights.h5"))
     assert_outputs(model, name)
-    if CASES[name].has_gradients:
+    if CASES[name].has_gradients and not ON_JAX:
         assert_gradients(model, name, traced=False)
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize(
     ("name", "policy"),
     [

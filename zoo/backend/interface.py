@@ -55,6 +55,8 @@ class Recording(Protocol):
 class Segments(Protocol):
     """Code runs once, as it would without any of this. The backward pass then replays operations, and no Python."""
 
+    CUTS_STEPS: bool  # whether code that takes gradients itself can ever be recorded as a whole
+
     def record(self, code: Callable[[Recording], _T], cut: Callable[[Recording, _T], Iterable[Segment]]) -> _T:
         """Run the code, and then let `cut` choose its segments."""
 

@@ -168,7 +168,7 @@ def _search(costing: _Costing, tile: int, policy: Policy, time_weight: float) ->
 
 
 def _candidates(costing: _Costing, tile: int) -> Iterator[Run]:
-    """Runs from one convolution, change of scale, output or obstacle to another. A coarse one may have smaller tiles."""
+    """Runs from one convolution, change of scale, output or obstacle to another. Coarse ones may have smaller tiles."""
     graph, ends = costing.graph, _boundaries(costing)
     sizes = [0 if layer.obstacle else graph.sizes[layer.outputs[0]] for layer in graph.layers]
     side = max((max(shape[1:-1]) for shape in graph.shapes.values() if len(shape) > 3), default=0)

@@ -134,6 +134,11 @@ class Plans:
 
     def _dry_run(self, inputs: Any, workload: Workload | None = None) -> dict[str, _Traced]:
         model, recorders = self._model, dict[str, Recorder]()
+        if not (keras_private.has_call(model) or segments.CUTS_STEPS):
+            raise ValueError(
+                f"{model.name!r} has only a train_step, which on this backend cannot be costed as a whole. "
+                "Give it a named policy, or give each of its networks a budget."
+            )
 
         def recorded(name: str, code: Callable[..., Any], data: Any) -> Any:
             recorders[name] = Recorder(model, self._new_schedule(), name == TRAIN_STEP, is_dry=True)

@@ -1,11 +1,13 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 
 import zoo
 from benchmarks import stock
-from tests.networks import POLICIES, activation_peak, assert_close, assert_same, in_mode, normal, precision
+from tests.backends import tf
+from tests.networks import MODES, POLICIES, activation_peak, assert_close, assert_same, normal, precision, run_in_mode
+from zoo.backend import autodiff
 from zoo.blocks import Attention, FeedForward, TransformerBlock
 
 WIDTH = 8
@@ -27,15 +29,16 @@ def batch(length):
     return [normal(2, length, WIDTH), np.arange(length) < np.array([[length], [length // 2 + 1]])]
 
 
-def results(model, inputs, mode="eager"):
+def results(model, inputs, mode=MODES[0]):
     def compute(x, mask):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
+        def forward(x):
             y = model([x, mask], training=True)
-            loss = tf.reduce_sum(tf.cast(y, tf.float32) * normal(*x.shape, seed=9))
-        return y, [tf.reshape(g, [-1]) for g in tape.gradient(loss, [x, *model.trainable_weights])]
+            return ops.sum(ops.cast(y, "float32") * normal(*x.shape, seed=9)), y
 
-    return in_mode(compute, mode)(*map(tf.constant, inputs))
+        gradients, y = autodiff.gradients_of(forward, model.trainable_weights, [x])
+        return y, [ops.ravel(g) for g in (gradients[-1], *gradients[:-1])]
+
+    return run_in_mode(compute, [*map(ops.convert_to_tensor, inputs)], mode, model.variables)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -62,6 +65,7 @@ def test_in_a_graph_and_under_xla(policy, mode):
     assert_same(zoo.checkpoint(plain, policy), batch(131), mode, reference=plain)
 
 
+@pytest.mark.tensorflow
 def test_one_trace_serves_every_length():
     plain = around(TransformerBlock(2, 16, dropout=0.3))
     model, seeds = zoo.checkpoint(plain, "memory"), [v for v in plain.variables if "seed" in v.name]
@@ -113,6 +117,7 @@ def test_attention_dropout_has_its_rate_and_never_repeats():
     np.testing.assert_allclose(layer(x).numpy() * length, 1, atol=1e-5)
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("policy", [False, "memory"])
 def test_second_order_gradients_equal_kerass(policy):
     ours = around(TransformerBlock(2, 16))

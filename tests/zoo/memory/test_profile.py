@@ -6,10 +6,10 @@ import sys
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import zoo
+from tests.backends import tf
 from zoo.memory.child import measure_in_child
 from zoo.memory.trace import trace_step
 
@@ -50,6 +50,7 @@ def test_the_peak_counts_weights_gradients_and_optimizer_state():
     assert zoo.profile(model, 2, optimizer="sgd").held_bytes == pytest.approx(4 * MIB, rel=0.01)
 
 
+@pytest.mark.tensorflow
 def test_the_peak_ignores_what_else_is_or_was_in_the_process():
     """XLA takes one buffer, and the allocator would count the whole of a hole of up to twice its size."""
     model = chain()
@@ -87,6 +88,7 @@ def test_the_update_is_real_even_with_loss_scaling():
     assert model.layers[0].bias.numpy().any()
 
 
+@pytest.mark.tensorflow
 def test_a_models_own_train_step_is_what_runs():
     class Wasteful(keras.Sequential):
         def train_step(self, data):
@@ -167,6 +169,7 @@ print(json.dumps([allocator.is_metered(), report.peak_bytes]))
 """
 
 
+@pytest.mark.tensorflow
 def test_without_the_allocator_a_child_measures_layers_from_a_notebook():
     environment = {name: value for name, value in os.environ.items() if name != "TF_CPU_ALLOCATOR_USE_BFC"}
     done = subprocess.run([sys.executable, "-c", NOTEBOOK], env=environment, capture_output=True, text=True)
@@ -176,6 +179,7 @@ def test_without_the_allocator_a_child_measures_layers_from_a_notebook():
     assert 8 * MIB < peak < 32 * MIB  # a few tensors of 4 MiB
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("onednn", ["0", pytest.param("1", marks=pytest.mark.slow)])
 def test_a_cap_is_hard(onednn, monkeypatch):
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
@@ -184,6 +188,7 @@ def test_a_cap_is_hard(onednn, monkeypatch):
         measure_in_child(step, cap="64MiB")
 
 
+@pytest.mark.tensorflow
 def test_python_operations_cannot_go_to_a_child():
     model = small(layers.Lambda(lambda x: tf.ensure_shape(tf.py_function(tf.abs, [x], x.dtype), x.shape), (8,)))
     with pytest.raises(ValueError, match="TF_CPU_ALLOCATOR_USE_BFC"):

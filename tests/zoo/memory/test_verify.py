@@ -4,11 +4,11 @@ import random
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import zoo
-from tests.networks import mlp
+from tests.backends import tf
+from tests.networks import MODES, mlp
 from zoo.backend import keras_private
 
 X = np.random.default_rng(0).normal(size=(16, 8)).astype("float32")
@@ -59,9 +59,10 @@ def with_gradient(change):
     return Apply(tf.custom_gradient(lambda x: (tf.identity(x), change)))
 
 
-STOCK = [(tf.recompute_grad, "eager"), (tf.recompute_grad, "graph"), (tf.recompute_grad, "xla"), (keras.remat, "graph")]
+STOCK = [*((tf and tf.recompute_grad, mode) for mode in MODES), (keras.remat, "graph")]
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize(("wrap", "mode"), STOCK)
 def test_catches_the_stock_tools_around_dropout(wrap, mode):
     report = zoo.verify(around(layers.Dropout(0.1), lambda block: Stock(block, wrap)), X, mode=mode)
@@ -73,6 +74,7 @@ def test_catches_the_stock_tools_around_dropout(wrap, mode):
     assert "FAILS" in str(report)
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize(("wrap", "mode"), STOCK)
 def test_catches_the_stock_tools_around_batch_norm(wrap, mode):
     report = zoo.verify(around(layers.BatchNormalization(), lambda block: Stock(block, wrap)), X, mode=mode)
@@ -105,6 +107,7 @@ def test_it_says_when_there_is_no_policy_to_verify():
     assert "no policy to verify" in str(report)
 
 
+@pytest.mark.tensorflow
 def test_a_model_from_a_remat_scope_is_told_the_cause():
     with keras.RematScope(mode="full"):
         plain = mlp(4, 8)
@@ -113,10 +116,12 @@ def test_a_model_from_a_remat_scope_is_told_the_cause():
     assert "built inside keras.RematScope" in str(zoo.verify(model, X, mode="eager"))
 
 
+@pytest.mark.tensorflow
 def test_passes_the_stock_tool_where_it_is_right():
     assert zoo.verify(around(layers.ReLU(), lambda block: Stock(block, tf.recompute_grad)), X).ok
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 @pytest.mark.parametrize("stock", [False, True])
 def test_half_precision_still_tells_right_from_wrong(policy, stock):
@@ -126,12 +131,14 @@ def test_half_precision_still_tells_right_from_wrong(policy, stock):
     assert report.weight_gradients.ok == (not stock), report
 
 
+@pytest.mark.tensorflow
 def test_a_gradient_that_is_one_percent_off_fails():
     report = zoo.verify(around(with_gradient(lambda g: 1.01 * g)), X, reference=around(layers.Identity()), mode="eager")
     assert not report.ok
     assert report.input_gradients.error == pytest.approx(0.01, rel=0.01)
 
 
+@pytest.mark.tensorflow
 def test_a_missing_gradient_is_not_a_zero_one():
     report = zoo.verify(
         around(Apply(tf.stop_gradient)), X, reference=around(with_gradient(tf.zeros_like)), mode="eager"
@@ -139,6 +146,7 @@ def test_a_missing_gradient_is_not_a_zero_one():
     assert "has none, but has one in the plain pass" in report.weight_gradients.problem
 
 
+@pytest.mark.tensorflow
 def test_nan_never_passes():
     report = zoo.verify(around(with_gradient(lambda g: g * np.nan)), X, mode="eager")
     assert report.outputs.ok
@@ -146,6 +154,7 @@ def test_nan_never_passes():
     assert not report
 
 
+@pytest.mark.tensorflow
 def test_a_gradient_that_is_only_rounding_passes():
     def normalised(x):
         return (x - tf.reduce_mean(x, 0)) * tf.math.rsqrt(tf.math.reduce_variance(x, 0) + 1e-3)
@@ -167,11 +176,13 @@ def test_added_losses_are_compared_and_differentiated():
     assert not zoo.verify(around(layers.Identity()), X, reference=around(penalised()), mode="eager").losses.ok
 
 
+@pytest.mark.tensorflow
 def test_unrepeatable_randomness_is_named():
     report = zoo.verify(around(Apply(lambda x: tf.nn.dropout(x, 0.5))), X, mode="eager")
     assert "tf.random" in report.weight_gradients.problem
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_leaves_everything_as_it_was(mode):
     untracked, counter = keras.random.SeedGenerator(1), tf.Variable(0)
@@ -230,6 +241,7 @@ def test_a_compiled_model_is_left_unbuilt_and_unchanged():
     assert everything() == before
 
 
+@pytest.mark.tensorflow
 def test_a_dataset_gives_its_first_batch_with_its_targets():
     model = around(layers.ReLU(), zoo.Recompute)
     model.compile("sgd", lambda y, outputs: keras.ops.mean(outputs * keras.ops.reshape(y, (-1, 2, 4))[:, 0]))
@@ -250,6 +262,7 @@ def test_a_compute_loss_of_the_models_own_is_compared():
     assert zoo.verify(model, X, reference=reference).losses.error == pytest.approx(0.01, rel=0.01)
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize(
     ("batch", "error", "message"),
     [

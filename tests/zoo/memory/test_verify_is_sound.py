@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 
 import zoo
+from tests.backends import tf
 from tests.networks import MODES, normal, precision
 from zoo.backend import keras_private
 from zoo.engine import replay
@@ -23,8 +23,8 @@ def plant(monkeypatch, model, error):
     def kernel(self):
         if self is not layer or not replay.is_enabled():
             return read(self)
-        value = tf.convert_to_tensor(read(self))
-        return value + error * (value - tf.stop_gradient(value))
+        value = keras.ops.convert_to_tensor(read(self))
+        return value + error * (value - keras.ops.stop_gradient(value))
 
     monkeypatch.setattr(type(layer), "kernel", property(kernel))
     return name
@@ -111,6 +111,7 @@ def test_other_rounding_passes_with_the_same_dropout_masks(policy, mode):
     assert report.weight_gradients.float64_error < 1e-12 < report.weight_gradients.error
 
 
+@pytest.mark.tensorflow
 def test_a_fault_in_code_that_runs_only_in_half_precision_fails():
     def fault(x):
         return tf.custom_gradient(lambda x: (tf.identity(x), lambda g: 1.05 * g))(x) if x.dtype == tf.float16 else x
@@ -120,12 +121,14 @@ def test_a_fault_in_code_that_runs_only_in_half_precision_fails():
     assert "not rounding" in found.problem
 
 
+@pytest.mark.tensorflow
 def test_a_fault_that_float64_hides_fails():
     report = zoo.verify(around(Faulty(lambda x: tf.cast(tf.cast(x, tf.bfloat16), x.dtype))), normal(16, 8))
     assert report.outputs.float64_error == 0
     assert "loses more to rounding" in report.outputs.problem
 
 
+@pytest.mark.tensorflow
 def test_a_fault_of_eager_mode_alone_does_not_pass():
     model = around(Faulty(lambda x: 1.01 * x if tf.executing_eagerly() else x))
     report = zoo.verify(model, normal(16, 8), mode="eager")
@@ -146,6 +149,7 @@ def test_results_that_are_mostly_rounding_cannot_be_judged():
     assert not found.ok and "mostly rounding" in found.problem
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize(
     ("activation", "loss"), [(ops.sigmoid, "binary_crossentropy"), (ops.softmax, "sparse_categorical_crossentropy")]
 )

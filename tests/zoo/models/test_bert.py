@@ -1,9 +1,9 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import zoo
+from tests.backends import tf
 from tests.networks import POLICIES, assert_close, assert_same, precision
 
 SMALL = {"depth": 3, "width": 8, "heads": 2, "vocabulary_size": 20, "max_length": 80}
@@ -40,6 +40,7 @@ def test_dropout_sets_every_rate():
         assert np.array_equal(model(tokens(), training=True), model(tokens())) == (rate == 0)
 
 
+@pytest.mark.tensorflow
 def test_it_fits_saves_and_exports_in_mixed_precision(tmp_path):
     with precision("mixed_float16"):
         model = zoo.bert(**SMALL | {"depth": 1}, classes=2, checkpoint="memory")
@@ -57,6 +58,7 @@ def test_it_fits_saves_and_exports_in_mixed_precision(tmp_path):
     assert_close(exported.serve(tokens()), expected, 1e-2)
 
 
+@pytest.mark.tensorflow
 def test_too_long_an_input_is_refused():
     model = zoo.bert(**SMALL | {"depth": 1})
     with pytest.raises(ValueError, match=r"positions for 80 tokens.*The input has 81"):

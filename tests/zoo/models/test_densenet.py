@@ -4,11 +4,11 @@ import math
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import zoo
 from benchmarks import stock
+from tests.backends import tf
 from tests.networks import (
     activation_peak,
     assert_close,
@@ -68,6 +68,7 @@ def test_recomputation_changes_no_bit():
     assert_close(outputs_and_gradients(zoo.checkpoint(plain), X), outputs_and_gradients(plain, X), 0)
 
 
+@pytest.mark.tensorflow
 def test_second_order_through_the_fused_kernels():
     plain, x = small(10, 4), tf.constant(X)
 
@@ -106,6 +107,7 @@ def test_policies_with_dropout(policy, mode, dtype):
     assert_same(model, X, mode)
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("policy", [False, True])
 def test_second_order_against_finite_differences(policy):
     with precision("float64"):
@@ -137,6 +139,7 @@ def test_memory_is_linear_in_depth(xla):
     assert deep < 0.8 * peak(8, False)
 
 
+@pytest.mark.tensorflow
 def test_an_unknown_batch_size_does_not_replay_the_last_convolutions():
     def convolutions(policy):
         model = small(10, 4, checkpoint=policy)

@@ -34,6 +34,7 @@ HEADS = {
 }
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("name", HEADS)
 def test_a_cross_entropy_finds_the_logits(name):
     """Otherwise it would clip the confident predictions, and give them no gradient."""
@@ -129,6 +130,7 @@ def test_a_model_that_is_no_larger_than_a_tile_keeps_its_policy_and_says_so():
         assert zoo.stream(model, 512).plan.rows == model.plan.rows
 
 
+@pytest.mark.tensorflow
 def test_an_image_that_is_no_larger_than_a_tile_runs_under_the_policy():
     model = zoo.stream(zoo.checkpoint(frozen_classifier(None)), 128)
 

@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 
 import zoo
 from benchmarks.stage import NORMS, stage
+from tests.backends import tf
 from tests.networks import assert_close, assert_same, in_mode, normal, outputs_and_gradients, precision
 from zoo.backend import allocator, bytes_of
 from zoo.blocks import BatchNorm, InstanceNorm
@@ -68,6 +68,7 @@ def test_a_large_mean_and_half_precision_lose_nothing():
     assert_same(zoo.stream(plain, 8, "norm"), 300 + 30 * normal(2, 40, 50, 2), "graph", plain)
 
 
+@pytest.mark.tensorflow
 def test_second_order_goes_through_the_statistics():
     parts = [layers.Conv2D(2, 3), InstanceNorm(), layers.Activation("tanh"), layers.Dense(1, name="last")]
     plain, x = keras.Sequential([keras.Input((12, 12, 1)), *parts]), tf.constant(normal(1, 12, 12, 1))
@@ -102,6 +103,7 @@ def test_a_budget_finds_tiles_and_keeps_to_its_limit():
     assert zoo.profile(model, 1, steps=1, **step).peak_bytes < 1.3 * one
 
 
+@pytest.mark.tensorflow
 def test_a_runs_output_is_filled_in_place():
     plain = keras.Sequential([keras.Input((512, 512, 32)), InstanceNorm(name="norm")])
     x = tf.constant(normal(1, 512, 512, 32))

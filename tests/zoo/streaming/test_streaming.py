@@ -3,11 +3,11 @@
 import hypothesis
 import keras
 import pytest
-import tensorflow as tf
 from hypothesis import strategies as st
 from keras import layers
 
 import zoo
+from tests.backends import tf
 from tests.networks import MODES, activation_peak, assert_close, assert_same, in_mode, normal, precision
 
 
@@ -37,6 +37,7 @@ def test_it_equals_the_whole_image(mode, size):
     assert_same(zoo.stream(plain, 24, until="block1_out"), normal(2, *size, 3), mode, plain)
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("xla", [False, True])
 def test_one_trace_serves_every_size(xla):
     early = [zoo.blocks.Conv(8, 3, activation="tanh"), layers.AveragePooling2D(3, 2, "same"), layers.Conv2D(2, 3, 2)]
@@ -102,6 +103,7 @@ def test_a_nested_backbone_of_fixed_size():
     assert_same(zoo.stream(plain, 12), normal(1, 40, 40, 3), reference=plain)
 
 
+@pytest.mark.tensorflow
 def test_second_order():
     plain = keras.Sequential([keras.Input((20, 20, 1)), layers.Conv2D(4, 3, activation="tanh"), layers.Conv2D(1, 3, 2)])
     x = tf.constant(normal(1, 20, 20, 1))
@@ -127,6 +129,7 @@ def test_full_size_activations_never_exist(xla):
     assert activation_peak(model, 1, xla=xla) < first / 3
 
 
+@pytest.mark.tensorflow
 def test_it_is_saved_fitted_and_exported(tmp_path):
     plain, x = small_resnet(), normal(2, 45, 50, 3)
     zoo.stream(zoo.checkpoint(plain), 24).save(tmp_path / "model.keras")

@@ -4,11 +4,11 @@ import warnings
 
 import keras
 import pytest
-import tensorflow as tf
 from keras import layers, ops
 
 import zoo
 from benchmarks import stock
+from tests.backends import tf
 from tests.networks import assert_same, normal
 from zoo.backend import inventory
 from zoo.memory import trace_step
@@ -98,6 +98,7 @@ class Eager(layers.Identity):
         return x * float(x.numpy().ndim)
 
 
+@pytest.mark.tensorflow
 def test_a_saved_budget_opens_although_a_layer_cannot_be_traced():
     config = zoo.checkpoint(model_of(layers.Dense(8), layers.Identity()), zoo.Budget("1GiB", 4)).get_config()
     config["model"] = keras.saving.serialize_keras_object(model_of(layers.Dense(8), Eager()))
@@ -105,6 +106,7 @@ def test_a_saved_budget_opens_although_a_layer_cannot_be_traced():
         assert Checkpointed.from_config(config).policy == "memory"
 
 
+@pytest.mark.tensorflow
 def test_a_layer_that_cannot_be_traced_is_named():
     plain = model_of(*blocks(4), Eager(name="eager"), layers.Dense(2))
     model = zoo.checkpoint(plain)
@@ -131,6 +133,7 @@ def test_a_loop_whose_body_is_recomputed_gets_no_warning():
     assert_same(model, normal(4, 8), reference=plain)
 
 
+@pytest.mark.tensorflow
 def test_a_table_of_constants_is_not_made_again_for_each_replay():
     """TensorFlow would work out each copy beforehand, and hold them all."""
 

@@ -5,11 +5,11 @@ import itertools
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import zoo
 from benchmarks import stock
+from tests.backends import tf
 from tests.networks import (
     MODES,
     POLICIES,
@@ -78,7 +78,10 @@ def test_speed_keeps_only_the_products_of_a_residual_network(subclassed):
     assert products[0] == products[1]
     assert_close(*(step.run(step.batch()) for step in steps))
     assert (
-        sum(x.is_kept and x.scopes[-1].startswith("activation") for x in inventory.activations(steps[1].function, steps[1].symbols(8)))
+        sum(
+            x.is_kept and x.scopes[-1].startswith("activation")
+            for x in inventory.activations(steps[1].function, steps[1].symbols(8))
+        )
         < 9
     )
 
@@ -97,6 +100,7 @@ def test_a_stronger_policy_is_never_estimated_higher(length):
     assert all(stronger <= 1.02 * weaker for stronger, weaker in itertools.pairwise(peaks))
 
 
+@pytest.mark.tensorflow
 def test_it_saves_memory_eagerly():
     plain, x = mlp(16, 64), tf.constant(normal(4096, 64))
 
@@ -195,6 +199,7 @@ def test_attention_masks(policy, mode):
     assert_same(zoo.checkpoint(plain, policy), np.array([[1, 2, 3, 0, 0, 0], [4, 5, 6, 7, 8, 0]]), mode, plain)
 
 
+@pytest.mark.tensorflow
 def test_an_unused_branch_gets_no_gradient_rather_than_zeros():
     x = keras.Input((4,))
     hidden = layers.LayerNormalization()(layers.Dense(64, "tanh")(x))
@@ -205,6 +210,7 @@ def test_an_unused_branch_gets_no_gradient_rather_than_zeros():
     assert tape.gradient(y, plain.get_layer("unused").weights) == [None, None]
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("mode", MODES)
 def test_second_order(mode):
     plain, x = mlp(3, 8), tf.constant(normal(4, 8))
@@ -221,6 +227,7 @@ def test_second_order(mode):
     assert_close(in_mode(lambda: penalty(model), mode)(), penalty(plain), 1e-4)
 
 
+@pytest.mark.tensorflow
 def test_a_traced_forward_pass_differentiated_from_outside():
     plain, x = mlp(3, 8), tf.constant(normal(4, 8))
 
@@ -281,6 +288,7 @@ def test_true_saves_memory_where_the_first_layers_are_the_largest():
     assert activation_peak(zoo.checkpoint(plain), 64, xla=True) < 0.9 * activation_peak(plain, 64, xla=True)
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("mode", MODES)
 def test_a_model_can_be_checkpointed_in_the_middle_of_a_step(mode):
     """Planning traces the layers, which must leave nothing on the caller's tape or in the caller's graph."""

@@ -7,9 +7,9 @@ import h5py
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import zoo
+from tests.backends import tf
 from tests.networks import POLICIES, assert_close, mlp, normal, residual
 
 X, Y = normal(8, 8, 8, 3), normal(8, 4)
@@ -76,6 +76,7 @@ np.savez("weights.npz", *model.get_weights())
     assert_close(list(np.load(tmp_path / "weights.npz").values()), model.get_weights())
 
 
+@pytest.mark.tensorflow
 def test_export_gives_a_plain_graph(tmp_path):
     model = zoo.densenet_cifar(10, input_shape=(8, 8, 3), checkpoint="memory")
     model.export(tmp_path, verbose=False)

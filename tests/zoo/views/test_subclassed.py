@@ -4,11 +4,11 @@ import statistics
 
 import keras
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import zoo
 from benchmarks.stock import Flat
+from tests.backends import tf
 from tests.networks import MODES, POLICIES, activation_peak, assert_close, assert_same, mlp, normal
 from tests.zoo.views.test_saving import contents
 from zoo.memory import trace_step
@@ -30,7 +30,7 @@ class Block(keras.Layer):
     def call(self, x):
         y = x
         for layer in self.inner:
-            y = tf.tanh(layer(y))
+            y = keras.ops.tanh(layer(y))
         return x + y
 
 
@@ -114,6 +114,7 @@ def test_it_keeps_its_class_attributes_and_train_step():
     assert_close(models[0].get_weights(), models[1].get_weights())
 
 
+@pytest.mark.tensorflow
 def test_files(tmp_path):
     plain = agent()
     model = zoo.checkpoint(plain)

@@ -97,8 +97,11 @@ def trace(
 
 
 def planned_bytes(program: Program, inputs: Sequence[keras.KerasTensor]) -> int | None:
+    return total_bytes(program.compiled(inputs).memory_analysis())
+
+
+def total_bytes(plan: Any) -> int:
     """The variables, the inputs, the results, and the one buffer in which XLA lays out everything else."""
-    plan = program.compiled(inputs).memory_analysis()
     return plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes - plan.alias_size_in_bytes
 
 

@@ -19,6 +19,8 @@ from zoo.backend.jax.rows import tiler
 from zoo.backend.jax.rows.matrix import Code
 from zoo.plan.trace import Operation, Value
 
+CUTS_STEPS = False
+
 _T = TypeVar("_T")
 _current = contextvars.ContextVar["Recording | None"]("recording", default=None)
 

@@ -3,10 +3,12 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 
 import zoo
+from tests.backends import ON_JAX, tf
 from tests.networks import POLICIES, activation_peak, assert_close, assert_same, precision
+from zoo.backend import autodiff, programs
 from zoo.memory.trace import trace_step
 from zoo.models.cyclegan.image_pool import ImagePool
 from zoo.models.cyclegan.model import decay
@@ -22,54 +24,64 @@ A, B = images(4, 24, 28), images(4, 24, 28, seed=1)
 
 
 def norm(x):
-    centred = x - tf.reduce_mean(x, [1, 2], keepdims=True)
-    return centred / tf.sqrt(tf.reduce_mean(centred**2, [1, 2], keepdims=True) + 1e-5)
+    centred = x - ops.mean(x, [1, 2], keepdims=True)
+    return centred / ops.sqrt(ops.mean(centred**2, [1, 2], keepdims=True) + 1e-5)
 
 
-def conv(x, weights, pad, stride=1, mode="CONSTANT"):
-    padded = tf.pad(x, [[0, 0], [pad, pad], [pad, pad], [0, 0]], mode)
-    return tf.nn.conv2d(padded, next(weights), stride, "VALID") + next(weights)
+def conv(x, weights, pad, stride=1, mode="constant"):
+    padded = ops.pad(x, [[0, 0], [pad, pad], [pad, pad], [0, 0]], mode)
+    return ops.conv(padded, next(weights), stride, "valid") + next(weights)
 
 
 def generate(variables, x):
     weights = iter(variables)
-    x = tf.nn.relu(norm(conv(x, weights, 3, mode="REFLECT")))
+    x = ops.relu(norm(conv(x, weights, 3, mode="reflect")))
     for _ in range(2):
-        x = tf.nn.relu(norm(conv(x, weights, 1, 2)))
+        x = ops.relu(norm(conv(x, weights, 1, 2)))
     for _ in range((len(variables) - 12) // 4):
-        x += norm(conv(tf.nn.relu(norm(conv(x, weights, 1, mode="REFLECT"))), weights, 1, mode="REFLECT"))
+        x += norm(conv(ops.relu(norm(conv(x, weights, 1, mode="reflect"))), weights, 1, mode="reflect"))
     for _ in range(2):  # PyTorch's padding=1, output_padding=1 drops the first row and column of the full result
-        kernel, (batch, height, width, _) = next(weights), x.shape
-        full = tf.nn.conv2d_transpose(x, kernel, [batch, 2 * height + 1, 2 * width + 1, kernel.shape[2]], 2, "VALID")
-        x = tf.nn.relu(norm(full[:, 1:, 1:] + next(weights)))
-    return tf.tanh(conv(x, weights, 3, mode="REFLECT"))
+        full = ops.conv_transpose(x, next(weights), 2, "valid")
+        x = ops.relu(norm(full[:, 1:, 1:] + next(weights)))
+    return ops.tanh(conv(x, weights, 3, mode="reflect"))
 
 
 def judge(variables, x):
     weights = iter(variables)
-    x = tf.nn.leaky_relu(conv(x, weights, 1, 2), 0.2)
+    x = ops.leaky_relu(conv(x, weights, 1, 2), 0.2)
     for stride in (2, 2, 1):
-        x = tf.nn.leaky_relu(norm(conv(x, weights, 1, stride)), 0.2)
+        x = ops.leaky_relu(norm(conv(x, weights, 1, stride)), 0.2)
     return conv(x, weights, 1)
 
 
 def papers_step(gan, a, b, optimizers):
     """The generators' update and then the discriminators', on copies of the weights."""
-    g, f, d_a, d_b = ([tf.Variable(w) for w in network.get_weights()] for network in gan.layers)
-    mean = tf.reduce_mean
-    with tf.GradientTape() as tape:
+    g, f, d_a, d_b = ([keras.Variable(w) for w in network.get_weights()] for network in gan.layers)
+    mean = ops.mean
+
+    def of_generators():
         fake_b, fake_a = generate(g, a), generate(f, b)
         adversarial = mean((judge(d_b, fake_b) - 1) ** 2) + mean((judge(d_a, fake_a) - 1) ** 2)
         cycle = 10 * (mean(abs(generate(f, fake_b) - a)) + mean(abs(generate(g, fake_a) - b)))
         identity = 5 * (mean(abs(generate(g, b) - b)) + mean(abs(generate(f, a) - a)))
         total = adversarial + cycle + identity
-    optimizers[0].apply(tape.gradient(total, g + f), g + f)
-    with tf.GradientTape() as tape:
+        losses = {"loss": total, "adversarial_loss": adversarial, "cycle_loss": cycle, "identity_loss": identity}
+        return total, (losses, fake_a, fake_b)
+
+    def of_discriminators(fake_a, fake_b):
         sides = ((d_a, a, fake_a), (d_b, b, fake_b))
         judged = sum(mean((judge(d, real) - 1) ** 2) + mean(judge(d, fake) ** 2) for d, real, fake in sides) / 2
-    optimizers[1].apply(tape.gradient(judged, d_a + d_b), d_a + d_b)
-    losses = {"adversarial": adversarial, "cycle": cycle, "identity": identity, "discriminator": judged}
-    return g + f + d_a + d_b, {"loss": total, **{f"{name}_loss": loss for name, loss in losses.items()}}
+        return judged, judged
+
+    def gradients():
+        first, (losses, *fakes) = autodiff.gradients_of(of_generators, g + f)
+        second, judged = autodiff.gradients_of(lambda: of_discriminators(*fakes), d_a + d_b)
+        return first, second, {**losses, "discriminator_loss": judged}
+
+    first, second, losses = programs.trace(gradients, [], False, g + f + d_a + d_b)()
+    optimizers[0].apply(first, g + f)
+    optimizers[1].apply(second, d_a + d_b)
+    return g + f + d_a + d_b, losses
 
 
 def changes(after, before):
@@ -87,7 +99,7 @@ def test_parameter_counts():
 @pytest.mark.parametrize("optimizer", ["paper", "sgd"])  # Adam's first step would hide a wrong weight on a loss
 def test_one_step_equals_the_papers(optimizer):
     gan = zoo.cyclegan(checkpoint=True, **SMALL)
-    gan.compile(keras.optimizers.SGD(1.0) if optimizer == "sgd" else None, run_eagerly=True)
+    gan.compile(keras.optimizers.SGD(1.0) if optimizer == "sgd" else None, run_eagerly=not ON_JAX)
     theirs = [
         keras.optimizers.SGD(1.0) if optimizer == "sgd" else keras.optimizers.Adam(2e-4, 0.5, epsilon=1e-8)
         for _ in range(2)
@@ -139,6 +151,7 @@ def test_the_networks_verify_at_any_size(part):
     )
 
 
+@pytest.mark.tensorflow
 def test_instance_norm_at_second_order():
     def penalty_gradient(fn):
         x = tf.constant(images(2, 5, 4))
@@ -175,6 +188,7 @@ def test_float16_scales_the_loss_and_survives_saving(tmp_path):
     assert_close([alone, loaded.predict((A, B), verbose=0)[1]], [gan.generator_ba(B)] * 2, 1e-2)
 
 
+@pytest.mark.tensorflow
 def test_fit_follows_the_papers_schedule():
     assert [decay(epoch) for epoch in (0, 99, 100, 199, 200)] == pytest.approx([1, 1, 100 / 101, 1 / 101, 0])
     gan = zoo.cyclegan(**SMALL)

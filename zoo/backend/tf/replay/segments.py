@@ -16,6 +16,8 @@ from zoo.backend.tf.replay import eager, outside, rewriting
 from zoo.backend.tf.replay.forward_graph import ForwardGraph, Segment
 from zoo.backend.tf.replay.recording import Recording
 
+CUTS_STEPS = True
+
 _T = TypeVar("_T")
 
 

@@ -1,0 +1,68 @@
+"""The compiler's plan for a card that is not there."""
+
+import json
+
+import keras
+import pytest
+from keras import layers
+
+import zoo
+from tests.networks import chain, precision
+from training import cli
+from zoo.backend.jax.cards import CARDS
+from zoo.memory import trace_step
+
+pytestmark = pytest.mark.gpu_compiler
+MIB = 2**20
+
+
+def test_a_profile_says_that_it_is_a_plan_and_needs_no_memory():
+    plain, activation = chain(8, 256), 2**21 * 256 * 4
+    whole, lean = (zoo.profile(each, 2**21, card="h100") for each in (plain, zoo.checkpoint(plain)))
+    assert 8 * activation < whole.peak_bytes < 20 * activation
+    assert lean.peak_bytes < 0.8 * whole.peak_bytes
+    assert whole.step_seconds is None
+    assert "the compiler's plan for the H100, which is not a run" in str(whole)
+
+
+def test_every_card_can_be_compiled_for():
+    model = keras.Sequential([keras.Input((256,)), layers.Dense(256, use_bias=False)])
+    assert all(MIB < zoo.profile(model, 1024, card=name).peak_bytes < 16 * MIB for name in CARDS)
+    with pytest.raises(ValueError, match=r"There is no card 'H1000'\. The cards are T4, "):
+        zoo.profile(model, card="H1000")
+
+
+def test_the_commands(tmp_path, capsys):
+    chain(3, 256).save(path := tmp_path / "model.keras")
+    assert cli.main(["max-batch", str(path), "--card", "T4", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert not found["confirmed"] and found["machine"]["is_described"]
+    assert 0.9 < found["peak_bytes"] / (0.95 * 15 * 2**30) <= 1
+    assert found["batch_size"] < found["fails_at"] <= 1.05 * found["batch_size"] + 1
+    assert cli.main(["compare", str(path), "--card", "T4", "--batch-size", "65536", "--memory", "400MiB"]) == 0
+    assert "from the compiler's plan for the T4" in capsys.readouterr().out
+
+
+def planned(model, card, **step):
+    traced = trace_step(model, 1, card=card, **step)
+    return traced.measure().peak_bytes, "__cudnn$fmha" in traced.function.compiled(traced.symbols()).as_text()
+
+
+def test_fused_attention_is_kept_and_its_mask_is_never_whole():
+    length = 2**14
+    with precision("mixed_bfloat16"):
+        tokens = keras.Input((length,), dtype="int32")
+        x = layers.Embedding(8, 64, mask_zero=True)(tokens)
+        plain = keras.Model(tokens, layers.MultiHeadAttention(1, 64)(x, x, use_causal_mask=True))
+    (whole, is_fused), (lean, stays_fused) = (
+        planned(each, "H100") for each in (plain, zoo.checkpoint(plain, "memory"))
+    )
+    assert is_fused and stays_fused
+    assert lean < 0.2 * 2 * length**2 < 2 * length**2 < whole
+
+
+@pytest.mark.parametrize(("card", "dropout", "is_fused"), [("H100", 0, True), ("H100", 0.1, False), ("T4", 0, False)])
+def test_the_zoos_attention_is_fused_where_that_is_exact(card, dropout, is_fused):
+    with precision("mixed_float16"):
+        model = keras.Sequential([keras.Input((130, 16)), layers.Masking(), zoo.blocks.Attention(2, dropout)])
+    assert planned(zoo.checkpoint(model, "memory"), card)[1] == is_fused
