@@ -25,11 +25,6 @@ TOOLS = (STOCK, REMAT, JAX, *POLICIES)
 _TORCH_NEEDS = {"densenet121": "timm", "resnet50": "timm", "bert": "transformers"}
 
 
-def planned(model: keras.Model, batch_size: int, **spec: Any) -> dict[str, float]:
-    step = trace_step(model, batch_size, card=CARD, **spec)
-    return {"bytes": step.measure().peak_bytes, **vars(work.of(step.function.compiled(step.symbols()).as_text()))}
-
-
 @page("jax-plans", finish=functools.partial(compared, cards=[CARD]))
 def jax_plans() -> Iterator[Part]:
     """On JAX: the H100 compiler's plan for each tool.
@@ -43,10 +38,15 @@ def jax_plans() -> Iterator[Part]:
     def measure(name: str, tool: str) -> list[Row]:
         subject = SUBJECTS[name]
         keras.utils.set_random_seed(0)
-        found = planned(subject.model(tool), subject.batch_size, input_shape=subject.shape)
-        return [{"name": name, "tool": tool, "plans": {CARD: found}}]
+        step = trace_step(subject.model(tool), subject.batch_size, card=CARD, input_shape=subject.shape)
+        if (program := step.function.traced(step.symbols()).lower().as_text()) not in found:
+            own = work.of(step.function.compiled(step.symbols()).as_text())
+            found[program] = {"bytes": step.measure().peak_bytes, **vars(own)}
+        return [{"name": name, "tool": tool, "plans": {CARD: found[program]}}]
 
-    return ((f"{name}-{tool}", functools.partial(measure, name, tool)) for name in SUBJECTS for tool in TOOLS)
+    found: dict[str, dict[str, float]] = {}  # two tools may give the same program, which takes long to compile
+    tools = (STOCK, REMAT, JAX, "true", "memory")
+    return ((f"{name}-{tool}", functools.partial(measure, name, tool)) for name in SUBJECTS for tool in tools)
 
 
 @page("jax-backbones")

@@ -27,7 +27,7 @@ def test_a_profile_says_that_it_is_a_plan_and_needs_no_memory():
 
 def test_every_card_can_be_compiled_for():
     model = keras.Sequential([keras.Input((256,)), layers.Dense(256, use_bias=False)])
-    assert all(MIB < zoo.profile(model, 1024, card=name).peak_bytes < 16 * MIB for name in CARDS)
+    assert all(MIB < zoo.profile(model, 1024, card=name).peak_bytes < 48 * MIB for name in CARDS)  # with cuBLAS's
     with pytest.raises(ValueError, match=r"There is no card 'H1000'\. The cards are T4, "):
         zoo.profile(model, card="H1000")
 

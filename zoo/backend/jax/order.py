@@ -1,20 +1,75 @@
-"""Making operations wait for others."""
+"""Making operations wait for others.
+
+XLA's GPU compiler obeys an optimization barrier. Its CPU compiler drops them before it orders the work, and would then
+start every replay at once, so that nothing is saved. There we also pass the values through a condition on the others,
+which is always false, although XLA cannot prove that.
+"""
 
 import contextlib
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import lax
+from jax._src import ad_checkpoint
+from jax.interpreters import mlir
 
 from zoo.backend.interface import Tensor
 
 
 def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = ()) -> list[Tensor]:
-    return lax.optimization_barrier((list(tensors), list(after)))[0]
+    """The same values, once all of `after` have been computed."""
+    return on_cpu_after(*lax.optimization_barrier((list(tensors), [x for x in after if x is not None])))
 
 
 firmly_after = barrier
 
 
+def on_cpu_after(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    return lax.platform_dependent(list(tensors), list(others), cpu=_conditioned, default=lambda own, _: own)
+
+
 def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
+
+
+def checkpointed(function: Callable[..., Any], is_saved: Callable[..., bool]) -> Callable[..., Any]:
+    """`jax.checkpoint`, whose replay waits for its gradient on a CPU too."""
+    _register()
+    return jax.checkpoint(function, policy=_Policy(is_saved))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Policy:
+    """By this we know our own replays when they are compiled."""
+
+    is_saved: Callable[..., bool]
+
+    def __call__(self, *args: Any, **params: Any) -> bool:
+        return self.is_saved(*args, **params)
+
+
+@functools.cache
+def _register() -> None:
+    """Anyone else's `jax.checkpoint` is compiled as before."""
+
+    def lower(context: Any, *inputs: Any, **params: Any) -> Any:
+        if not (params["differentiated"] and isinstance(params["policy"], _Policy)):
+            return ad_checkpoint._remat_lowering(context, *inputs, **params)
+
+        def replay(*given: Tensor) -> list[Tensor]:
+            late = lax.optimization_barrier(_conditioned(given, given))
+            return jax.core.eval_jaxpr(params["jaxpr"], (), *late)
+
+        return mlir.lower_fun(replay)(context, *inputs)
+
+    mlir.register_lowering(ad_checkpoint.remat_p, lower, platform="cpu")
+
+
+def _conditioned(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    floats = (x for x in others if jnp.issubdtype(x.dtype, jnp.floating) and x.size)
+    never = jnp.square(sum(x[(0,) * x.ndim].astype("float32") for x in floats)) < -1
+    return [jnp.where(never, jnp.ones_like(x), x) if jnp.issubdtype(x.dtype, jnp.number) else x for x in tensors]

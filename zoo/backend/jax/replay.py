@@ -14,7 +14,7 @@ from jax.extend import core
 
 from zoo.backend import replay_count
 from zoo.backend.interface import How, Tensor
-from zoo.backend.jax import choices, equations
+from zoo.backend.jax import choices, equations, order
 from zoo.backend.jax.equations import Equation, Values
 
 KEPT = "zoo_kept"
@@ -131,7 +131,8 @@ class Evaluator:
                     values | dict(zip(own, late, strict=True)),
                     dict(zip(gradients, arrived, strict=True)),
                 )
-                _, pull_back = jax.vjp(run, *(_part(values[places[x][0]], places[x][1], x) for x in used))
+                parts = [_part(values[places[x][0]], places[x][1], x) for x in used]
+                _, pull_back = jax.vjp(run, *order.on_cpu_after(parts, arrived))
                 found = pull_back([gradients.pop(y) if y in gradients else _zeros(y) for y in made])
                 for x, gradient in zip(used, found, strict=True):
                     if equations.is_float(x):
@@ -148,7 +149,7 @@ def _bodies(equation: Equation) -> Iterator[core.Jaxpr]:
 
 
 def _checkpointed(function: Callable[..., list[Tensor]], segment: Segment) -> Callable[..., list[Tensor]]:
-    return jax.checkpoint(function, policy=functools.partial(_is_saved, segment))
+    return order.checkpointed(function, functools.partial(_is_saved, segment))
 
 
 def _is_saved(segment: Segment, primitive: core.Primitive, *args: Any, **params: Any) -> bool:
