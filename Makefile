@@ -10,8 +10,11 @@ comma := ,
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
 # Each worker holds a TensorFlow, and most tests keep just one core busy.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+JAX_PIP := $(VENV)/jax/bin/python -m pip install --quiet --disable-pip-version-check --no-compile
+ON_JAX := KERAS_BACKEND=jax JAX_PLATFORMS=cpu $(VENV)/jax/bin/python
+JAX_PYTEST := $(ON_JAX) -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo install horovod jax test test-quick test-differential test-slow test-gpu-compiler test-keras-hub test-jax test-distributed lint docs
+.PHONY: demo install horovod jax test test-quick test-differential test-differential-jax test-slow test-gpu-compiler test-keras-hub test-jax test-distributed lint docs
 
 demo: $(VENV)/.runtime
 	$(BIN)/zoo compare bert_tiny --length 1536 --batch-size 2
@@ -37,20 +40,30 @@ JOBS ?= 2
 test-differential: $(VENV)/.dev
 	$(BIN)/python -m tests.differential --seeds $(SEEDS) --jobs $(JOBS)
 
+test-differential-jax: $(VENV)/.jax
+	$(ON_JAX) -m tests.differential --seeds $(SEEDS) --jobs $(JOBS)
+
 # Several of these run out of memory on purpose, which makes TensorFlow wait idly, so there are more workers than cores.
 test-slow: $(VENV)/.dev
 	$(PYTEST) --numprocesses 3 -m slow
 
 test-gpu-compiler: $(VENV)/.dev $(VENV)/.jax
 	$(PYTEST) -m gpu_compiler tests/benchmarks
+	$(JAX_PIP) torch==2.13.0
+	$(JAX_PYTEST) -m gpu_compiler tests/on_jax
 
 # KerasHub needs an older Keras than constraints.txt has: add CONSTRAINTS=constraints-oldest.txt and a VENV of its own.
-test-keras-hub: $(VENV)/.dev
+# Only from 0.32 on does it work without TensorFlow, which it still asks pip for.
+test-keras-hub: $(VENV)/.dev $(VENV)/.jax
 	$(PIP) --editable '.[hub]'
 	$(BIN)/python -m pytest -m keras_hub tests/hub
+	$(JAX_PIP) --constraint $(CONSTRAINTS) kagglehub regex sentencepiece
+	$(JAX_PIP) --no-deps keras-hub==0.32.0
+	$(ON_JAX) -m pytest -m keras_hub tests/hub
 
 test-jax: $(VENV)/.jax
-	KERAS_BACKEND=jax JAX_PLATFORMS=cpu $(VENV)/jax/bin/python -m pytest --noconftest tests/on_jax/test_*.py
+	$(JAX_PYTEST) -m 'not (tensorflow or slow or gpu_compiler)' \
+		tests/on_jax tests/zoo tests/differential tests/released/test_model_files.py
 
 test-distributed: $(VENV)/.dev $(VENV)/.horovod
 	$(BIN)/python -m pytest -m distributed tests/distributed
@@ -81,7 +94,8 @@ $(VENV)/.horovod: scripts/install-horovod $(VENV)/.runtime
 	touch $@
 
 # JAX and TensorFlow each bring their own XLA, so JAX gets an environment of its own.
-$(VENV)/.jax: benchmarks/with_jax/requirements.txt | $(BIN)/python
+$(VENV)/.jax: requirements-jax.txt $(CONSTRAINTS) | $(BIN)/python
 	$(PYTHON) -m venv $(VENV)/jax
-	$(VENV)/jax/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt --requirement $<
+	$(JAX_PIP) --constraint $(CONSTRAINTS) --requirement $<
+	$(JAX_PIP) --no-deps --editable .
 	touch $@

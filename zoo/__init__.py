@@ -1,4 +1,4 @@
-"""Exact gradient checkpointing for Keras 3 on TensorFlow, and architectures that are built for it."""
+"""Exact gradient checkpointing for Keras 3 on TensorFlow or JAX, and architectures that are built for it."""
 
 from zoo import blocks, distribute
 from zoo.checkpointing import checkpoint

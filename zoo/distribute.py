@@ -155,5 +155,5 @@ def synchronize_norms(model: keras.Model) -> keras.Model:
     """
     keras_replicas.extend()
     for layer in keras_private.batch_norms(model):
-        layer.synchronized = True
+        keras_replicas.synchronize(layer)
     return model

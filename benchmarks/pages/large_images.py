@@ -122,6 +122,7 @@ def tiles() -> Iterator[Part]:
         shape = (*[side] * (len(full) - 1), full[-1])
         steps = (trace_step(_model(name, shape, each), 1) for each in (None, tile))
         whole, tiled = (step.measure(steps=1).step_seconds for step in steps)
+        assert whole and tiled
         return [{"Network": subject.title, "Time on a CPU": f"{tiled / whole:.2f}× at side {side}"}]
 
     yield from ((name, functools.partial(planned, name)) for name in _CASES if name != "resnet50")

@@ -90,7 +90,7 @@ def jax_longest_text() -> Iterator[Part]:
         @functools.cache
         def peak_of(length: int) -> int | None:
             ones = np.ones((1, length), "int32")
-            step = {"sample": {"token_ids": ones, "padding_mask": ones}, "targets": ones, "card": CARD}
+            step: dict[str, Any] = {"sample": {"token_ids": ones, "padding_mask": ones}, "targets": ones, "card": CARD}
             try:
                 return trace_step(model, 1, **step).measure().peak_bytes
             except MemoryError:

@@ -116,6 +116,7 @@ def _seeded(build: Callable[[keras_peers.Tool], keras.Model], tool: keras_peers.
 def _seconds(step: TracedStep, peaks: dict[str, int], key: str) -> float:
     measured = step.measure(steps=1)
     peaks[key] = max(peaks.get(key, 0), measured.peak_bytes)
+    assert measured.step_seconds is not None
     return measured.step_seconds
 
 

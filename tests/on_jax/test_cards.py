@@ -1,12 +1,14 @@
 """The compiler's plan for a card that is not there."""
 
 import json
+import warnings
 
 import keras
 import pytest
 from keras import layers
 
 import zoo
+from tests.manual import run_examples
 from tests.networks import chain, precision
 from training import cli
 from zoo.backend.jax.cards import CARDS
@@ -66,3 +68,10 @@ def test_the_zoos_attention_is_fused_where_that_is_exact(card, dropout, is_fused
     with precision("mixed_float16"):
         model = keras.Sequential([keras.Input((130, 16)), layers.Masking(), zoo.blocks.Attention(2, dropout)])
     assert planned(zoo.checkpoint(model, "memory"), card)[1] == is_fused
+
+
+def test_the_manuals_examples_run(capsys):
+    with warnings.catch_warnings(action="error", category=zoo.KeptLayerWarning):
+        names = run_examples("docs/jax.md")
+    assert "plan for the H100" in capsys.readouterr().out
+    assert len(names["gradients"]) == len(names["weights"])

@@ -39,7 +39,7 @@ def test_norms_and_dropout_are_exact_and_each_device_saves_memory(spread):
         y = layers.Dropout(0.1)(layers.Activation("tanh")(layers.BatchNormalization()(y)))
         x = x + layers.Dense(16, name=f"narrow{index}")(y)
     plain, data = keras.Model(rows, x), (normal(32, 64, 16), normal(32, 64, 16, seed=1))
-    model = zoo.checkpoint(plain)
+    model = zoo.checkpoint(zoo.distribute.synchronize_norms(plain))
     assert_trains_alike(plain, model, *data)
     assert len(plain.get_layer("wide0").kernel.value.sharding.device_set) == 4
     assert bytes_on_a_device(model, spread, *data) < 0.5 * bytes_on_a_device(plain, spread, *data)

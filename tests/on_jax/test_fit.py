@@ -205,6 +205,9 @@ def test_the_commands_that_measure_work_and_the_others_need_tensorflow(tmp_path,
     assert rows["true"]["peak_bytes"] < rows["false"]["peak_bytes"] and rows["true"]["gradient_error"] < 1e-5
     assert cli.main(["max-batch", str(path), "--memory", "16MiB"]) == 0
     assert "confirmed by running it" in capsys.readouterr().out
+    cell = ["--only", "densenet-bc100:true", "--precision", "float32", "--confirm", "none", "--no-times"]
+    assert cli.main(["tables", "--memory", "200MiB", "--out", str(tmp_path), *cell]) == 0
+    assert "JAX 0." in (tmp_path / "tables-200MiB-cpu.md").read_text(encoding="utf-8")
     assert cli.main(["train", "cifar10", "--out", str(tmp_path / "run")]) == 1
     assert "needs Keras's tensorflow backend" in capsys.readouterr().err
     with pytest.raises(NotImplementedError, match="Horovod needs Keras's TensorFlow backend"):

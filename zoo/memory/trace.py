@@ -65,7 +65,7 @@ def trace_step(
     xla = devices.compiles(bool(model.jit_compile if spec.xla is None else spec.xla))
     card = None if spec.card is None else devices.card_named(spec.card)
     loss = None if multi_pass else keras_training.compiled_loss(model, spec.loss)
-    variables = [keras_private.global_seed()]
+    keras_private.global_seed()
 
     def symbol(rows: Any) -> keras.KerasTensor:
         opened = [batch_size, None] if any_length else [batch_size]
@@ -104,12 +104,13 @@ def trace_step(
             step.on_totals()
             return metrics
 
+        variables = [*model.variables]
         if as_fit:
             with keras_training.compiled_with(model, optimizer, loss, compiled_metrics):
                 symbols = keras.tree.map_structure(lambda rows: None if rows is None else symbol(rows), data)
                 steps.build(model, keras.utils.pack_x_y_sample_weight(*symbols))
                 variables += model.metrics_variables
-        variables += [*model.variables, *(keras_training.state_of(optimizer) if optimizer else ())]
+        variables += keras_training.state_of(optimizer) if optimizer else []
         start, whole = time.perf_counter(), xla if as_fit else step.compiles_whole
         function = programs.trace(flat_step, list(map(symbol, examples)), whole, variables, card)
         seconds = time.perf_counter() - start

@@ -38,6 +38,7 @@ def state_bytes(name):
     return KERNEL + (2 if "multi" in name else 1) * BIAS
 
 
+@pytest.mark.tensorflow
 @each_holder
 @pytest.mark.parametrize("used", [False, True], ids=["new", "used and distributed"])
 def test_the_meter_holds_its_state_and_leaves_the_users_alone(name, used):
@@ -46,7 +47,7 @@ def test_the_meter_holds_its_state_and_leaves_the_users_alone(name, used):
         model.train_on_batch(normal(2, 2), normal(2, 64))
     before = values(model)
     step = trace_step(model, 4)
-    assert sum(v.numpy().nbytes for v in step.variables if v.shape.rank) == KERNEL + BIAS + state_bytes(name)
+    assert sum(v.numpy().nbytes for v in step.variables if len(v.shape)) == KERNEL + BIAS + state_bytes(name)
     step.run(step.batch())
     assert values(model)[2:] == before[2:]
     assert 0 < np.abs(model.weights[0].numpy() - before[0]).max() < 1e-4

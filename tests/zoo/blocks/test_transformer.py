@@ -5,7 +5,7 @@ from keras import ops
 
 import zoo
 from benchmarks import stock
-from tests.backends import tf
+from tests.backends import CARD, tf
 from tests.networks import MODES, POLICIES, activation_peak, assert_close, assert_same, normal, precision, run_in_mode
 from zoo.backend import autodiff
 from zoo.blocks import Attention, FeedForward, TransformerBlock
@@ -109,12 +109,12 @@ def test_attention_dropout_has_its_rate_and_never_repeats():
     for part, scale in ((layer.query, 0), (layer.value, 1), (layer.merge, 1)):
         part.kernel.assign(scale * np.eye(length))
     x = np.eye(length, dtype="float32")[None].repeat(2, 0)
-    first, second = (layer(x, training=True, policy="memory").numpy() * length for _ in range(2))
+    first, second = (np.asarray(layer(x, training=True, policy="memory")) * length for _ in range(2))
     np.testing.assert_allclose(np.unique(first.round(4)), [0, 1 / 0.75], atol=1e-3)
     assert (first == 0).mean() == pytest.approx(0.25, abs=0.01)
     for a, b in ((first, second), (first[0], first[1]), (first[:, :64], first[:, 64:])):
         assert ((a == 0) & (b == 0)).mean() == pytest.approx(0.25**2, abs=0.01)
-    np.testing.assert_allclose(layer(x).numpy() * length, 1, atol=1e-5)
+    np.testing.assert_allclose(np.asarray(layer(x)) * length, 1, atol=1e-5)
 
 
 @pytest.mark.tensorflow
@@ -157,7 +157,7 @@ def test_a_budget_takes_tiles_only_when_it_must():
     for memory, has_tiles in ((refusal.value.smallest, True), (8 * refusal.value.smallest, False)):
         model = zoo.checkpoint(plain, zoo.Budget(memory, batch_size=8))
         assert ("a few rows at a time" in str(model.plan)) == has_tiles
-        assert zoo.profile(model, 8, optimizer="adam", loss="mse", steps=1).peak_bytes <= memory
+        assert zoo.profile(model, 8, optimizer="adam", loss="mse", steps=1, card=CARD).peak_bytes <= memory
 
 
 def test_bad_arguments_are_named():

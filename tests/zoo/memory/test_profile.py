@@ -37,6 +37,7 @@ def test_the_peak_is_the_activations_and_shows_a_saving():
     assert zoo.profile(chain(wrap=zoo.Recompute), 1024).peak_bytes < 16 * MIB
 
 
+@pytest.mark.tensorflow
 def test_the_peak_counts_weights_gradients_and_optimizer_state():
     model = heavy()
     report = zoo.profile(model, 2)

@@ -135,6 +135,7 @@ def test_a_fault_of_eager_mode_alone_does_not_pass():
     assert not report.ok and 'mode="graph"' in report.outputs.problem
 
 
+@pytest.mark.tensorflow
 def test_what_cannot_run_in_float64_cannot_be_judged():
     model = around(Faulty(lambda x: x + 1e-2 * x.numpy().std()))
     report = zoo.verify(model, normal(16, 8), mode="eager")

@@ -8,7 +8,7 @@ from keras import layers
 
 import zoo
 from tests.backends import tf
-from tests.networks import MODES, activation_peak, assert_close, assert_same, in_mode, normal, precision
+from tests.networks import activation_peak, assert_close, assert_same, in_mode, normal, precision
 
 
 def frozen(model):
@@ -30,7 +30,8 @@ def small_resnet(width=4):
 
 
 @pytest.mark.parametrize(
-    ("mode", "size"), [*zip(MODES, [(53, 70), (101, 64), (67, 91)], strict=True), ("eager", (9, 120))]
+    ("mode", "size"),
+    [*zip(("eager", "graph", "xla"), [(53, 70), (101, 64), (67, 91)], strict=True), ("eager", (9, 120))],
 )
 def test_it_equals_the_whole_image(mode, size):
     plain = small_resnet()

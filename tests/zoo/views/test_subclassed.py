@@ -9,7 +9,7 @@ from keras import layers
 import zoo
 from benchmarks.stock import Flat
 from tests.backends import tf
-from tests.networks import MODES, POLICIES, activation_peak, assert_close, assert_same, mlp, normal
+from tests.networks import POLICIES, activation_peak, assert_close, assert_same, mlp, normal
 from tests.zoo.views.test_saving import contents
 from zoo.memory import trace_step
 
@@ -74,7 +74,7 @@ def agent(depth=2):
 
 
 @pytest.mark.parametrize(
-    ("policy", "mode"), [*zip(POLICIES, MODES[::-1], strict=True), (["block1", "mlp"], "eager")], ids=str
+    ("policy", "mode"), [*zip(POLICIES, ("xla", "graph", "eager"), strict=True), (["block1", "mlp"], "eager")], ids=str
 )
 def test_it_equals_the_plain_model(policy, mode):
     plain = agent()

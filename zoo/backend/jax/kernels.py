@@ -94,8 +94,8 @@ def fused_attention(queries: Tensor, keys: Tensor) -> Callable[..., Tensor] | No
         if allowed is not None:  # a row with nothing allowed gets no bias, under which its gradient would be lost
             bias = jnp.where(allowed | ~allowed.any(-1, keepdims=True), 0, -3e4).astype(queries.dtype)
             bias = jnp.broadcast_to(bias, (len(queries), 1, queries.shape[2], keys.shape[2]))
-        by_row = (x.swapaxes(1, 2) for x in (queries, keys, values))
-        return fused.attend(*by_row, bias=bias, scale=queries.shape[-1] ** -0.5, causal=causal).swapaxes(1, 2)
+        queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
+        return fused.attend(queries, keys, values, bias, queries.shape[-1] ** -0.5, causal).swapaxes(1, 2)
 
     return attend if fused.is_available(queries) and keys.shape[2] % 2 == 0 else None
 

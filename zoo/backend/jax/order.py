@@ -1,7 +1,7 @@
 """Making operations wait for others.
 
 XLA's GPU compiler obeys an optimization barrier. Its CPU compiler drops them before it orders the work, and would then
-start every replay at once, so that nothing is saved. There we also pass the values through a condition on the others,
+start every replay at once, so that nothing is saved. There the work also depends on a condition on the others,
 which is always false, although XLA cannot prove that.
 """
 
@@ -60,9 +60,11 @@ def _register() -> None:
         if not (params["differentiated"] and isinstance(params["policy"], _Policy)):
             return ad_checkpoint._remat_lowering(context, *inputs, **params)
 
-        def replay(*given: Tensor) -> list[Tensor]:
-            late = lax.optimization_barrier(_conditioned(given, given))
-            return jax.core.eval_jaxpr(params["jaxpr"], (), *late)
+        def zeros(*_: Tensor) -> list[Tensor]:
+            return [jnp.zeros(y.aval.shape, y.aval.dtype) for y in params["jaxpr"].outvars]
+
+        def replay(*given: Tensor) -> list[Tensor]:  # a branch starts only when all of its inputs exist
+            return lax.cond(_never(given), zeros, functools.partial(jax.core.eval_jaxpr, params["jaxpr"], ()), *given)
 
         return mlir.lower_fun(replay)(context, *inputs)
 
@@ -70,6 +72,10 @@ def _register() -> None:
 
 
 def _conditioned(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-    floats = (x for x in others if jnp.issubdtype(x.dtype, jnp.floating) and x.size)
-    never = jnp.square(sum(x[(0,) * x.ndim].astype("float32") for x in floats)) < -1
+    never = _never(others)
     return [jnp.where(never, jnp.ones_like(x), x) if jnp.issubdtype(x.dtype, jnp.number) else x for x in tensors]
+
+
+def _never(tensors: Sequence[Tensor]) -> Tensor:
+    floats = (x for x in tensors if jnp.issubdtype(x.dtype, jnp.floating) and x.size)
+    return jnp.square(sum(x[(0,) * x.ndim].astype("float32") for x in floats)) < -1

@@ -24,6 +24,10 @@ def jointly(fn: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     return fn(rows)
 
 
+def synchronize(norm: object) -> None:
+    """It sees the whole batch already."""
+
+
 def is_synchronized(norm: object) -> bool:
     return False
 

@@ -36,6 +36,10 @@ def extend() -> None:
     BatchNormalization.save_assets, BatchNormalization.load_assets = save_synchronized, load_synchronized
 
 
+def synchronize(norm: BatchNormalization) -> None:
+    norm.synchronized = True
+
+
 def is_synchronized(norm: BatchNormalization) -> bool:
     """Whether it takes its moments over all replicas. By itself, Keras's option reaches tf.distribute alone."""
     return norm.synchronized and bool(

@@ -38,13 +38,12 @@ class Layout(NamedTuple):
 def of_inputs(equation: Equation, layout: Layout) -> list[Layout | None] | None:
     """The layouts that give the results this one. None if the equation mixes the rows, or if we do not know."""
     name, params, shape = equation.primitive.name, equation.params, equation.outvars[0].aval.shape
-    source = equation.invars[0].aval.shape if equation.invars else ()
+    source: Sequence[int] = equation.invars[0].aval.shape if equation.invars else ()
     if name == "reshape" and params["dimensions"] is None:
         inner = layout.around(shape)[2]
-        axes = (
-            at for at, size in enumerate(source) if math.prod(source[at + 1 :]) == inner and not size % layout.length
-        )
-        return next(([layout._replace(axis=axis)] for axis in axes), None)
+        found_at = [at for at in range(len(source)) if math.prod(source[at + 1 :]) == inner]
+        found_at = [at for at in found_at if source[at] % layout.length == 0]
+        return [layout._replace(axis=found_at[0])] if found_at else None
     if name == "slice" and source[layout.axis] != shape[layout.axis]:
         if shape[layout.axis] != layout.length or (params["strides"] and params["strides"][layout.axis] != 1):
             return None

@@ -97,8 +97,8 @@ class Tiler:
         heads = [head for y in code.outputs if (head := _head_of(code, y))]
         for head in heads:
             shape = head.logits.aval.shape
-            large = (y for each in head.equations for y in each.outvars if y.aval.size == math.prod(shape))
-            self._logits |= {value_of(y).number: _tile_bytes(y, shape[-2], is_logits=True) for y in large}
+            whole = (y for each in head.equations for y in each.outvars if y.aval.size == math.prod(shape))
+            self._logits |= {value_of(y).number: _tile_bytes(y, shape[-2], is_logits=True) for y in whole}
         return every, heads
 
     def on_logits(self, outputs: Sequence[Any], code: Callable[[], _T]) -> tuple[_T, list[str]]:
@@ -201,7 +201,8 @@ def _has_primal(x: Tensor) -> bool:
 
 def _head_of(code: Code, y: core.Var) -> Head | None:
     """If it is the result of a projection onto a large vocabulary."""
-    if not _is_large(shape := getattr(y.aval, "shape", ())):
+    shape: Sequence[int] = getattr(y.aval, "shape", ())
+    if not _is_large(shape):
         return None
     layout, columns = Layout(len(shape) - 2, shape[-2]), shape[-1]
     large = Subgraph(y, layout, code.makers, lambda x, own: code.is_large(x, own, columns)).inside
