@@ -4,6 +4,7 @@ import gc
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # so that the CPU reports allocator peaks
 os.environ["NO_GCE_CHECK"] = "true"
@@ -23,6 +24,13 @@ def pytest_ignore_collect(collection_path: Path) -> bool | None:
         return collection_path.name in ("on_jax", "on_jax.py", "jax") or None
     imports = r"(?m)^(import tensorflow|from (tests\.(tiles|habits)|zoo\.backend\.tf)\b)"
     return (collection_path.suffix == ".py" and bool(re.search(imports, collection_path.read_text("utf-8")))) or None
+
+
+def pytest_collection_modifyitems(items: list[Any]) -> None:
+    """JAX runs every step under XLA, so a test's cases for other modes would only repeat that one."""
+    if os.environ.get("KERAS_BACKEND") == "jax":
+        cases = ((item, item.callspec.params if hasattr(item, "callspec") else {}) for item in items)
+        items[:] = [item for item, case in cases if case.get("mode", "xla") == "xla" and case.get("xla", True)]
 
 
 def pytest_runtest_setup() -> None:

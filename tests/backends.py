@@ -3,7 +3,6 @@
 import keras
 
 ON_JAX = keras.backend.backend() == "jax"
-CARD = "T4" if ON_JAX else None  # for a budget, which on JAX is estimated for a GPU
 
 if ON_JAX:
     tf = None

@@ -186,3 +186,9 @@ def activation_peak(model, batch_size, **options):
     """The allocator's peak without what stays between steps."""
     report = zoo.profile(model, batch_size, steps=1, **options)
     return report.peak_bytes - report.held_bytes
+
+
+def peak_for_a_budget(model, batch_size, steps=1, **options):
+    """On JAX a budget is estimated for a GPU. It leaves out CUDA's own memory, such as cuBLAS's 4 MiB on a T4."""
+    card, of_cuda = ("T4", 4 * 2**20) if ON_JAX else (None, 0)
+    return zoo.profile(model, batch_size, steps=steps, card=card, **options).peak_bytes - of_cuda

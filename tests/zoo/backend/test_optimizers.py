@@ -66,6 +66,7 @@ def test_counting_the_state_allocates_none_of_it():
     assert [variable._value for variable in state if variable.ndim] == [None] * 4
 
 
+@pytest.mark.tensorflow
 @each_holder
 def test_a_dry_run_updates_nothing_whichever_optimizer_is_called(name):
     model = compiled(HOLDERS[name]())

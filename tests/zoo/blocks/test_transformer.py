@@ -5,8 +5,18 @@ from keras import ops
 
 import zoo
 from benchmarks import stock
-from tests.backends import CARD, tf
-from tests.networks import MODES, POLICIES, activation_peak, assert_close, assert_same, normal, precision, run_in_mode
+from tests.backends import tf
+from tests.networks import (
+    MODES,
+    POLICIES,
+    activation_peak,
+    assert_close,
+    assert_same,
+    normal,
+    peak_for_a_budget,
+    precision,
+    run_in_mode,
+)
 from zoo.backend import autodiff
 from zoo.blocks import Attention, FeedForward, TransformerBlock
 
@@ -157,7 +167,7 @@ def test_a_budget_takes_tiles_only_when_it_must():
     for memory, has_tiles in ((refusal.value.smallest, True), (8 * refusal.value.smallest, False)):
         model = zoo.checkpoint(plain, zoo.Budget(memory, batch_size=8))
         assert ("a few rows at a time" in str(model.plan)) == has_tiles
-        assert zoo.profile(model, 8, optimizer="adam", loss="mse", steps=1, card=CARD).peak_bytes <= memory
+        assert peak_for_a_budget(model, 8, optimizer="adam", loss="mse") <= memory
 
 
 def test_bad_arguments_are_named():

@@ -141,6 +141,7 @@ def test_errors_name_the_layer_and_the_way_out():
         zoo.stream(plain, until="norm")
 
 
+@pytest.mark.tensorflow
 def test_verify_passes_tiles_whose_rounding_tips_a_relu():
     def block(x, width):
         return layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(width, 3, padding="same")(x)))

@@ -6,8 +6,7 @@ import pytest
 from keras import layers
 
 import zoo
-from tests.backends import CARD
-from tests.networks import assert_same, chain, mlp, normal, precision, residual
+from tests.networks import assert_same, chain, mlp, normal, peak_for_a_budget, precision, residual
 from zoo.views.model import Checkpointed
 
 
@@ -20,11 +19,11 @@ def smallest(model, batch_size, **options):
 def test_steps_stay_inside_their_budgets():
     plain = chain()
     plain.compile("adam", "mse")
-    least, most = smallest(plain, 4096), zoo.profile(plain, 4096, steps=1, card=CARD).peak_bytes
+    least, most = smallest(plain, 4096), peak_for_a_budget(plain, 4096)
     assert least < 0.5 * most
     for memory in np.linspace(least, most, 3):
         model = zoo.checkpoint(plain, zoo.Budget(memory, 4096))
-        peak = zoo.profile(model, 4096, steps=2, card=CARD).peak_bytes
+        peak = peak_for_a_budget(model, 4096, steps=2)
         assert peak <= memory
         assert model.plan.peak_bytes == pytest.approx(peak, rel=0.15)
 

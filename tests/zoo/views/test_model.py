@@ -9,7 +9,7 @@ from keras import layers
 
 import zoo
 from benchmarks import stock
-from tests.backends import tf
+from tests.backends import ON_JAX, tf
 from tests.networks import (
     MODES,
     POLICIES,
@@ -60,12 +60,14 @@ def test_fit_ends_with_the_plain_models_weights_and_statistics(dtype, xla):
 @pytest.mark.parametrize("xla", [False, True])
 def test_each_policy_saves_memory(xla):
     plain = chain()
-    peaks = {policy: activation_peak(zoo.checkpoint(plain, policy), 4096, xla=xla) for policy in (False, *POLICIES)}
+    step = {"xla": xla, "card": "T4" if ON_JAX else None}
+    peaks = {policy: activation_peak(zoo.checkpoint(plain, policy), 4096, **step) for policy in (False, *POLICIES)}
     assert peaks["speed"] < 0.8 * peaks[False]
     assert peaks[True] < 0.55 * peaks[False]
     assert peaks["memory"] < 0.95 * peaks[True]
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("subclassed", [False, True])
 def test_speed_keeps_only_the_products_of_a_residual_network(subclassed):
     x = rows = keras.Input((64,))
@@ -115,6 +117,7 @@ def test_it_saves_memory_eagerly():
     assert peak(zoo.checkpoint(plain)) < 0.5 * peak(plain)
 
 
+@pytest.mark.tensorflow
 def test_the_peak_is_flat_over_hundreds_of_steps_and_a_smaller_last_batch():
     model, peaks = zoo.checkpoint(chain(4, 32)), []
     model.compile("adam", "mse")

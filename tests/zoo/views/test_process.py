@@ -11,6 +11,7 @@ def run(script):
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
+@pytest.mark.tensorflow
 def test_import_changes_nothing_and_two_replicas_equal_one_process():
     run("""
 import os, random, warnings

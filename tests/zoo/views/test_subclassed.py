@@ -9,7 +9,7 @@ from keras import layers
 import zoo
 from benchmarks.stock import Flat
 from tests.backends import tf
-from tests.networks import POLICIES, activation_peak, assert_close, assert_same, mlp, normal
+from tests.networks import POLICIES, activation_peak, assert_close, assert_same, mlp, normal, peak_for_a_budget
 from tests.zoo.views.test_saving import contents
 from zoo.memory import trace_step
 
@@ -104,6 +104,7 @@ def test_a_flat_list_of_layers_saves_as_much_as_their_graph(policy, xla):
     assert peaks[0] < min(1.25 * peaks[1], 0.8 * plain)
 
 
+@pytest.mark.tensorflow
 def test_it_keeps_its_class_attributes_and_train_step():
     models = zoo.checkpoint(agent()), agent()
     assert isinstance(models[0], Agent)
@@ -148,7 +149,7 @@ def test_budgets():
     extra = []
     for memory in (refusal.value.smallest, 2 * refusal.value.smallest):
         model = zoo.checkpoint(plain, zoo.Budget(memory, 2048, **options))
-        assert zoo.profile(model, 2048, steps=1, **options).peak_bytes <= memory
+        assert peak_for_a_budget(model, 2048, **options) <= memory
         extra.append(model.plan.extra_passes)
     assert extra[0] > extra[1] > 0
 
