@@ -53,7 +53,7 @@ def tiled(
     """
     loops = _Loops(step, weights, inputs, grid, shared or {}, norms)
     output = loops.forward(shape, dtype)
-    if autodiff.has_tangents(*map(autodiff.copy, (*inputs.values(), *weights.values, *loops.shared.values()))):
+    if autodiff.has_tangents(*inputs.values(), *weights.values, *loops.shared.values()):
         raise NotReplayableError(
             f"Cannot recompute {weights.name!r} in tiles under forward-mode differentiation. "
             'Use a GradientTape, or a model that is not streamed and a policy other than "memory".'
