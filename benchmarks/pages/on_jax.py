@@ -76,7 +76,7 @@ def jax_longest_text() -> Iterator[Part]:
     **These figures are a compiler's plan, not a run.** KerasHub's `Llama3CausalLM` has the sizes of Llama 3.2 1B, its
     weights in bfloat16, and LoRA of rank 8. The step is that of `fit` with Adam on one text, compiled for an H100, and
     its attention is cuDNN's fused kernel. `keras.remat` is on each of the 16 blocks. Lengths go in steps of 1,024, and
-    the search ends when a length at most 5% longer does not fit.
+    the search ends when a length at most 1% longer does not fit.
     """
     memory = 80 * 2**30
 
@@ -96,11 +96,11 @@ def jax_longest_text() -> Iterator[Part]:
             except MemoryError:
                 return None
 
-        length = largest(peak_of, memory, range(1024, 2**21, 1024), start)
+        length = largest(peak_of, memory, range(1024, 2**21, 1024), start, measured=False)
         row = {"Tool": TITLES[tool], "Tokens": f"{length:,}", "H100, MiB": mib(peak_of(length) or 0)}
         return [{**row, VERSIONS: f"KerasHub {version('keras-hub')}"}]
 
-    starts = {STOCK: 2**15, REMAT: 2**16, "memory": 2**19}
+    starts = {STOCK: 2**16, REMAT: 2**17, "memory": 2**19}
     return ((tool, functools.partial(measure, tool, start)) for tool, start in starts.items())
 
 
