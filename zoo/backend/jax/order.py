@@ -37,9 +37,18 @@ def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[A
 
 
 def checkpointed(function: Callable[..., Any], is_saved: Callable[..., bool]) -> Callable[..., Any]:
-    """`jax.checkpoint`, whose replay waits for its gradient on a CPU too."""
+    """`jax.checkpoint`, whose replay waits for its gradient on a CPU too.
+
+    There its seeds also wait for its other inputs. Otherwise all segments would draw their noise at the step's start.
+    """
+
+    def run(*given: Tensor) -> Any:
+        seeds = {at: x for at, x in enumerate(given) if x.dtype == jnp.uint32}
+        late = dict(zip(seeds, on_cpu_after([*seeds.values()], lax.stop_gradient(given)), strict=True)) if seeds else {}
+        return function(*(late.get(at, x) for at, x in enumerate(given)))
+
     _register()
-    return jax.checkpoint(function, policy=_Policy(is_saved))
+    return jax.checkpoint(run, policy=_Policy(is_saved))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
