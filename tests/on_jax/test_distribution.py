@@ -49,10 +49,10 @@ def test_norms_and_dropout_are_exact_and_each_device_saves_memory(spread):
 
 def test_tiles_are_exact_and_each_device_holds_only_its_own(spread, monkeypatch):
     monkeypatch.setattr("zoo.backend.row_sizes.LOGITS_IN_TILE", 2**18)
-    tokens = keras.Input((1024,), dtype="int32")
+    tokens = keras.Input((2048,), dtype="int32")
     x = layers.Embedding(1024, 8, "random_normal")(tokens)
     x = x + layers.MultiHeadAttention(2, 4, dropout=0.1)(x, x, use_causal_mask=True)
     plain = keras.Model(tokens, layers.Dense(1024, name="wide")(x))
-    model, text = zoo.checkpoint(plain, "memory"), np.random.default_rng(0).integers(0, 1024, (4, 1024), "int32")
+    model, text = zoo.checkpoint(plain, "memory"), np.random.default_rng(0).integers(0, 1024, (4, 2048), "int32")
     assert_trains_alike(plain, model, text, text, loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     assert bytes_on_a_device(model, spread, text, text) < 0.3 * bytes_on_a_device(plain, spread, text, text)

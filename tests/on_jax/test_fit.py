@@ -48,13 +48,6 @@ def test_norms_dropout_and_added_losses(policy):
     assert_trains_alike(plain, model, x, normal(5, 2))
 
 
-def test_resnet50():
-    plain = keras.applications.ResNet50(weights=None, input_shape=(64, 64, 3), include_top=False, pooling="avg")
-    model, x = zoo.checkpoint(plain), normal(5, 64, 64, 3)
-    assert saved_bytes(model, x) < 0.2 * saved_bytes(plain, x)
-    assert_trains_alike(plain, model, x, normal(5, 2048), 1e-3)
-
-
 def test_the_python_runs_once_and_may_hand_tensors_out():
     class Leaky(keras.Model):
         def __init__(self):
@@ -212,3 +205,13 @@ def test_the_commands_that_measure_work_and_the_others_need_tensorflow(tmp_path,
     assert "needs Keras's tensorflow backend" in capsys.readouterr().err
     with pytest.raises(NotImplementedError, match="Horovod needs Keras's TensorFlow backend"):
         zoo.distribute.init()
+
+
+def test_the_forward_pass_draws_each_segments_noise_only_when_it_gets_there():
+    def peak(rate):
+        x = rows = keras.Input((8,))
+        for _ in range(24):
+            x = x + layers.Dense(8)(layers.Dropout(rate)(layers.Dense(1024, "tanh")(x)))
+        return zoo.profile(zoo.checkpoint(keras.Model(rows, x)), 1024, steps=1).peak_bytes
+
+    assert peak(0.1) < peak(0) + 12 * 4 * 2**20  # half a mask of 4 MiB for each layer

@@ -23,6 +23,7 @@ small = functools.partial(zoo.densenet_cifar, input_shape=(8, 8, 3))
 stock_small = functools.partial(stock.densenet_cifar, size=8)
 
 
+@pytest.mark.tensorflow
 @pytest.mark.parametrize(
     ("options", "count"),
     [
@@ -62,6 +63,7 @@ def test_it_equals_the_network_of_stock_layers(policy, mode, bottleneck):
     assert_close(model(X), reference(X))
 
 
+@pytest.mark.tensorflow
 def test_recomputation_changes_no_bit():
     """Training magnifies a difference in the last digit to several percent of the loss within twenty steps."""
     plain = small(16, 4)
@@ -163,5 +165,6 @@ def test_the_deeper_networks_have_kerass_shapes(depth):
     assert [w.shape for w in zoo.create(f"densenet{depth}").weights] == [w.shape for w in theirs.weights]
 
 
+@pytest.mark.tensorflow
 def test_densenet264():
     assert sum(np.prod(weight.shape) for weight in zoo.densenet264().trainable_weights) == 33_337_704

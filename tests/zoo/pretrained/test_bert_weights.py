@@ -37,7 +37,7 @@ def test_a_masked_language_model_has_a_tied_head_and_no_pooler(tmp_path):
     write(tmp_path, encoder | {f"cls.predictions.{name}": value for name, value in head.items()}, hidden_act="relu")
     inputs = zoo.tokenizer(tmp_path)(["a good film", "the cafe"])
     with pytest.warns(UserWarning, match="has no weights for pooler"):
-        states = zoo.bert(weights=tmp_path)(inputs)["sequence_output"].numpy()
+        states = np.array(zoo.bert(weights=tmp_path)(inputs)["sequence_output"])
     x = np.maximum(states @ head["transform.dense.weight"].T + head["transform.dense.bias"], 0)
     x = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
     x = x * head["transform.LayerNorm.weight"] + head["transform.LayerNorm.bias"]

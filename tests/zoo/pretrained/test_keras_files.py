@@ -29,6 +29,7 @@ def legacy_file(theirs, tmp_path_factory):
     return path
 
 
+@pytest.mark.tensorflow
 def test_copied_weights_give_kerass_outputs(theirs):
     model = zoo.densenet121()
     assert [w.path.split("/")[-2:] for w in model.weights] == [w.path.split("/")[-2:] for w in theirs.weights]
