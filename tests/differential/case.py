@@ -69,9 +69,7 @@ class Case:
         if growth not in self._outputs:
             self._outputs[growth] = backend.outputs_of(self.plain, x)
         outputs = self._outputs[growth]
-        shapes = [
-            tuple(y.shape) for y in (outputs.values() if isinstance(outputs, dict) else keras.tree.flatten(outputs))
-        ]
+        shapes = [tuple(y.shape) for y in network.of_each_head(outputs)]
         y = network.per_output([head.targets(shape) for head, shape in zip(network.heads, shapes, strict=True)])
         weights = network.per_output([np.abs(d.normal(*shape[:-1])) for shape in shapes])
         return (x, y, weights) if self._is_weighted else (x, y)

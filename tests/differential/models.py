@@ -102,6 +102,10 @@ class Network:
         """In the structure of the model's outputs."""
         return values[0] if len(values) == 1 else dict(zip(self._names, values, strict=True)) if self._names else values
 
+    def of_each_head(self, outputs):
+        """The inverse of `per_output`. JAX sorts a dict's keys."""
+        return [outputs[name] for name in self._names] if isinstance(outputs, dict) else keras.tree.flatten(outputs)
+
     def model(self, wrap=lambda made: made):
         """`wrap` is given each stage that is one layer."""
         stages = [self._wrapped(stage, wrap) for stage in self.stages]

@@ -1,11 +1,13 @@
 """What the drawn cases need of JAX itself."""
 
 import contextlib
+import types
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 from jax import lax
 
 from tests.differential import blocks
@@ -44,11 +46,18 @@ def build_trackers(model, batch, outputs, with_loss):
 
 @contextlib.contextmanager
 def allowing(dtype):
-    """Keras's own switch for 64 bits leaves JAX's constants in 32, on which many of its layers then fail."""
+    """Keras's own switch for 64 bits leaves JAX's constants in 32, on which many of its layers then fail.
+
+    JAX's attention would also take its softmax in 32 bits, whose rounding the tolerance of float64 does not allow.
+    """
     is_wide = dtype == "float64"
+    numpy = types.SimpleNamespace(**vars(np) | {"float32": np.float64}) if is_wide else np
     jax.config.update("jax_enable_x64", is_wide)
     try:
-        with mock.patch("keras.src.backend.config._X64_MODE", "explicit_x64" if is_wide else "off", create=True):
+        with (
+            mock.patch("keras.src.backend.config._X64_MODE", "explicit_x64" if is_wide else "off", create=True),
+            mock.patch("jax._src.nn.functions.np", numpy),
+        ):
             yield
     finally:
         jax.config.update("jax_enable_x64", False)

@@ -5,7 +5,7 @@ import pytest
 from tests.differential import case, worker
 from tests.differential.draw import MECHANISMS, PRECISIONS, Draw
 
-IN_TILES = [6, 11, 12, 15]
+IN_TILES = [6, 11, 15, 80]
 REPLAYED = [1, 5, 26, 27, 29, 32, 37, 39]
 
 
