@@ -48,10 +48,11 @@ def build_trackers(model, batch, outputs, with_loss):
 def allowing(dtype):
     """Keras's own switch for 64 bits leaves JAX's constants in 32, on which many of its layers then fail.
 
-    JAX's attention would also take its softmax in 32 bits, whose rounding the tolerance of float64 does not allow.
+    JAX's attention would also take its softmax in 32 bits, whose rounding the tolerance of float64 does not allow. In
+    float16 it would ask for a kind of product that a CPU lacks.
     """
     is_wide = dtype == "float64"
-    numpy = types.SimpleNamespace(**vars(np) | {"float32": np.float64}) if is_wide else np
+    numpy = types.SimpleNamespace(**vars(np) | {"float16": bool, "float32": np.float64 if is_wide else np.float32})
     jax.config.update("jax_enable_x64", is_wide)
     try:
         with (

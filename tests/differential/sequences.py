@@ -5,6 +5,7 @@ import dataclasses
 import keras
 from keras import layers, ops
 
+from tests.backends import ON_JAX
 from tests.differential import blocks, images
 from tests.differential.parts import SAME, SIDE, chain, custom, fork, layer
 
@@ -132,9 +133,10 @@ def written_attention(d):
 
 def stock_attention(d, keys=SAME):
     dropout, is_causal = d.pick(0.0, 0.2), keys is SAME and d.chance(0.5)
+    value_dim = 4 if ON_JAX else 2  # there, Keras's layer fails unless it equals the keys' size
     part = d.pick(
         lambda: layer(layers.MultiHeadAttention, _HEADS, 3, dropout=dropout),
-        lambda: layer(layers.MultiHeadAttention, 1, 4, value_dim=2, use_bias=False, dropout=dropout),
+        lambda: layer(layers.MultiHeadAttention, 1, 4, value_dim=value_dim, use_bias=False, dropout=dropout),
         lambda: layer(layers.GroupQueryAttention, 2, 2, d.pick(1, 2), dropout=dropout),
         lambda: layer(layers.Attention, use_scale=True, score_mode=d.pick("dot", "dot", "concat"), dropout=dropout),
     )()
