@@ -123,6 +123,7 @@ class Case:
         for layer in self.plain._flatten_layers():
             layer.dtype_policy = "float32"
         self.plain.train_function = self.plain.test_function = None
+        backend.forget_traces()
         return self.train(self.plain)
 
     def saving_memory(self):

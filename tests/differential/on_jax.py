@@ -40,6 +40,11 @@ def outputs_of(model, x):
         return jax.eval_shape(model, x)
 
 
+def forget_traces():
+    """A new `jax.jit` of the same method would use the old trace."""
+    jax.clear_caches()
+
+
 def build_trackers(model, batch, outputs, with_loss):
     """`fit` does that before it traces."""
 

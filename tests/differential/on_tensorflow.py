@@ -29,6 +29,10 @@ def outputs_of(model, x):
     return model(tf.nest.map_structure(tf.convert_to_tensor, x))
 
 
+def forget_traces():
+    """Each `tf.function` has only its own."""
+
+
 def build_trackers(model, batch, outputs, with_loss):
     """A step that creates variables is traced twice."""
     x, y, *weights = tf.nest.map_structure(tf.convert_to_tensor, batch)
