@@ -57,7 +57,7 @@ def test_the_index_has_every_page_of_results():
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
     def run(*command):
-        variables = os.environ | {"ZOO_URL": ROOT.as_uri()}
+        variables = os.environ | {"ZOO_URL": ROOT.as_uri(), "PYTHONPATH": ""}
         return subprocess.check_output(list(map(str, command)), cwd=tmp_path, env=variables, text=True)
 
     if source == "git" and not (ROOT / ".git").exists():

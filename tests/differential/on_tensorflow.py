@@ -1,8 +1,9 @@
 """What the drawn cases need of TensorFlow itself."""
 
-import contextlib
+from unittest import mock
 
 import tensorflow as tf
+from tensorflow.python.ops import gen_nn_ops
 
 from tests.differential import blocks
 from tests.differential.parts import Choosing, chain, custom
@@ -42,7 +43,14 @@ def build_trackers(model, batch, outputs, with_loss):
 
 
 def allowing(dtype):
-    return contextlib.nullcontext()
+    """A CPU adds up a bias's gradient in 16 bits, where a long sum stops growing. A GPU takes 32, and so do we."""
+
+    def summed(out_backprop, **options):
+        wide = tf.float32 if out_backprop.dtype.size == 2 else out_backprop.dtype
+        return tf.cast(plain(tf.cast(out_backprop, wide), **options), out_backprop.dtype)
+
+    plain = gen_nn_ops.bias_add_grad
+    return mock.patch.object(gen_nn_ops, "bias_add_grad", summed)
 
 
 def _as_image(x):

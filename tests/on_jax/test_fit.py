@@ -10,6 +10,7 @@ import pytest
 from keras import layers, ops
 
 import zoo
+from tests.differential import case
 from tests.networks import chain, normal
 from tests.on_jax.steps import assert_trains_alike
 from training import cli
@@ -215,3 +216,9 @@ def test_the_forward_pass_draws_each_segments_noise_only_when_it_gets_there():
         return zoo.profile(zoo.checkpoint(keras.Model(rows, x)), 1024, steps=1).peak_bytes
 
     assert peak(0.1) < peak(0) + 12 * 4 * 2**20  # half a mask of 4 MiB for each layer
+
+
+def test_a_maximum_in_tiles_finds_its_winner_although_xla_could_round_the_scores_in_two_ways():
+    result = case.check(425)
+    assert "less the maximum" in result["report"] and result["tiled"]
+    assert result["verdict"] == "passed", result["report"]

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from zoo.backend import keras_private, keras_training, tensors
+from zoo.backend import keras_private, keras_training, tensors, tracing
 from zoo.engine.multi_pass import MultiPassModel
 
 
@@ -86,10 +86,12 @@ def _target(shape: tuple[int, ...], dtype: str, loss: Callable[[Any, Any], Any] 
     values = random.random(shape, np.float32)
     if loss is None:
         return values
+    rows = min({*range(2, len(shape) + 2)} - {*shape[1:]})  # unlike any other size, so wrong targets cannot broadcast
     failure = None
     for target in (values, random.integers(shape[-1], size=shape[:-1], dtype=np.int32)):
         try:
-            loss(target[:1], keras.ops.cast(values[:1], dtype))
+            given = keras.KerasTensor((rows, *target.shape[1:]), target.dtype.name)
+            tracing.dry_run(lambda pair: loss(*pair), [given, keras.KerasTensor((rows, *shape[1:]), dtype)])
             return target
         except Exception as error:  # a user's loss may fail in any way
             failure = error

@@ -12,6 +12,7 @@ import zoo
 from tests.backends import tf
 from zoo.memory.child import measure_in_child
 from zoo.memory.trace import trace_step
+from zoo.step import samples
 
 MIB = 2**20
 
@@ -125,6 +126,13 @@ def test_a_subclassed_model_needs_a_shape_or_a_sample():
     with pytest.raises(ValueError, match="does not declare its inputs"):
         zoo.profile(Net())
     assert zoo.profile(Net(), 2, input_shape=(255,)).held_bytes == MIB
+
+
+def test_a_users_loss_gets_class_indices_although_values_would_broadcast_for_one_example():
+    def loss(labels, logits):
+        return keras.ops.sum(keras.ops.one_hot(keras.ops.cast(labels, "int32"), 3) * logits, -1)
+
+    assert samples.targets_for(keras.KerasTensor((None, 3)), loss, 4).shape == (4,)
 
 
 def test_targets_that_cannot_be_made_up_are_asked_for():

@@ -1,6 +1,7 @@
 """A jaxpr as a flat list of equations, and evaluating some of them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from zoo.backend.interface import Tensor
+from zoo.backend.jax import order
 
 Equation: TypeAlias = core.JaxprEqn
 Values = dict[core.Var, Tensor]
@@ -87,8 +89,16 @@ def apply(equation: Equation, inputs: Sequence[Tensor], **changes: Any) -> list[
     with contextlib.ExitStack() as contexts:
         contexts.enter_context(source_info_util.user_context(info.traceback, name_stack=names))
         contexts.enter_context(equation.ctx.manager)
-        results = primitive.bind(*inputs, **primitive.get_bind_params({**equation.params, **changes}))
+        bind = functools.partial(primitive.bind, **primitive.get_bind_params({**equation.params, **changes}))
+        results = (_with_one_operand(bind) if primitive.name in ("reduce_max", "reduce_min") else bind)(*inputs)
     return list(results) if primitive.multiple_results else [results]
+
+
+def _with_one_operand(extreme: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Its derivative finds the winner by equality. If XLA computed the operand twice, it might find none."""
+    result = jax.custom_jvp(lambda x: extreme(x))
+    result.defjvp(lambda x, dx: (extreme(*x), jax.jvp(extreme, (order.computed_once(*x),), dx)[1]))
+    return result
 
 
 def flattened(traced: core.ClosedJaxpr) -> tuple[list[Equation], list[Any], Values]:

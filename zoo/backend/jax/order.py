@@ -32,6 +32,15 @@ def on_cpu_after(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Te
     return lax.platform_dependent(list(tensors), list(others), cpu=_conditioned, default=lambda own, _: own)
 
 
+def computed_once(x: Tensor) -> Tensor:
+    """Without its gradient. XLA cannot compute it anew for each reader, which might round it differently."""
+
+    def carried(x: Tensor) -> Tensor:  # through a loop that never runs
+        return lax.while_loop(lambda own: _never([own]), jnp.negative, x)
+
+    return lax.platform_dependent(lax.stop_gradient(x), cpu=carried, default=lax.optimization_barrier)
+
+
 def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
