@@ -57,7 +57,7 @@ test-gpu-compiler: $(VENV)/.dev $(VENV)/.jax
 test-keras-hub: $(VENV)/.dev $(VENV)/.jax
 	$(PIP) --editable '.[hub]'
 	$(BIN)/python -m pytest -m keras_hub tests/hub
-	$(JAX_PIP) --constraint $(CONSTRAINTS) kagglehub regex sentencepiece
+	$(JAX_PIP) --constraint $(CONSTRAINTS) grain kagglehub regex sentencepiece
 	$(JAX_PIP) --no-deps keras-hub==0.32.0
 	$(ON_JAX) -m pytest -m keras_hub tests/hub
 

@@ -19,6 +19,7 @@ from tests.differential.models import Network
 _STEPS = 2
 _DRAWS = 3  # for a seed, at most
 _SAVES_NOTHING = "finds nothing in|does not lower the peak|No tiles of"
+_OPEN_SIZES = "shapes for broadcasting: (dynamic_dimension"  # Keras cannot build some such plain models on JAX
 
 # With the usual epsilon, Adam would hide the size of a gradient, and blow one that is only rounding up to a full step.
 _OPTIMIZERS = {
@@ -199,6 +200,7 @@ def _check_one(seed):
                 lines, is_void = ["The plain model learns nothing, or is not finite."], True
         except Exception:
             lines = [traceback.format_exc(-6)]
+            is_void = case is None and _OPEN_SIZES in lines[0]
     settings = {"mechanism": d.mechanism, "mode": "XLA" if d.xla else "graph", "precision": d.precision}
     described = [", ".join(settings.values()), *([str(case.network), *case.notes] if case else [])]
     return {**outcome, **settings, "report": "\n".join([*described, *lines])}, is_void

@@ -232,3 +232,20 @@ def test_no_backward_loop_starts_before_its_gradient():
     graph = traced(lambda x: outputs_and_gradients(model, x), tf.zeros((2, LENGTH, 8))).graph
     loops = [op for op in graph.get_operations() if "While" in op.type and "gradient_tape" in op.name]
     assert loops and all(op.inputs[0].op.control_inputs for op in loops)  # which is its counter
+
+
+def test_a_learnt_table_of_biases_keeps_its_sparse_gradient_which_adam_treats_otherwise():
+    class Relative(Written):
+        def __init__(self):
+            super().__init__(self.biased)
+            self.table = self.add_weight((LENGTH,), "normal")
+
+        def biased(self, scores):
+            positions = tf.range(tf.shape(scores)[-1])
+            return scores + ops.take(self.table, tf.abs(positions[:, None] - positions), axis=0)
+
+    plain = model_with(lambda x: Relative()(x))
+    for model in (plain, zoo.checkpoint(plain, "memory")):
+        gradients = traced(step_of(model), tokens())(tokens())[1]
+        assert sum(isinstance(each, tf.IndexedSlices) for each in gradients) == 2  # with the embedding's
+    assert "attention in tiles" in str(model.plan)

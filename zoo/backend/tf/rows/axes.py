@@ -226,8 +226,15 @@ def _gather(op: tf.Operation) -> Signature | None:
     table, axis, batch = _axes(op.inputs[0]), _constant(op.inputs[2]), op.get_attr("batch_dims")
     if axis is None or batch < 0:
         return None
+    # Such a gradient is sparse, and Adam squares each use of a row by itself. The sum over tiles would train otherwise.
+    if axis[0] % len(table) == 0 and _is_weight(op.inputs[0]):
+        return None
     at, picked = axis[0] % len(table), [f"index {i}" for i in range(batch, op.inputs[1].shape.rank)]
     return Signature([table, [*table[:batch], *picked]], [*table[:at], *picked, *table[at + 1 :]])
+
+
+def _is_weight(x: tf.Tensor) -> bool:
+    return _is_weight(x.op.inputs[0]) if x.op.type in ("Identity", "Cast") else x.op.type == "ReadVariableOp"
 
 
 def _one_hot(op: tf.Operation) -> Signature | None:
