@@ -174,4 +174,5 @@ def test_full_size_networks(build):
 @pytest.mark.slow
 def test_a_frozen_resnet_is_streamed_as_far_as_in_the_release():
     """Each block that the run leaves out holds another 184 MiB of an image of 3000×4000."""
-    assert zoo.stream(zoo.checkpoint(frozen(zoo.resnet50())), 768).plan.rows[0].layers.endswith("conv4_block4_out")
+    plain = frozen(zoo.resnet50(input_shape=(3000, 4000, 3)))
+    assert zoo.stream(zoo.checkpoint(plain), 768).plan.rows[0].layers.endswith("conv4_block4_out")
