@@ -27,7 +27,8 @@ def synthetic(name):
     """100 training and 30 test images: noise around a colour for each class, so that a few steps learn something."""
     classes = {"cifar10": 10, "cifar100": 100}[name]
     random = np.random.default_rng(0)
-    labels = random.permutation(np.arange(130) % classes).astype(np.int32)
+    labels = np.arange(130, dtype=np.int32) % classes
+    labels = random.permutation(labels) if classes == 10 else labels  # every class must be among the training images
     colours = random.integers(0, 216, (classes, 1, 1, 3))
     images = (colours[labels] + random.integers(0, 40, (130, 32, 32, 3))).astype(np.uint8)
     names = [f"class{label}" for label in range(classes)]
