@@ -19,7 +19,10 @@ def planned(plain: keras.Model, cls: type, plans: Plans) -> Any:
     if keras_private.functional_of(plain):
         model = keras_views.with_graph_runner(plain, plans.run_graph, cls)
     else:
-        model = keras_views.with_children(plain, cls, functools.cache(functools.partial(_view_of, plans)))
+        # Keras would count the added losses of a layer twice if it met both that layer and a view of it.
+        inner = {each for child in keras_private.children(plain) for each in keras_private.sublayers(child)[1:]}
+        view_of = functools.cache(lambda layer: layer if layer in inner else _view_of(plans, layer))
+        model = keras_views.with_children(plain, cls, view_of)
     if isinstance(model, MultiPassModel):
         passes = model.passes
 
