@@ -59,10 +59,10 @@ test-keras-hub: $(VENV)/.dev $(VENV)/.jax
 	$(BIN)/python -m pytest -m keras_hub tests/hub
 	$(JAX_PIP) --constraint $(CONSTRAINTS) grain kagglehub regex sentencepiece
 	$(JAX_PIP) --no-deps keras-hub==0.32.0
-	$(ON_JAX) -m pytest -m keras_hub tests/hub
+	$(ON_JAX) -m pytest -m keras_hub tests/hub tests/on_jax/test_fine_tuning.py
 
 test-jax: $(VENV)/.jax
-	$(JAX_PYTEST) -m 'not (tensorflow or slow or gpu_compiler)' \
+	$(JAX_PYTEST) -m 'not (tensorflow or slow or gpu_compiler or keras_hub)' \
 		tests/on_jax tests/zoo tests/differential tests/released/test_model_files.py
 
 test-distributed: $(VENV)/.dev $(VENV)/.horovod

@@ -33,3 +33,10 @@ def test_a_small_error_fails_and_so_does_a_model_that_replays_nothing():
         assert case.judge(drawn, expected, model)[0]["verdict"] == "passed"
         model.optimizer.learning_rate = model.optimizer.learning_rate * 1.001
         assert case.judge(drawn, expected, model)[0]["verdict"] == "differs"
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(("seed", "part"), [(1185, "SimpleRNN"), (1227, "with a penalty")])
+def test_a_loop_over_variables_is_replayed_under_xla_and_a_shared_layer_adds_its_loss_once(seed, part):
+    result = case.check(seed)
+    assert result["verdict"] == "passed" and part in result["report"], worker.described(result)

@@ -1,4 +1,4 @@
-"""A pretrained model under `fit`, on either backend."""
+"""A pretrained model under `fit`."""
 
 import keras
 import numpy as np
