@@ -109,7 +109,8 @@ class Case:
         if self.d.is_open and not self._is_retraced and self._steps_per_call == 1 and model.train_function is None:
             backend.trace_at_open_sizes(model, self._dataset)
         validation = self._dataset if self._is_validated else None
-        model.fit(self._dataset, shuffle=False, verbose=0, callbacks=[callback], validation_data=validation)
+        with backend.as_reference() if model is self.plain else contextlib.nullcontext():
+            model.fit(self._dataset, shuffle=False, verbose=0, callbacks=[callback], validation_data=validation)
         updates, state, last_digits = {}, {}, {}
         for number, (variable, before) in enumerate(zip(self._variables, start, strict=True)):
             name, is_float = f"{variable.path} (variable {number})", before.dtype.kind == "f"

@@ -40,6 +40,15 @@ def outputs_of(model, x):
         return jax.eval_shape(model, x)
 
 
+def as_reference():
+    """Under XLA, JAX's own maximum can lose its gradient, since it looks for the operand that equals the result."""
+
+    def share(x, result, y):
+        return jnp.where(x == y, 0.5, abs(x - result) < abs(y - result)).astype(result.dtype)
+
+    return mock.patch("jax._src.lax.lax._balanced_eq", share)
+
+
 def forget_traces():
     """A new `jax.jit` of the same method would use the old trace."""
     jax.clear_caches()

@@ -1,5 +1,6 @@
 """What the drawn cases need of TensorFlow itself."""
 
+import contextlib
 from unittest import mock
 
 import tensorflow as tf
@@ -28,6 +29,9 @@ def trace_at_open_sizes(model, dataset):
 
 def outputs_of(model, x):
     return model(tf.nest.map_structure(tf.convert_to_tensor, x))
+
+
+as_reference = contextlib.nullcontext
 
 
 def forget_traces():

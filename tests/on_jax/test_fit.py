@@ -218,7 +218,7 @@ def test_the_forward_pass_draws_each_segments_noise_only_when_it_gets_there():
     assert peak(0.1) < peak(0) + 12 * 4 * 2**20  # half a mask of 4 MiB for each layer
 
 
-def test_a_maximum_in_tiles_finds_its_winner_although_xla_could_round_the_scores_in_two_ways():
-    result = case.check(425)
-    assert "less the maximum" in result["report"] and result["tiled"]
-    assert result["verdict"] == "passed", result["report"]
+@pytest.mark.parametrize(("seed", "part"), [(425, "less the maximum"), (49, "Minimum")])
+def test_an_extreme_finds_its_winner_although_xla_could_round_its_operand_in_two_ways(seed, part):
+    result = case.check(seed)
+    assert result["verdict"] == "passed" and result["error"] < 1e-11 and part in result["report"], result["report"]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from zoo.backend.interface import Tensor
-from zoo.backend.jax import order
+from zoo.backend.jax import extremes
 
 Equation: TypeAlias = core.JaxprEqn
 Values = dict[core.Var, Tensor]
@@ -90,15 +90,9 @@ def apply(equation: Equation, inputs: Sequence[Tensor], **changes: Any) -> list[
         contexts.enter_context(source_info_util.user_context(info.traceback, name_stack=names))
         contexts.enter_context(equation.ctx.manager)
         bind = functools.partial(primitive.bind, **primitive.get_bind_params({**equation.params, **changes}))
-        results = (_with_one_operand(bind) if primitive.name in ("reduce_max", "reduce_min") else bind)(*inputs)
+        is_extreme = primitive.name in extremes.NAMES and is_float(equation.outvars[0])
+        results = (extremes.with_safe_derivative(primitive.name, bind) if is_extreme else bind)(*inputs)
     return list(results) if primitive.multiple_results else [results]
-
-
-def _with_one_operand(extreme: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Its derivative finds the winner by equality. If XLA computed the operand twice, it might find none."""
-    result = jax.custom_jvp(lambda x: extreme(x))
-    result.defjvp(lambda x, dx: (extreme(*x), jax.jvp(extreme, (order.computed_once(*x),), dx)[1]))
-    return result
 
 
 def flattened(traced: core.ClosedJaxpr) -> tuple[list[Equation], list[Any], Values]:
