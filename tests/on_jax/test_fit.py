@@ -218,7 +218,7 @@ def test_the_forward_pass_draws_each_segments_noise_only_when_it_gets_there():
     assert peak(0.1) < peak(0) + 12 * 4 * 2**20  # half a mask of 4 MiB for each layer
 
 
-@pytest.mark.parametrize(("seed", "part"), [(425, "less the maximum"), (49, "Minimum")])
+@pytest.mark.parametrize(("seed", "part"), [(425, "less the maximum"), (49, "Minimum"), (2, "Minimum")])
 def test_an_extreme_finds_its_winner_although_xla_could_round_its_operand_in_two_ways(seed, part):
     result = case.check(seed)
     assert result["verdict"] == "passed" and result["error"] < 1e-11 and part in result["report"], result["report"]

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from keras import ops
 
 from zoo.backend.interface import Gradients, Tensor
-from zoo.backend.jax import state
+from zoo.backend.jax import equations, state
+from zoo.backend.jax.replay import Evaluator
 
 detach, read = jax.lax.stop_gradient, ops.convert_to_tensor
 
@@ -46,8 +47,12 @@ def attach(
 
 
 def vjp(fn: Callable[..., Sequence[Tensor]], sources: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> Gradients:
+    """Its equations are evaluated as a segment's are, so that a maximum has the same derivative here."""
+
     def wanted(*given: Tensor) -> list[Tensor]:
-        return [y for y, g in zip(fn(*given), upstream, strict=True) if g is not None]
+        traced = jax.make_jaxpr(lambda: [y for y, g in zip(fn(*given), upstream, strict=True) if g is not None])()
+        every, results, constants = equations.flattened(traced)
+        return Evaluator(every, results, ()).run((), constants)
 
     return list(jax.vjp(wanted, *sources)[1]([g for g in upstream if g is not None]))
 
