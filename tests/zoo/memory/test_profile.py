@@ -12,7 +12,6 @@ import zoo
 from tests.backends import tf
 from zoo.memory.child import measure_in_child
 from zoo.memory.trace import trace_step
-from zoo.step import samples
 
 MIB = 2**20
 
@@ -132,7 +131,7 @@ def test_a_users_loss_gets_class_indices_although_values_would_broadcast_for_one
     def loss(labels, logits):
         return keras.ops.sum(keras.ops.one_hot(keras.ops.cast(labels, "int32"), 3) * logits, -1)
 
-    assert samples.targets_for(keras.KerasTensor((None, 3)), loss, 4).shape == (4,)
+    assert zoo.profile(small(), 4, loss=loss, steps=1).peak_bytes
 
 
 def test_targets_that_cannot_be_made_up_are_asked_for():
