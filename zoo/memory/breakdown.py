@@ -82,7 +82,7 @@ def break_down(model: keras.Model, step: TracedStep, batch_size: int, peak_bytes
         return all(map(is_outside, x.readers or x.scopes[:1])) and bool(x.readers or x.scopes)
 
     weights = min(sum(map(bytes_of, model.variables)), step.held_bytes)
-    batch = step.example_bytes * batch_size
+    batch = sum(map(bytes_of, step.symbols(batch_size)))
     rest = max(peak_bytes - step.held_bytes - batch, 0)
     # The loss makes many tensors of the outputs' size, of which about three are alive at once.
     loss = min(sum(sorted((x.bytes for x in found if of_loss(x)), reverse=True)[:3]), rest)

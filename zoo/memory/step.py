@@ -41,21 +41,16 @@ class TracedStep:
     optimizer: str | None
     trace_seconds: float
     card: str | None = None  # that it is compiled for, which is not there
+    is_whole: bool = False  # the examples are the batch as they stand. See `samples.is_whole`
     _first_seconds: dict[int, float] = dataclasses.field(default_factory=dict, init=False)
 
-    @property
-    def example_bytes(self) -> int:
-        """Of one example of the batch."""
-        return sum(rows[0].nbytes for rows in self.examples if rows.dtype.kind not in "OSU")
-
     def symbols(self, batch_size: int | None = None) -> list[keras.KerasTensor]:
-        size = self._size(batch_size)
-        return [keras.KerasTensor((size, *rows.shape[1:]), tensors.dtype_of(rows)) for rows in self.examples]
+        return [keras.KerasTensor((n, *rows.shape[1:]), tensors.dtype_of(rows)) for rows, n in self._rows(batch_size)]
 
     @devices.raising_memory_error()
     def batch(self, batch_size: int | None = None) -> list[Tensor]:
         """The argument of `run`, on the device."""
-        return [tensors.repeated(rows, self._size(batch_size)) for rows in self.examples]
+        return [tensors.repeated(rows, length) for rows, length in self._rows(batch_size)]
 
     @devices.raising_memory_error()
     def run(self, batch: Sequence[Tensor]) -> Any:
@@ -63,7 +58,7 @@ class TracedStep:
         start = time.perf_counter()
         result = self.function(*batch)
         allocator.wait()
-        self._first_seconds.setdefault(len(batch[0]), time.perf_counter() - start)
+        self._first_seconds.setdefault(self.batch_size or len(batch[0]), time.perf_counter() - start)
         return result
 
     def preserved(self) -> state.Snapshot:
@@ -114,12 +109,17 @@ class TracedStep:
 
     def save(self, folder: Path) -> None:
         programs.save(folder, self.function, self.examples, self.variables, self.resources)
-        names = ("held_bytes", "batch_size", "xla", "optimizer", "trace_seconds")
+        names = ("held_bytes", "batch_size", "xla", "optimizer", "trace_seconds", "is_whole")
         (folder / "step.json").write_text(json.dumps({name: getattr(self, name) for name in names}))
 
     @classmethod
     def load(cls, folder: Path) -> "TracedStep":
         return cls(*programs.load(folder), **json.loads((folder / "step.json").read_text()))
+
+    def _rows(self, batch_size: int | None) -> list[tuple[np.ndarray, int]]:
+        """Each of the examples' arrays, with its length in a batch."""
+        size = self._size(batch_size)
+        return [(rows, len(rows) if self.is_whole else size) for rows in self.examples]
 
     def _size(self, batch_size: int | None) -> int:
         size = check_count("batch_size", self.batch_size if batch_size is None else batch_size)

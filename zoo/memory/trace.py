@@ -58,7 +58,7 @@ def trace_step(
     _check(model, batch_size)
     spec, rows = dataclasses.replace(spec or StepSpec(), **fields), min(batch_size or _EXAMPLES, _EXAMPLES)
     x = samples.inputs_for(model, rows, spec.input_shape, spec.sample)
-    multi_pass = isinstance(model, MultiPassModel)
+    is_whole, multi_pass = samples.is_whole(x, batch_size), isinstance(model, MultiPassModel)
     as_fit = update and model.compiled and spec.is_like_fit and not (multi_pass or together)
     if spec.sample_weight is not None and not as_fit:
         raise ValueError(f"sample_weight= goes to the step of `fit`, so compile {model.name!r} first.")
@@ -68,19 +68,16 @@ def trace_step(
     keras_private.global_seed()
 
     def symbol(rows: Any) -> keras.KerasTensor:
-        opened = [batch_size, None] if any_length else [batch_size]
+        opened = [len(rows) if is_whole else batch_size, *[None] * any_length]
         return keras.KerasTensor([*opened[: rows.ndim], *rows.shape[len(opened) :]], tensors.dtype_of(rows))
 
     with keras_private.keeping_losses(model):
         y = None if spec.targets is None else samples.as_arrays(spec.targets, "targets")
         weight = None if spec.sample_weight is None else samples.as_arrays(spec.sample_weight, "sample_weight")
         if keras_private.has_call(model) and (loss is not None or not model.built):
-            symbols = keras.tree.map_structure(
-                lambda a: keras.KerasTensor((batch_size, *a.shape[1:]), tensors.dtype_of(a)), x
-            )
-            outputs = keras_private.symbolic_result(model, (symbols,), {})
+            outputs = keras_private.symbolic_result(model, (samples.symbols_for(x, batch_size),), {})
             if loss is not None and y is None:
-                y = samples.targets_for(outputs, loss, rows)
+                y = samples.targets_for(outputs, loss, None if is_whole else rows)
         optimizer = _optimizer_for(model, spec.optimizer) if update else None
         as_fit = as_fit and (_has_own_step(model) or not (loss is None or optimizer is None))
         compiled_metrics = keras_training.compiled_metrics(model)
@@ -128,6 +125,7 @@ def trace_step(
         optimizer=None if optimizer is None else type(getattr(optimizer, "inner_optimizer", optimizer)).__name__,
         trace_seconds=seconds,
         card=card,
+        is_whole=is_whole,
     )
 
 

@@ -174,7 +174,7 @@ def _own_loss(model: keras.Model, outputs: Any, targets: Any, sample_weight: Any
     function = keras_training.compiled_loss(model)  # a new one, since building it ties it to these targets
     shapes = [y.shape for y in keras.tree.flatten(outputs) if y is not None and y.shape]
     if targets is None and function is not None:
-        targets = keras.tree.map_structure(_as_tensor, samples.targets_for(outputs, function, shapes[0][0]))
+        targets = keras.tree.map_structure(_as_tensor, samples.targets_for(outputs, function))
     # The loss is usually a mean over rows, and the gradient of the outputs then gets a length of about one.
     rows = max((math.prod(shape[:-1]) for shape in shapes), default=1)
     return OwnLoss(function, targets, sample_weight, math.sqrt(rows))

@@ -31,6 +31,29 @@ def inputs_for(model: keras.Model, rows: int, input_shape: Any = None, sample: A
     return keras.tree.pack_sequence_as(declared, arrays)
 
 
+def is_whole(inputs: Any, batch_size: int | None) -> bool:
+    """Whether these arrays differ in length, as a graph's nodes and edges do, and so are one batch as they stand."""
+    lengths = sorted({len(x) for x in keras.tree.flatten(inputs)})
+    if len(lengths) > 1 and batch_size not in lengths:
+        way_out = "Profile samples of several sizes" if batch_size is None else "Give one of those as the batch size"
+        raise ValueError(
+            f"The arrays of sample= have different lengths ({', '.join(map(str, lengths))}), so it is one whole batch "
+            f"that cannot be cut or repeated to another size. {way_out}."
+        )
+    return len(lengths) > 1
+
+
+def symbols_for(inputs: Any, batch_size: int | None) -> Any:
+    """KerasTensors for a batch of this size that is made from the arrays of `inputs_for`."""
+    whole = is_whole(inputs, batch_size)
+
+    def symbol(x: np.ndarray) -> keras.KerasTensor:
+        dtype = "string" if x.dtype.kind in "OSU" else tensors.dtype_of(x)
+        return keras.KerasTensor((len(x) if whole else batch_size, *x.shape[1:]), dtype)
+
+    return keras.tree.map_structure(symbol, inputs)
+
+
 def declared_inputs(model: keras.Model) -> Any:
     """The model's `keras.Input`s, nested as it takes them; None for a subclassed model."""
     if isinstance(model, MultiPassModel):
@@ -69,14 +92,15 @@ def as_arrays(batch: Any, name: str, declared: Any = None) -> Any:
     return keras.tree.map_structure(converted, batch, declared)
 
 
-def targets_for(outputs: Any, loss: Any, rows: int) -> Any:
-    """Arrays that `loss` accepts for these symbolic outputs."""
+def targets_for(outputs: Any, loss: Any, rows: int | None = None) -> Any:
+    """Arrays that `loss` accepts for these symbolic outputs. Without `rows`, each is as long as its output."""
     parts = keras_training.parts_of_loss(loss, outputs)
     targets = []
     for path, output in keras.tree.flatten_with_path(outputs):
-        if not output.shape or None in output.shape[1:]:
+        shape = (rows or output.shape[0], *output.shape[1:]) if output.shape else ()
+        if not shape or None in shape:
             raise ValueError(f"Cannot make up targets for an output of shape {output.shape}. Give targets=.")
-        targets.append(_target((rows, *output.shape[1:]), output.dtype, parts.get(tuple(path))))
+        targets.append(_target(shape, output.dtype, parts.get(tuple(path))))
     return keras.tree.pack_sequence_as(outputs, targets)
 
 

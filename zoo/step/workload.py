@@ -22,12 +22,7 @@ def resolved(budget: Budget, model: keras.Model) -> Budget:
     """The budget with its workload, and without the objects from which that was read."""
     if budget.workload is not None:
         return budget
-    inputs = keras.tree.map_structure(
-        lambda x: keras.KerasTensor(
-            (budget.batch_size, *x.shape[1:]), "string" if x.dtype.kind in "OSU" else x.dtype.name
-        ),
-        samples.inputs_for(model, 1, budget.input_shape, budget.sample),
-    )
+    inputs = samples.symbols_for(samples.inputs_for(model, 1, budget.input_shape, budget.sample), budget.batch_size)
     loss, outputs = None, []
     if keras_private.has_call(model):  # otherwise the trace of its train_step has the loss in it
         loss = None if isinstance(model, MultiPassModel) else keras_training.compiled_loss(model, budget.loss)
@@ -72,7 +67,9 @@ def _loss_memory(loss: Any, outputs: Any, batch_size: int) -> tuple[float, float
     try:
         examples = samples.targets_for(outputs, loss, 1)
         targets = keras.tree.map_structure(
-            lambda y: keras.KerasTensor((batch_size, *y.shape[1:]), y.dtype.name), examples
+            lambda y, output: keras.KerasTensor((output.shape[0] or batch_size, *y.shape[1:]), y.dtype.name),
+            examples,
+            outputs,
         )
         parts, operations = keras_training.parts_of_loss(loss, outputs), []
         for (path, output), target in zip(
