@@ -45,6 +45,12 @@ class Recording(Protocol):
     def is_current(self) -> bool:
         """False inside the body of a loop, a branch or a compiled function."""
 
+    def divide(self, index: int, length: int) -> None:
+        """Have the gradient of `operations[index]`, which is a divisible loop, replay this many steps at a time."""
+
+    # Code that takes gradients itself does so before it is cut, so its loops are divided as they come.
+    after_loop: Callable[[int], None]
+
     # Operations that run one by one free their memory at once, so a backend must know beforehand what to drop.
     after_product: Callable[[], None]
 

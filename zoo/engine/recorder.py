@@ -10,14 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import keras
 
-from zoo.backend import bytes_of, keras_private, segments
+from zoo.backend import bytes_of, devices, keras_private, segments
 from zoo.backend.interface import Recording, Segment
 from zoo.engine import composite
 from zoo.engine.composite import Composite
 from zoo.engine.graph import is_foreign
 from zoo.engine.layer import Recompute
 from zoo.engine.schedule import Schedule
+from zoo.plan.loops import Stretches
 from zoo.plan.trace import Key, Kind, LayerPolicy, Node, Operation, Path, Trace, nominal
+from zoo.plan.usage import loop_usage
 
 _T = TypeVar("_T")
 _current = contextvars.ContextVar["Recorder | None"]("recorder", default=None)
@@ -77,6 +79,8 @@ class Recorder:
 
         def recorded(recording: Recording) -> _T:
             self._recording, recording.after_product = recording, self._after_product
+            if self._is_step and not self.is_dry:
+                recording.after_loop = self._after_loop
             self._begin_visit()
             token = _current.set(self)
             try:
@@ -105,6 +109,13 @@ class Recorder:
 
     def spans(self) -> dict[Key, tuple[int, int]]:
         return {part.key: (part.start, part.stop) for parts in self._passes() for part in parts}
+
+    def divide_loops(self, schedule: Schedule) -> None:
+        """Those that the schedule replays through time."""
+        for part in (part for parts in self._passes() for part in parts if not self._is_step):
+            if stretches := schedule.loops.get(part.key):
+                for index in range(part.start, part.stop):
+                    self._divide(index, stretches)
 
     def called(self) -> set[Path]:
         return {call.path for visit in self._visits for call in visit.ends}
@@ -150,6 +161,20 @@ class Recorder:
     def _after_product(self) -> None:
         if self._visits[-1].is_divided:
             self._begin_part(self._part + 1)
+
+    def _after_loop(self, index: int) -> None:
+        """A step that has no plan yet divides every loop that gains by it."""
+        schedule, key = self._schedule, self._visits[-1].key
+        stretches = next((own for node, own in schedule.loops.items() if node._replace(part=0) == key), None)
+        if schedule.products is None and schedule.default in (True, "memory") and not schedule.names:
+            stretches = loop_usage(self._recording.operations[index].loops[0], devices.compiles(None)).stretches
+        if stretches:
+            self._divide(index, stretches)
+
+    def _divide(self, index: int, stretches: Stretches) -> None:
+        for loop in self._recording.operations[index].loops:
+            if loop.is_divisible:
+                self._recording.divide(index, stretches.length_for(loop))
 
     def _begin_part(self, part: int) -> None:
         self._part = part

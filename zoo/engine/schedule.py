@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from zoo.backend.interface import How, Segment
 from zoo.plan import segments
 from zoo.plan.layers import Run
+from zoo.plan.loops import Stretches
 from zoo.plan.planner import Plan
 from zoo.plan.trace import Key, LayerPolicy
 
@@ -21,6 +22,7 @@ class Schedule:
     groups: list[tuple[Key, Key, How]] = dataclasses.field(default_factory=list)  # with their first and last nodes
     outermost: dict[Key, bool] = dataclasses.field(default_factory=dict)  # where each begins: whether it is a replay
     runs: list[Run] = dataclasses.field(default_factory=list)
+    loops: dict[Key, Stretches] = dataclasses.field(default_factory=dict)  # the nodes that are replayed through time
 
     def add(self, plan: Plan) -> None:
         steps = plan.chain.steps
@@ -28,13 +30,15 @@ class Schedule:
         for segment in segments.walk(plan.segments):
             if isinstance(segment, segments.Delegated):
                 self.policies[steps[segment.start].keys[0]] = segment.policy
+            elif isinstance(segment, segments.ThroughTime) and (stretches := steps[segment.start].stretches):
+                self.loops |= dict.fromkeys(steps[segment.start].keys, stretches)
             elif isinstance(segment, segments.Group):
                 self.groups.append(
                     (steps[segment.start].keys[0], steps[segment.stop - 1].keys[-1], _HOW[type(segment)])
                 )
         for outer in plan.segments:
             for each in outer.inside if isinstance(outer, segments.Tail | segments.CheapReplay) else [outer]:
-                self.outermost[steps[each.start].keys[0]] = isinstance(each, segments.Replay)
+                self.outermost[steps[each.start].keys[0]] = isinstance(each, segments.Replay | segments.ThroughTime)
 
     def fits(self, products: Collection[Key], spans: Mapping[Key, tuple[int, int]]) -> bool:
         return products == self.products and len(self.segments(spans)) == len(self.groups)

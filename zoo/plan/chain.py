@@ -1,11 +1,12 @@
 """A forward pass as a chain of steps, and the memory and the repeated work of any plan for it."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from zoo.plan.costs import TILED_LOGITS, Device, Step
-from zoo.plan.segments import CheapReplay, Delegated, Group, Keep, Segment, Tail
+from zoo.plan.segments import CheapReplay, Delegated, Group, Keep, Segment, Tail, ThroughTime
 from zoo.plan.trace import Cost
 
 
@@ -110,6 +111,11 @@ class Chain:
         if isinstance(segment, Keep):
             held = self.kept(start, stop) + float(self.unsaved[start, stop])
             return Cost(held, float(self.working(start, stop)[-1]), 0)
+        if isinstance(segment, ThroughTime):
+            step, kept = self.steps[start], self._cost(Keep(start, stop))
+            assert step.through_time is not None
+            held, working, extra = dataclasses.astuple(step.through_time)
+            return Cost(kept.held - step.inner + held, kept.working - step.inner + working, extra)
         if not isinstance(segment, Group):
             own = (self.steps[start].ways or {})[segment.policy if isinstance(segment, Delegated) else False]
             return Cost(own.held, own.working + float(self._crossing[start] - self.exported[start, stop]), own.extra)

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from zoo.plan.layers import Run
+from zoo.plan.loops import Stretches
 from zoo.plan.trace import Cost, Key, Kind, LayerPolicy, Node, Operation, Path, RowTiles, Trace, Value, work
-from zoo.plan.usage import usage
+from zoo.plan.usage import Usage, usage
 
 TILED_ATTENTION, TILED_LOGITS, WHOLE_ATTENTION = "attention in tiles", "logits in tiles", "attention whole"
 OWN_PLAN = "recompute inside its loop or function"
@@ -48,6 +49,9 @@ class Step:
     pinned: float = 0  # their results, and others that no replay drops
     in_tiles: float = 0  # what its backward pass would need besides, without tiles
     repeated: float = 0  # the work of its tiles, which is not in `work`: it is repeated once under any plan
+    is_unbounded: bool = False  # what it keeps depends on a number of steps that is not known
+    stretches: Stretches | None = None  # in which its loops can be replayed
+    through_time: Cost | None = None  # what it then costs, apart from its inputs and outputs
 
 
 def grouped(trace: Trace, names: Sequence[str] = ()) -> list[int]:
@@ -121,8 +125,8 @@ def _costed(step: Step, node: Node, ends: Sequence[Value], device: Device, rows:
     logits = [end for end in ends if rows and end.number in rows.logits and found.buffer(end) in found.made]
     step = dataclasses.replace(
         step,
-        work=work(found.multiplications - found.repeated, sum(found.made.values()) - found.rewritten),
-        heavy=found.multiplications > 0,
+        work=found.work,
+        heavy=found.multiplications > 0 or bool(found.loops),
         inner=found.kept(besides=boundary) + (0 if device.xla else found.early),
         largest=max((size for buffer, size in found.made.items() if buffer not in no_temporaries), default=0),
         scratch=found.workspace if device.gpu else 0 if device.xla else found.scratch,
@@ -133,8 +137,22 @@ def _costed(step: Step, node: Node, ends: Sequence[Value], device: Device, rows:
         pinned=found.pinned,
         in_tiles=found.in_tiles + sum(found.made[found.buffer(end)] for end in logits),
         repeated=work(found.repeated, found.rewritten),
+        is_unbounded=found.is_unbounded,
     )
-    return _fused(step) if device.gpu and device.xla else step
+    return _with_stretches(_fused(step) if device.gpu and device.xla else step, found)
+
+
+def _with_stretches(step: Step, found: Usage) -> Step:
+    """The loop that keeps the most sets their length."""
+    if not (divisible := [each for each in found.loops if each.stretches]):
+        return step
+    stretches = max(divisible, key=lambda each: each.kept).stretches
+    assert stretches is not None
+    divisible = [each for each in found.loops if each.loop.is_divisible]
+    held = step.inner + sum(stretches.held(each.loop) - each.kept for each in divisible)
+    replayed = max(stretches.length_for(each.loop) * each.each for each in divisible)
+    cost = Cost(held, held + replayed, sum(each.work for each in divisible))
+    return dataclasses.replace(step, stretches=stretches, through_time=cost)
 
 
 def _notes(operations: Sequence[Operation], rows: RowTiles) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from zoo.plan import search
 from zoo.plan.chain import Chain
+from zoo.plan.segments import ThroughTime
 
 
 def spans(chain: Chain, cuts: Iterable[int], start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
@@ -17,11 +18,20 @@ def spans(chain: Chain, cuts: Iterable[int], start: int = 0, stop: int | None = 
     return list(itertools.pairwise(sorted({start, stop, *cuts, *alone, *(index + 1 for index in alone)})))
 
 
-def for_lowest_peak(chain: Chain, share: float) -> set[int]:
+def around_loops(chain: Chain) -> set[int]:
+    """Those that can be replayed through time."""
+    return {cut for at, step in enumerate(chain.steps) if step.through_time for cut in (at, at + 1)}
+
+
+def for_lowest_peak(chain: Chain, share: float, through_time: bool = False) -> set[int]:
     """The cuts that give the lowest peak if each segment is replayed once and holds `share` of what it passes on."""
-    limits = [stop for start, stop in spans(chain, ()) for _ in range(start, stop)]
+    alone = around_loops(chain) if through_time else ()
+    limits = [stop for start, stop in spans(chain, alone) for _ in range(start, stop)]
 
     def moves(start: int) -> tuple[np.ndarray, np.ndarray]:
+        if through_time and chain.steps[start].through_time:
+            cost = chain.cost([ThroughTime(start)])
+            return np.array([cost.working]), share * np.array([cost.held])
         ways, limit = chain.steps[start].ways, limits[start]
         working = np.array([ways[True].working]) if ways else chain.working(start, limit)
         return working, share * chain.exported[start, start + 1 : limit + 1]
@@ -39,7 +49,8 @@ def for_nesting(chain: Chain) -> set[int]:
     Where tiles have removed the largest stages, a single block can set the peak, so the cuts are finer still.
     """
     shares = (1, 0.25, 0.05) if chain.streamed else (1, 0.25)
-    return set().union(*(for_lowest_peak(chain, share) for share in shares))
+    ways = (False, True) if around_loops(chain) else (False,)
+    return set().union(*(for_lowest_peak(chain, share, way) for share in shares for way in ways))
 
 
 def refined(chain: Chain, cuts: set[int], count: int) -> set[int]:

@@ -49,6 +49,12 @@ def plan(traces: Sequence[Trace], policy: Policy, device: Device, tiling: Tiling
 def _plan(trace: Trace, policy: Policy, device: Device, tiling: Tiling | None, in_tiles: bool) -> Plan:
     is_budget, starts = isinstance(policy, Memory), costs.grouped(trace, policy if isinstance(policy, tuple) else ())
     chain = _chain(trace, starts, device, in_tiles, policy.loss if isinstance(policy, Memory) else None)
+    if is_budget and (unbounded := [step for step in chain.steps if step.is_unbounded]):
+        name = "/".join(unbounded[0].keys[-1].path) or "call"
+        raise ValueError(
+            f"Cannot tell how much memory this model needs, since {name!r} runs a "
+            "loop whose number of steps is not known. Give that loop maximum_iterations, or use a named policy."
+        )
     if trace.layers and (tiling or (is_budget and in_tiles)):
         runs = tiles.chosen(chain, trace.layers, policy, tiling)
         chain = tiles.with_runs(chain, trace.layers, runs) if runs else chain

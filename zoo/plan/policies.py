@@ -10,7 +10,7 @@ import numpy as np
 from zoo.plan import cuts, nesting, search
 from zoo.plan.chain import Chain
 from zoo.plan.costs import is_named
-from zoo.plan.segments import CheapReplay, Delegated, Keep, Replay, Segment, Tail, Tiled, joined
+from zoo.plan.segments import CheapReplay, Delegated, Keep, Replay, Segment, Tail, ThroughTime, Tiled, joined
 from zoo.plan.trace import LayerPolicy
 
 MARGIN = 1.1  # a budget must be this much above the predicted peak. Identical runs of a graph differ by about 6%
@@ -71,11 +71,27 @@ def _own_segments(chain: Chain, policy: LayerPolicy) -> list[Segment]:
         return [_plain(chain, *span, False) for span in cuts.spans(chain, ())]
     if policy == "speed":
         return _sums_too(chain, _cheap_operations(chain, 0, chain.count))
-    flat = [_replay(chain, *span, policy) for span in cuts.spans(chain, cuts.for_lowest_peak(chain, 1))]
+    flat = _flat(chain, policy, through_time=False)
+    if cuts.around_loops(chain):  # in a deep stack of short loops, the states can outweigh a whole loop's replay
+        flat = min(flat, _flat(chain, policy, through_time=True), key=lambda way: chain.cost(way).working)
     if policy is True:
         return flat
-    links = [nesting.Link([[_plain(chain, *span, policy)]]) for span in cuts.spans(chain, cuts.for_nesting(chain))]
+    spans = cuts.spans(chain, cuts.for_nesting(chain))
+    links = [nesting.Link([[_plain(chain, *span, policy)], *_through_time(chain, span[0])]) for span in spans]
     return nesting.lowest_peak(chain, links, below=chain.cost(flat).working) or flat
+
+
+def _flat(chain: Chain, policy: LayerPolicy, through_time: bool) -> list[Segment]:
+    """Each step is replayed at most once."""
+    return [
+        ThroughTime(start) if through_time and chain.steps[start].through_time else _replay(chain, start, stop, policy)
+        for start, stop in cuts.spans(chain, cuts.for_lowest_peak(chain, 1, through_time))
+    ]
+
+
+def _through_time(chain: Chain, start: int) -> list[list[Segment]]:
+    """As a further way to run a link. `cuts.for_nesting` makes each such step a link."""
+    return [[ThroughTime(start)]] if chain.steps[start].through_time else []
 
 
 def _with_tail(chain: Chain, segments: list[Segment]) -> list[Segment]:
@@ -89,7 +105,7 @@ def _with_tail(chain: Chain, segments: list[Segment]) -> list[Segment]:
         if isinstance(newest, Delegated) and newest.policy is not True:
             break
         kept, replayed = (before.held + chain.cost(way).working for way in ([tail], tail.inside))
-        if chain.device.gpu and not isinstance(newest, Delegated | Tiled):
+        if chain.device.gpu and not isinstance(newest, Delegated | Tiled | ThroughTime):
             replayed = 0  # XLA holds more for kept layers than for their replay, so they must stay clear of the peak
         if _CLEARLY * kept > max(replayed, _TAIL_SHARE * peak):
             break
@@ -126,7 +142,7 @@ def budget_links(chain: Chain) -> list[nesting.Link]:
         ways += [
             [_plain(chain, start, stop, own)] for own in (True, "memory") if own in (chain.steps[start].ways or ())
         ]
-        links.append(nesting.Link(ways))
+        links.append(nesting.Link([*ways, *_through_time(chain, start)]))
     return links
 
 

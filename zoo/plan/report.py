@@ -8,7 +8,7 @@ from zoo.plan.chain import Chain
 from zoo.plan.costs import OWN_PLAN, WHOLE_ATTENTION, Step
 from zoo.plan.planner import Plan
 from zoo.plan.policies import Memory
-from zoo.plan.segments import CheapReplay, Delegated, Group, Keep, Replay, Segment, Tail, walk
+from zoo.plan.segments import CheapReplay, Delegated, Group, Keep, Replay, Segment, Tail, ThroughTime, walk
 from zoo.units import format_bytes
 
 _ACTIONS = {False: "keep", "speed": "recompute the cheap operations", True: "recompute", "memory": "recompute, nested"}
@@ -108,7 +108,9 @@ def _rows(chain: Chain, segments: Sequence[Segment], depth: int = 0, remark: str
         nested = not all(isinstance(inner, Keep) for inner in inside)
         action = _action(chain, segment, nested)
         notes = () if nested else dict.fromkeys(note for step in steps for note in step.notes)
-        action = "; ".join([action + remark * action.startswith(_ACTIONS[True]), *notes])
+        action = "; ".join(
+            [action + remark * (action.startswith(_ACTIONS[True]) and not isinstance(segment, ThroughTime)), *notes]
+        )
         yield Row(
             name_of(chain, segment.start, segment.stop),
             action,
@@ -128,6 +130,8 @@ def _action(chain: Chain, segment: Segment, nested: bool) -> str:
         return _ACTIONS["memory" if nested else "speed" if cheap else True]
     if isinstance(segment, Delegated):
         return "recompute, a few rows at a time" if segment.policy == "memory" else _ACTIONS[segment.policy]
+    if isinstance(segment, ThroughTime) and (stretches := steps[0].stretches):
+        return f"recompute through time, {stretches.length:,} of {stretches.steps:,} steps at once"
     if run := steps[0].run:
         return f"stream in tiles of {run.tile}, which overlap by {run.overlap}"
     why_kept = next((step.why_kept for step in steps if step.why_kept), None)

@@ -36,6 +36,11 @@ class Tiled(_OneStep):
 
 
 @dataclasses.dataclass(frozen=True)
+class ThroughTime(_OneStep):
+    """Keep a loop's state only now and then, and replay the steps between. See `loops.py`."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Group:
     inside: tuple["Segment", ...]
 
@@ -71,7 +76,7 @@ class Tail(Group):
         return kept
 
 
-Segment = Keep | Delegated | Tiled | Group
+Segment = Keep | Delegated | Tiled | ThroughTime | Group
 
 
 def walk(segments: Sequence[Segment]) -> Iterator[Segment]:

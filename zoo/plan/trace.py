@@ -87,6 +87,17 @@ class Needs(enum.Enum):
     DIVISOR = enum.auto()  # likewise, for the second input
 
 
+class Loop(NamedTuple):
+    """What a plain gradient of a loop keeps is what its body keeps, for each step."""
+
+    steps: int | None  # the most that it takes; None if that is known only when it runs
+    body: Sequence["Operation"]  # the first of them makes the state that enters a step
+    state: float  # the bytes that pass from one step to the next
+    sequences: float = 0  # the bytes of its own copies of what it reads step by step
+    weights: float = 0  # those that its body reads, of which XLA keeps a copy for each step
+    is_divisible: bool = False  # it can be replayed from its state at any step
+
+
 class Operation(NamedTuple):
     kind: Kind
     inputs: Sequence[Value]
@@ -98,6 +109,7 @@ class Operation(NamedTuple):
     early: float = 0  # bytes of a part of its gradient that a graph computes ahead of time, since it needs no other
     is_kept: bool = False  # it cannot be repeated
     is_inner: bool = False  # it is in the body of a loop, a branch or a function, whose own operation follows
+    loops: Sequence[Loop] = ()  # the one that it is, or those in its branches or its function
 
     @property
     def makes_activation(self) -> bool:

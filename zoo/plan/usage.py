@@ -3,10 +3,26 @@
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from zoo.plan.trace import Kind, Needs, Operation, Value
+from zoo.plan.loops import Stretches, steps_of
+from zoo.plan.trace import Kind, Loop, Needs, Operation, Value, work
 
-_LOOP_COPIES = 8  # a loop keeps several tensors for each step, inside its body; a gated recurrent cell about this many
+SMALLEST_BUFFER = 256
 _TILE_COPIES = 5  # the scores, their softmax, a mask, and two gradients
+
+
+@dataclasses.dataclass(frozen=True)
+class LoopUsage:
+    loop: Loop
+    each: float  # the bytes that it keeps of a step
+    work: float  # of all steps
+
+    @property
+    def kept(self) -> float:
+        return steps_of(self.loop) * self.each
+
+    @property
+    def stretches(self) -> Stretches | None:
+        return Stretches.best(self.loop, self.each)
 
 
 @dataclasses.dataclass
@@ -15,11 +31,12 @@ class Usage:
 
     made: dict[int, float] = dataclasses.field(default_factory=dict)  # bytes of each new activation
     saved: set[int] = dataclasses.field(default_factory=set)
-    hidden: float = 0  # bytes kept inside loops
+    loops: list[LoopUsage] = dataclasses.field(default_factory=list)
+    is_unbounded: bool = False  # a loop keeps something of each step, and their number is not known
     early: float = 0  # this and the next two are those of `Operation`
     scratch: float = 0
     workspace: float = 0
-    in_loop: float = 0  # the most that a loop over tiles takes for itself
+    in_loop: float = 0  # the most that a loop, or one over tiles, takes for itself
     pinned: float = 0  # bytes of such loops' results, and of what cannot be repeated, which are kept under any plan
     in_tiles: float = 0  # bytes that would be saved, were they not made in such loops
     multiplications: float = 0
@@ -33,7 +50,14 @@ class Usage:
 
     def kept(self, besides: Collection[int] = ()) -> float:
         """The bytes of the new activations that the backward pass needs."""
-        return self.hidden + sum(self.made.get(buffer, 0) for buffer in self.saved if buffer not in besides)
+        in_loops = sum(each.kept + each.loop.sequences for each in self.loops)
+        return in_loops + sum(self.made.get(buffer, 0) for buffer in self.saved if buffer not in besides)
+
+    @property
+    def work(self) -> float:
+        """Without that of tiles."""
+        own = work(self.multiplications - self.repeated, sum(self.made.values()) - self.rewritten)
+        return own + sum(each.work for each in self.loops)
 
 
 def usage(operations: Sequence[Operation], xla: bool = False, tiles: Mapping[int, float] | None = None) -> Usage:
@@ -60,8 +84,8 @@ def usage(operations: Sequence[Operation], xla: bool = False, tiles: Mapping[int
         copies = sum(x.bytes for x in op.inputs if found.buffer(x) in widened) if op.multiplications else 0
         found.scratch, found.workspace = max(found.scratch, op.scratch + copies), max(found.workspace, op.workspace)
         found.early += op.early
-        if op.kind is Kind.LOOP:
-            found.hidden += _LOOP_COPIES * max(found.made.values())
+        for loop in op.loops:
+            _add_loop(found, loop, xla, has_gradient=any(map(varies, op.inputs)))
         if op.kind is Kind.IN_PLACE:
             found.overwritten.update(map(found.buffer, [op.inputs[0], *sums.get(op.inputs[0].number, ())]))
         if op.kind is Kind.SUM:
@@ -81,6 +105,25 @@ def usage(operations: Sequence[Operation], xla: bool = False, tiles: Mapping[int
     found.in_tiles = sum(found.made.get(buffer, 0) for buffer in found.saved & tiles.keys())
     found.saved -= tiles.keys()
     return found
+
+
+def loop_usage(loop: Loop, xla: bool) -> LoopUsage:
+    found = Usage()
+    _add_loop(found, loop, xla, has_gradient=True)
+    return found.loops[0]
+
+
+def _add_loop(found: Usage, loop: Loop, xla: bool, has_gradient: bool) -> None:
+    body = usage(loop.body, xla)
+    # A graph's allocator rounds each small tensor up, and with an open batch size the gradient keeps shapes too.
+    besides = loop.weights if xla else SMALLEST_BUFFER * sum(op.makes_activation for op in loop.body)
+    each = body.kept() + besides if has_gradient and body.saved else 0
+    found.loops.append(LoopUsage(loop, each, steps_of(loop) * body.work))
+    found.is_unbounded |= bool(each) and (loop.steps is None or body.is_unbounded)
+    scratch = min(2 * body.scratch, sum(op.scratch for op in loop.body))  # the kernels of several steps run at once
+    found.scratch, found.workspace = max(found.scratch, scratch), max(found.workspace, body.workspace)
+    # Its gradient needs room for one step, and for the gradients of its sequences.
+    found.in_loop = max(found.in_loop, body.in_loop + sum(body.made.values()) + (1 + xla) * loop.sequences)
 
 
 def _needed(op: Operation, varies: Callable[[Value], bool]) -> Sequence[Value]:

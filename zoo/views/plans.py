@@ -127,6 +127,7 @@ class Plans:
         if not (is_fixed or self._schedules[name].fits(products := own.products(), spans)):
             rows = found and found.found(keras.tree.flatten(result) if name in (CALL, _SMALL_CALL) else ())
             self._plan({name: _traced(own, rows, products)}, is_dry=False)
+        own.divide_loops(self._schedules[name])
         return self._schedules[name].segments(spans)
 
     def _new_schedule(self) -> Schedule:
@@ -231,8 +232,8 @@ def _require_calls(names: Sequence[str], called: set[Path]) -> None:
 
 
 def _warn_of_kept(plans: Sequence[Plan]) -> None:
-    chains = [plan.chain for plan in plans]
-    if kept := [(chain, at, step.why_kept) for chain in chains for at, step in enumerate(chain.steps) if step.why_kept]:
+    steps = ((plan.chain, *each) for plan in plans for each in enumerate(plan.chain.steps))
+    if kept := [(chain, at, step.why_kept) for chain, at, step in steps if step.why_kept and not step.through_time]:
         chain, at, why = kept[0]
         more = f" The same goes for {len(kept) - 1} more, which the model's `plan` names." if kept[1:] else ""
         message = f"{report.name_of(chain, at, at + 1)!r} is kept, not recomputed: it {why}.{more}"

@@ -10,9 +10,9 @@ from zoo.plan import nesting, planner, policies, report
 from zoo.plan.costs import Device
 from zoo.plan.layers import Layer, LayerGraph, ReceptiveField, Run
 from zoo.plan.policies import Memory, NothingFits
-from zoo.plan.segments import Keep, Replay, Tail, Tiled, walk
+from zoo.plan.segments import Keep, Replay, Tail, ThroughTime, Tiled, walk
 from zoo.plan.tiles import Tiling
-from zoo.plan.trace import Key, Kind, Needs, Node, Operation, Trace, Value
+from zoo.plan.trace import Key, Kind, Loop, Needs, Node, Operation, Trace, Value
 
 CPU, GPU = Device(), Device(gpu=True, xla=True)
 
@@ -166,3 +166,36 @@ def test_nested_replays_match_brute_force(seed):
             assert found.extra == pytest.approx(extra)
             answers.add(extra)
     assert len(answers) > 2
+
+
+def recurrent(depth, steps, saved=8):
+    """Loops over a sequence, each of which keeps `saved` tensors of the size of its state for every step."""
+    states = [Value(-at, (256, 16), 4, True) for at in range(1, saved + 1)]
+    loop = Loop(steps, [Operation(Kind.OTHER, states, states, Needs.OUTPUTS)], states[0].bytes, is_divisible=True)
+    values = [Value(at, (steps or 1, 256, 16), 4, True) for at in range(depth + 1)]
+    ops = [Operation(Kind.LOOP, [x], [y], loops=[loop]) for x, y in itertools.pairwise(values)]
+    return Trace([Node(Key(at, (f"loop{at}",), 0), [op]) for at, op in enumerate(ops)], values[-1:])
+
+
+def test_a_budget_replays_as_few_loops_through_time_as_it_must():
+    trace, sequence = recurrent(4, 800), 800 * 256 * 16 * 4
+    plain = planned(trace, False)
+    assert plain.chain.kept(0, 4) >= 4 * 8 * sequence
+    counts = []
+    for limit in (50, 36, 26, 10):
+        plan = planned(trace, Memory(limit * sequence))
+        assert plan.chain.cost(plan.segments).working < limit * sequence
+        counts.append(round(plan.chain.cost(plan.segments).extra / plain.chain.work(0, 1)))
+    assert counts == [0, 1, 2, 4]
+    assert "through time, 10 of 800 steps at once" in str(report.of([plan], 1))
+
+
+def test_which_policies_go_through_time():
+    def count(trace, policy):
+        return sum(isinstance(each, ThroughTime) for each in walk(planned(trace, policy).segments))
+
+    assert [count(recurrent(2, 800), policy) for policy in (False, "speed", True, "memory")] == [0, 0, 2, 2]
+    assert count(recurrent(2, 2, saved=1), "memory") == 0
+    assert count(recurrent(1, None), True) == 1
+    with pytest.raises(ValueError, match="'loop0' runs a loop whose number of steps is not known"):
+        planned(recurrent(1, None), Memory(2**40))

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from zoo.backend.jax.equations import Equation, activation_of, is_float
-from zoo.plan.trace import Kind, Needs, Operation, Value, nominal
+from zoo.backend.jax import choices
+from zoo.backend.jax.equations import Equation, activation_of, flattened, is_float, variables
+from zoo.plan.trace import Kind, Loop, Needs, Operation, Value, nominal
 
 _KINDS = {
     **dict.fromkeys(("reshape", "squeeze", "copy", "sharding_constraint", "name"), Kind.VIEW),
@@ -68,6 +69,8 @@ class Describer:
         if name == "div" and inputs[0].number in self._exponentials:
             kind = Kind.SOFTMAX
         op = Operation(kind, inputs, outputs, _NEEDS.get(name, Needs.INPUTS), is_inner=is_inner)
+        if bodies and not is_inner:
+            op = op._replace(loops=tuple(self.loops_in(equation)))
         if name == "dot_general":
             summed = equation.params["dimension_numbers"][0][0]
             op = op._replace(multiplications=outputs[0].size * math.prod(inputs[0].shape[axis] for axis in summed))
@@ -76,3 +79,35 @@ class Describer:
             count = outputs[0].size * inputs[1].size / max(filters * math.prod(equation.params["lhs_dilation"]), 1)
             op = op._replace(multiplications=count, workspace=sum(x.bytes for x in (*inputs, *outputs)))
         yield op
+
+    def loops_in(self, equation: Equation) -> Iterator[Loop]:
+        """The one that it is, or those in the functions that it calls. No gradient can pass through a `while`."""
+        if equation.primitive.name == "scan":
+            yield self._loop(equation)
+        elif equation.primitive.name != "while":
+            for inner in (inner for body in core.jaxprs_in_params(equation.params) for inner in body.eqns):
+                yield from (loop._replace(is_divisible=False) for loop in self.loops_in(inner))
+
+    def _loop(self, scan: Equation) -> Loop:
+        """What follows from its constants alone is computed once, and what it reads step by step is not copied."""
+        body, first = scan.params["jaxpr"].jaxpr, scan.params["num_consts"]
+        every = flattened(scan.params["jaxpr"])[0]
+        state = [*map(self.value, body.invars[first : first + scan.params["num_carry"]])]
+        operations, changing = [Operation(Kind.OTHER, state, state, Needs.NOTHING)], set(body.invars[first:])
+        for equation in every:
+            if equation.outvars and not changing.isdisjoint(variables(equation.invars)):
+                changing.update(equation.outvars)
+                operations += self.operations(equation)
+                operations += _slopes(operations[-1])
+        is_divisible = not (scan.effects or any(choices.among(every, body.invars)))
+        return Loop(scan.params["length"], operations, sum(x.bytes for x in state), is_divisible=is_divisible)
+
+
+def _slopes(op: Operation) -> list[Operation]:
+    """A scan also keeps the slope of each nonlinear function, which XLA computes again anywhere else."""
+    if op.needs not in (Needs.INPUTS, Needs.OUTPUTS, Needs.BOTH) or op.multiplications or op.loops:
+        return []
+    if op.kind in (Kind.VIEW, Kind.DETACH) or not op.outputs[0].is_float:
+        return []
+    slope = max([*op.inputs, op.outputs[0]], key=lambda x: x.size)._replace(number=next(_numbers))
+    return [Operation(Kind.OTHER, op.outputs, [slope], Needs.OUTPUTS)]

@@ -12,7 +12,7 @@ from zoo.backend.jax.programs import Program
 
 
 def activations(program: Program, batch: Sequence[keras.KerasTensor]) -> list[Activation]:
-    """Loops are not opened."""
+    """What a loop keeps of its steps is among its results."""
     traced = program.traced(batch).jaxpr
     every, outputs, _ = equations.flattened(traced)
     of_batch, of_backward = set(traced.jaxpr.invars[len(program.variables) :]), set[core.Var]()  # with the update

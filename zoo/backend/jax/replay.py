@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax.extend import core
 
 from zoo.backend import replay_count
 from zoo.backend.interface import How, Tensor
-from zoo.backend.jax import choices, equations, order
+from zoo.backend.jax import choices, equations, loops, order
 from zoo.backend.jax.equations import Equation, Values
 
 KEPT = "zoo_kept"
@@ -33,10 +33,16 @@ class Segment:
 
 
 class Evaluator:
-    """The equations at the positions in `kept` are never repeated."""
+    """The equations at the positions in `kept` are never repeated. The loops in `lengths` run in such stretches."""
 
-    def __init__(self, every: Sequence[Equation], results: Sequence[Any], kept: Collection[int]) -> None:
-        self._equations, self._results, self._kept = every, results, kept
+    def __init__(
+        self,
+        every: Sequence[Equation],
+        results: Sequence[Any],
+        kept: Collection[int],
+        lengths: Mapping[int, int] | None = None,
+    ) -> None:
+        self._equations, self._results, self._kept, self._lengths = every, results, kept, lengths or {}
         self._last_use = {x: at for at, each in enumerate(every) for x in equations.variables(each.invars)}
         self._last_use |= dict.fromkeys(equations.variables(results), len(every))
 
@@ -76,7 +82,12 @@ class Evaluator:
 
     def _apply(self, start: int, stop: int, values: Values) -> None:
         for at, equation in enumerate(self._equations[start:stop], start):
-            results = equations.apply(equation, [equations.read(values, x) for x in equation.invars])
+            inputs = [equations.read(values, x) for x in equation.invars]
+            if at in self._lengths and equation.primitive is lax.scan_p:  # tiles may have taken its place
+                is_saved = functools.partial(_is_saved, Segment(at, at + 1))
+                results = loops.in_stretches(equation, inputs, self._lengths[at], is_saved)
+            else:
+                results = equations.apply(equation, inputs)
             results = [ad_checkpoint.checkpoint_name(y, KEPT) for y in results] if at in self._kept else results
             values.update(zip(equation.outvars, results, strict=True))
             self._drop(equations.variables(equation.invars), at + 1, values)

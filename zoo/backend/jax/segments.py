@@ -11,7 +11,7 @@ from jax.extend import core
 
 from zoo.backend import interface, keras_private
 from zoo.backend.interface import Tensor
-from zoo.backend.jax import choices, equations, staging, tracing
+from zoo.backend.jax import choices, equations, loops, staging, tracing
 from zoo.backend.jax.costs import Describer
 from zoo.backend.jax.equations import Equation
 from zoo.backend.jax.replay import KEPT, Evaluator, Segment
@@ -37,6 +37,8 @@ class Recording:
         self.marks: list[int] = []
         self.results: list[Value] = []
         self.after_product: Callable[[], None] = lambda: None
+        self.after_loop: Callable[[int], None] = lambda _: None
+        self.lengths: dict[int, int] = {}  # of the stretches, by the positions of their loops
         self.trace: Any = None
         self.equations: list[Equation] = []
         self.positions = [0]  # among the equations, between our operations
@@ -53,11 +55,15 @@ class Recording:
     def is_current(self) -> bool:
         return tracing.current_graph() is self.trace
 
+    def divide(self, index: int, length: int) -> None:
+        self.lengths[self.positions[index]] = length
+
     def expect(self, is_replayed: bool) -> None:
         """Nothing runs before all segments are known."""
 
     def read(self, staged: staging.Staged) -> None:
-        every, constants, is_nested = staged.equations, staged.values, _current.get() is not None
+        every = loops.with_last_steps_carried(staged.equations, staged.outputs)
+        constants, is_nested = staged.values, _current.get() is not None
         scope, describer, opened = keras_private.current_scope(), self.describer, list[Segment]()
         state = set(map(id, scope.state_mapping.values() if scope else ()))
         inputs = {x for x, value in constants.items() if isinstance(value, jax.core.Tracer) and id(value) not in state}
@@ -105,7 +111,9 @@ def record(code: Callable[[Recording], _T], cut: Callable[[Recording, _T], Itera
             every, heads = rows.rewritten(Code(every, recording.kept, staged.outputs), recording.describer.value)
         chosen = [Segment(recording.positions[a], recording.positions[b], how) for a, b, how in cut(recording, result)]
         wanted = [*staged.outputs, *(x for head in heads for x in head.leaves)]
-        found = Evaluator(every, wanted, recording.kept).run([*chosen, *recording.segments], staged.values)
+        found = Evaluator(every, wanted, recording.kept, recording.lengths).run(
+            [*chosen, *recording.segments], staged.values
+        )
         for head in heads:
             tiler.remember(head, {x: value for x, value in zip(wanted, found, strict=True) if isinstance(x, core.Var)})
         return found[: len(staged.outputs)]

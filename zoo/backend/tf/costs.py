@@ -25,6 +25,7 @@ _NEED_NOTHING = (
     *("Add", "AddV2", "AddN", "Sub", "Neg", "BiasAdd", "Cast", "Transpose", "ConcatV2", "Pack", "Unpack", "Split"),
     *("SplitV", "Pad", "PadV2", "MirrorPad", "Slice", "StridedSlice", "Tile", "BroadcastTo", "Mean", "Sum", "AvgPool"),
     *("GatherV2", "ReverseV2", "ResizeNearestNeighbor", "SpaceToBatchND", "BatchToSpaceND", "ZerosLike", "OnesLike"),
+    *("TensorListFromTensor", "TensorListStack"),
 )
 _NEED_OUTPUT = ("Relu", "Relu6", "Elu", "Selu", "Sigmoid", "Tanh", "Softmax", "LogSoftmax", "Exp", "Sqrt", "Rsqrt")
 _NEEDS = {
@@ -41,7 +42,7 @@ _SC_LEVEL3_CACHE_SIZE = 194  # glibc's number, for which Python has no name
 
 def value_of(x: Tensor) -> Value:
     shape = (0, 0) if x.shape.rank is None else nominal(x.shape.as_list())
-    return Value(x._id, shape, _itemsize(x.dtype), autodiff.is_differentiable(x))
+    return Value(x._id, shape, _itemsize(x.dtype), autodiff.is_differentiable(x) or x.dtype == tf.variant)
 
 
 def bytes_of(tensor: Any) -> int:

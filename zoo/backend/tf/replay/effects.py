@@ -1,6 +1,6 @@
 """Which operations of a graph can be repeated although they read variables, or hold functions as a loop does."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -15,11 +15,13 @@ _HARMLESS = {
     *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"),
     *("Assert", "CheckNumerics", "DeviceIndex", "NoOp"),
 }
+_ASSIGNMENTS = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
 # These do whatever their functions do.
 _CALLS = {
     *("If", "Case", "While", "StatefulPartitionedCall"),
     *("StatelessIf", "StatelessCase", "StatelessWhile", "PartitionedCall"),
 }
+_RESULT_TYPES = {"Cast": "DstT", "ReadVariableOp": "dtype", "TensorListGetItem": "element_dtype"}
 
 
 def only_reads(op: tf.Operation) -> bool:
@@ -27,13 +29,24 @@ def only_reads(op: tf.Operation) -> bool:
     return is_pure(op.type) or op.type in _HARMLESS or _only_reads(op.type, op.node_def.attr)
 
 
-def _only_reads(op_type: str, attrs: Mapping[str, Any]) -> bool:
-    if is_pure(op_type) or op_type in _HARMLESS:
+def can_restart(loop: tf.Operation) -> bool:
+    """Whether some steps give the same again, from the same state and the same values of the variables.
+
+    Its condition may make a choice, since a replay is told the number of steps.
+    """
+    attrs = loop.node_def.attr
+    [cond] = _functions({"cond": attrs["cond"]})
+    is_harmless = all(_only_reads(node.op, node.attr) for node in cond.node_def)
+    return is_harmless and _only_reads(loop.type, {"body": attrs["body"]}, _ASSIGNMENTS)
+
+
+def _only_reads(op_type: str, attrs: Mapping[str, Any], besides: Collection[str] = ()) -> bool:
+    if is_pure(op_type) or op_type in _HARMLESS or op_type in besides:
         return True
     if op_type.startswith("CudnnRNN"):
         return not attrs["dropout"].f
     return op_type in _CALLS and all(
-        all(_only_reads(node.op, node.attr) for node in function.node_def) and not _makes_choice(function)
+        all(_only_reads(node.op, node.attr, besides) for node in function.node_def) and not _makes_choice(function)
         for function in _functions(attrs)
     )
 
@@ -52,7 +65,8 @@ def _makes_choice(function: Any) -> bool:
     }
     for node in function.node_def:
         inputs = (origins.get(name.partition(":")[0], Origin.ROUNDED) for name in node.input if name[0] != "^")
-        makes_floats = node.op != "Cast" or choices.holds_floats(tf.as_dtype(node.attr["DstT"].type))
+        attr = _RESULT_TYPES.get(node.op)
+        makes_floats = attr is None or choices.holds_floats(tf.as_dtype(node.attr[attr].type))
         if (origin := choices.origin_of_result(node.op, inputs, makes_floats)) is None:
             return True
         origins[node.name] = origin

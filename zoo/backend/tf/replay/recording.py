@@ -10,7 +10,7 @@ from tensorflow.python.framework import op_callbacks
 
 from zoo.backend.interface import Tensor
 from zoo.backend.tf import autodiff, costs, tracing
-from zoo.backend.tf.replay import choices, eager, effects
+from zoo.backend.tf.replay import choices, eager, effects, loop_costs, stretches
 from zoo.plan.trace import Operation, Value
 
 
@@ -22,6 +22,8 @@ class Recording:
         self.marks: list[int] = []
         self.results: list[Value] = []
         self.after_product: Callable[[], None] = lambda: None
+        self.after_loop: Callable[[int], None] = lambda _: None
+        self._loops: dict[int, tf.Operation] = {}  # by their index among the operations
         self._graph, self._log, self._owns_log = tracing.current_graph(), log, owns_log
         self._thread = threading.get_ident()  # the threads of a strategy's replicas share their callbacks
         self._choices = choices.Choices(outside=choices.Origin.ROUNDED)
@@ -51,6 +53,9 @@ class Recording:
         if self._log and self._owns_log:
             self._log.restart(is_replayed)
 
+    def divide(self, index: int, length: int) -> None:
+        stretches.divide(self._loops[index], length)
+
     def _position(self) -> int:
         return len(self._log.calls) if self._log else self._graph.num_operations()
 
@@ -68,6 +73,8 @@ class Recording:
             return None
         is_traced, op_type = tracing.is_tracing(), tf.compat.as_str(op_type)
         if threading.get_ident() == self._thread:
+            if len(self.operations) - 1 in self._loops:  # which by now is complete, and on the tape
+                self.after_loop(len(self.operations) - 1)
             if is_own := self.is_current():
                 self._catch_up(outputs[0].op) if is_traced else None
                 self._follow_passes(is_traced and "gradient_tape" in outputs[0].name)
@@ -89,6 +96,8 @@ class Recording:
         op = costs.described(op_type, [*map(costs.value_of, inputs)], [*map(costs.value_of, outputs)], is_strided)
         is_choice = self._choices.is_made_by(op_type, inputs, outputs)
         is_kept = is_choice or (tracing.is_tracing() and not effects.only_reads(outputs[0].op))
+        if tracing.is_tracing() and not is_inner and (op := loop_costs.with_loops(op, outputs[0].op)).loops:
+            self._loops[len(self.operations)] = outputs[0].op
         self.operations.append(op._replace(is_kept=is_kept, is_inner=is_inner))
         self.positions.append(self.positions[-1] if is_inner else self._position())
 
