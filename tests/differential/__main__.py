@@ -64,6 +64,7 @@ def _summary(results):
             lines.append(f"{value:16}{counts}{median:14.0e}{largest:10.0e}{seconds:9.1f}")
         lines.append("")
     lines.append("Errors are of the updates in the cases that passed. Seconds are of the processor, for a mean case.")
+    lines.append(f"Cases with a loop replayed through time: {sum(each.get('through time', False) for each in results)}")
     redraws = sum(result.get("redraws", 0) for result in results)
     lines.append(f"Models that could show nothing, and were replaced: {redraws}")
     for verdict in sorted({result["verdict"] for result in results}):

@@ -169,7 +169,8 @@ def judge(case, expected, model):
         verdict = "nothing tiled"
     else:
         verdict = "passed" if replays else "nothing replayed"
-    return {"verdict": verdict, "tiled": is_tiled, "error": comparison.error(actual, expected)}, lines
+    found = {"verdict": verdict, "tiled": is_tiled, "through time": any(map(internals.is_through_time, replays))}
+    return found | {"error": comparison.error(actual, expected)}, lines
 
 
 def check(seed):

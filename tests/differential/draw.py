@@ -20,6 +20,9 @@ class Draw:
             self.chance(1 / 6),
             self.weighted(PRECISIONS),
         )
+        self.has_loop = seed % 2**32 % 10 == 3  # one that is long enough to be replayed through time
+        if self.has_loop:
+            self.mechanism, self.is_small = self.pick("True", "memory", "budget"), self.chance(0.5)
         self.xla = self.is_small or keras.backend.backend() == "jax"  # on TensorFlow, compiling takes most of the time
         has_float64 = (
             hasattr(keras.config, "set_x64_mode") or keras.backend.result_type("float64", "float64") == "float64"
@@ -30,9 +33,14 @@ class Draw:
         self.is_streamed = self.mechanism in ("stream", "until")
         # Of an activation: vectors have 2 axes, sequences 3, images 4 and volumes 5.
         ranks = {3: 12, 2: 1, 4: 1} if self.mechanism == "memory" else {2: 3, 3: 8, 4: 6, 5: 1}
-        self.rank = self.weighted({4: 9, 5: 1} if self.is_streamed else ranks)
+        self.rank = 3 if self.has_loop else self.weighted({4: 9, 5: 1} if self.is_streamed else ranks)
         self.width, self.batch, self.is_open = self.pick(4, 6, 8), self.pick(2, 3), self.chance(0.25)
-        low, high = {2: (0, 0), 3: (9, 15), 4: (18, 29) if self.is_streamed else (8, 13), 5: (8, 12)}[self.rank]
+        low, high = {
+            2: (0, 0),
+            3: (9, 31 if self.has_loop else 15),
+            4: (18, 29) if self.is_streamed else (8, 13),
+            5: (8, 12),
+        }[self.rank]
         self.is_even = self.chance(0.4)  # whether every side still is, so that halving it can be undone
         self.sides = [self.random.randint(low, high) for _ in range(self.rank - 2)]
         self.sides = [side + side % 2 * self.is_even for side in self.sides]

@@ -14,6 +14,10 @@ def is_loop_over_tiles(replay):
     return isinstance(replay, Weights)
 
 
+def is_through_time(replay):
+    return isinstance(replay, replay_count.Loop)
+
+
 def small_tiles():
     """A context in which the attention and the logits of a tiny model take several tiles."""
     return mock.patch.multiple(row_sizes, ATTENTION_ROWS=4, LEAST_VOCABULARY=VOCABULARY, LOGITS_IN_TILE=10 * VOCABULARY)

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from tests.differential import blocks, heads, images, sequences
+from tests.differential import blocks, heads, images, loops, sequences
 from tests.differential.backend import backend
 from tests.differential.draw import VOCABULARY
 from tests.differential.parts import SAME, SIDE, Holder, Part, chain, fork, layer
@@ -58,6 +58,8 @@ class Network:
         self._open_sides = [None if d.is_open else side for side in d.sides]
         rarely = 0.05 if d.is_small else 0.12
         parts = [_block(d) for _ in range(d.weighted({1: 9, 2: 1} if d.is_small else {1: 10, 2: 9, 3: 1}))]
+        if d.has_loop:
+            parts[d.random.randrange(len(parts))] = d.weighted(loops.BLOCKS)(d)
         if d.rank < 4 and d.chance(rarely):
             parts.append(d.pick(*parts))  # with the same layers
         self._side_shape = None
@@ -77,7 +79,9 @@ class Network:
             first = [layer(layers.Embedding, VOCABULARY, d.width, "random_normal", mask_zero=d.is_padded)]
         else:
             first = [layer(layers.Masking)] * d.is_padded
-        stem = chain(*first, blocks.expansion(d))
+        stem = chain(
+            *first, layer(layers.Dense, d.width) if d.has_loop else blocks.expansion(d)
+        )  # the loop is the peak
         return _as_layer(Holder(stem), stem, "Layer") if d.mechanism == "Recompute" else stem
 
     def _written(self, part, as_one_layer):

@@ -16,6 +16,11 @@ def test_it_trains_like_the_plain_model(seed):
     assert result["tiled"] == (seed in IN_TILES) and not result["redraws"]
 
 
+def test_a_loop_is_replayed_through_time():
+    result = case.check(3)
+    assert result["verdict"] == "passed" and result["through time"], worker.described(result)
+
+
 def test_the_seeds_cover_every_mechanism_mode_and_precision():
     draws = [Draw(seed) for seed in (*IN_TILES, *REPLAYED)]
     assert {d.mechanism for d in draws} == {*MECHANISMS}

@@ -7,6 +7,10 @@ from collections.abc import Hashable, Iterator
 _replayed = contextvars.ContextVar[set[Hashable] | None]("replayed", default=None)
 
 
+class Loop:
+    """Stands for one that is replayed through time."""
+
+
 @contextlib.contextmanager
 def counting() -> Iterator[set[Hashable]]:
     """Collects the segments whose replay is run or traced inside."""

@@ -1,6 +1,7 @@
 """Loops are costed by their steps, and replayed through time."""
 
 import warnings
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ from keras import layers, ops
 import zoo
 from tests.backends import ON_JAX, tf
 from tests.networks import activation_peak, assert_same, normal
+from zoo.backend import autodiff, replay_count
 from zoo.views.forecast import Forecast
 
 STEPS, WIDTH = 23, 4  # no stretch divides a prime number
@@ -46,6 +48,12 @@ def through_time(plain, policy=True, count=1):
     return model
 
 
+def assert_same_through_time(plain, x, mode="graph", count=1):
+    with mock.patch.object(replay_count, "Loop", wraps=replay_count.Loop) as counted:
+        assert_same(through_time(plain, count=count), x, mode, plain)
+    assert counted.call_count >= count
+
+
 def scanned(step, x):
     _, states = ops.scan(lambda state, row: (step(state + row),) * 2, x[:, 0], ops.swapaxes(x, 0, 1), reverse=True)
     return ops.mean(states, 0)
@@ -58,7 +66,7 @@ def test_masks_dropout_and_states_are_the_plain_models(mode):
     x, *states = lstm(layers.Embedding(5, WIDTH, mask_zero=True)(tokens), initial_state=[state, 2 * state])
     plain = keras.Model([tokens, state], [layers.GRU(8, go_backwards=True)(x), *states])
     given = [np.arange(3 * STEPS, dtype="int32").reshape(3, -1) % 5, normal(3, 8)]
-    assert_same(through_time(plain, count=2), given, mode, plain)
+    assert_same_through_time(plain, given, mode, count=2)
 
 
 LOOPS = {
@@ -71,7 +79,7 @@ LOOPS = {
 @pytest.mark.parametrize("kind", LOOPS)
 def test_other_loops(kind):
     plain = model_of(*LOOPS[kind]())
-    assert_same(through_time(plain), normal(3, STEPS, WIDTH), reference=plain)
+    assert_same_through_time(plain, normal(3, STEPS, WIDTH))
 
 
 def test_the_python_of_a_body_runs_as_often_as_without_a_policy():
@@ -111,7 +119,7 @@ def test_a_loop_that_stops_by_itself_and_changes_variables(mode):
         return ops.while_loop(lambda time, _: time < 0.5, body, (ops.zeros(()), x[:, 0]), 60)[1]
 
     plain = model_of(Looping(run, layers.Dropout(0.3), layers.BatchNormalization()))
-    assert_same(through_time(plain), normal(6, STEPS, WIDTH), mode, plain)
+    assert_same_through_time(plain, normal(6, STEPS, WIDTH), mode)
 
 
 @pytest.mark.tensorflow
@@ -162,7 +170,7 @@ def test_an_open_length_and_a_model_that_has_only_a_step():
     assert activation_peak(model, 32, sample=x) < 0.3 * activation_peak(plain, 32, sample=x)
     assert "through time" in str(model.plan) and zoo.verify(model, x[:2, :STEPS]).ok
 
-    slope = tf.function(lambda m, x: zoo.backend.autodiff.gradients_of(lambda: (ops.sum(m(x)), 0), m.weights)[0])
+    slope = tf.function(lambda m, x: autodiff.gradients_of(lambda: (ops.sum(m(x)), 0), m.weights)[0])
     spec = tf.TensorSpec((None, None, WIDTH))
     traced = [slope.get_concrete_function(m, spec) for m in (plain.network, through_time(plain.network))]
     for steps in (1, STEPS):

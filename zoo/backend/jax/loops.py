@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from zoo.backend import replay_count
 from zoo.backend.interface import Tensor
 from zoo.backend.jax import equations
 from zoo.backend.jax.equations import Equation
 
 
-def in_stretches(scan: Equation, inputs: Sequence[Tensor], length: int, is_saved: Callable[..., bool]) -> list[Tensor]:
+def in_stretches(scan: Equation, inputs: Sequence[Tensor], length: int, is_kept: Callable[..., bool]) -> list[Tensor]:
     """The results of `scan`, from a scan over checkpointed stretches and one more for the steps that remain."""
     steps, is_reversed, first = scan.params["length"], scan.params["reverse"], scan.params["num_consts"]
     stop = first + scan.params["num_carry"]
@@ -23,6 +24,11 @@ def in_stretches(scan: Equation, inputs: Sequence[Tensor], length: int, is_saved
     # With no steps left over, the sequences need not be copied.
     near = sorted(range(length - length // 4, length + length // 4 + 1), key=lambda each: abs(each - length))
     length = next((each for each in near if steps % each == 0), length)
+    counted = replay_count.Loop()
+
+    def is_saved(*args: Any, **params: Any) -> bool:
+        replay_count.add(counted)  # JAX asks only when it takes a gradient
+        return is_kept(*args, **params)
 
     def stretch(size: int, state: list[Tensor], parts: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         found = equations.apply(scan, [*constants, *state, *parts], length=size)

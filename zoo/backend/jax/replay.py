@@ -84,8 +84,7 @@ class Evaluator:
         for at, equation in enumerate(self._equations[start:stop], start):
             inputs = [equations.read(values, x) for x in equation.invars]
             if at in self._lengths and equation.primitive is lax.scan_p:  # tiles may have taken its place
-                is_saved = functools.partial(_is_saved, Segment(at, at + 1))
-                results = loops.in_stretches(equation, inputs, self._lengths[at], is_saved)
+                results = loops.in_stretches(equation, inputs, self._lengths[at], _is_kept)
             else:
                 results = equations.apply(equation, inputs)
             results = [ad_checkpoint.checkpoint_name(y, KEPT) for y in results] if at in self._kept else results
@@ -166,7 +165,11 @@ def _checkpointed(function: Callable[..., list[Tensor]], segment: Segment) -> Ca
 def _is_saved(segment: Segment, primitive: core.Primitive, *args: Any, **params: Any) -> bool:
     replay_count.add(segment)  # JAX asks only when it takes a gradient
     is_product = segment.how is How.CHEAP_REPLAY and jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
-    return is_product or primitive.name in choices.RANKING or _is_named_kept(primitive, *args, **params)
+    return is_product or _is_kept(primitive, *args, **params)
+
+
+def _is_kept(primitive: core.Primitive, *args: Any, **params: Any) -> bool:
+    return primitive.name in choices.RANKING or _is_named_kept(primitive, *args, **params)
 
 
 def _adjoining(segments: Sequence[Segment]) -> list[list[Segment]]:

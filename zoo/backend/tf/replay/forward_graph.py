@@ -13,7 +13,7 @@ from tensorflow.python.ops import handle_data_util
 from zoo.backend import replay_count
 from zoo.backend.interface import How, Tensor
 from zoo.backend.tf import devices, order
-from zoo.backend.tf.replay import effects, operations
+from zoo.backend.tf.replay import effects, instances, operations
 from zoo.backend.tf.replay.choices import Choices
 from zoo.backend.tf.windows import channels
 
@@ -285,11 +285,7 @@ class Replay:
         attrs = {name: value for name, value in op.node_def.attr.items() if name != "_class"}  # colocation, by name
         inputs = [self._values[id(x)] for x in op.inputs]
         graph = tf.compat.v1.get_default_graph()
-        # XLA deletes nodes from its instance of a body that reads variables, and crashes if that is used again.
-        for function in (
-            value.func for value in attrs.values() if op.type in ("While", "If") and value.HasField("func")
-        ):
-            function.attr["_replay"].s = graph.unique_name("instance").encode()
+        instances.make_own(op.type, attrs, graph)
         with graph.device(op.device), graph.control_dependencies(controls):
             copy = graph._create_op_internal(op.type, inputs, name=f"replay/{op.name}", attrs=attrs)
         copy._gradient_function = op._gradient_function

@@ -18,7 +18,7 @@ from tensorflow.python.ops import control_flow_util_v2, handle_data_util, list_o
 from zoo.backend import replay_count
 from zoo.backend.interface import Gradients, Tensor
 from zoo.backend.tf import autodiff, loops
-from zoo.backend.tf.replay import effects
+from zoo.backend.tf.replay import effects, instances
 
 
 def divide(op: tf.Operation, length: int) -> None:
@@ -38,7 +38,7 @@ class _Stretches(loops.While):
         self.with_gradient = [at for at in self.carried if while_v2._is_trainable(self.body.outputs[at])]
 
     def backward(self, *upstream: Tensor) -> Gradients:
-        replay_count.add(self)
+        replay_count.add(replay_count.Loop())
         with tf.name_scope("gradient_tape"):
             self._written = [at for at, x in enumerate(self.inputs) if x.dtype == tf.resource and self._is_written(x)]
             with self.op.graph.as_default(), control_flow_util_v2.clear_control_inputs():
@@ -89,6 +89,9 @@ class _Stretches(loops.While):
             lists = [*map(list_ops.tensor_list_push_back, given[count + 1 :], self._states(given))]
             inner = self._run(self.cond, tf.where(most < 0, length, tf.minimum(length, most - taken)), given[:count])
             del inner._cond_graph, inner._body_graph  # the replay's gradient is about to change the second
+            own = {"body": inner.node_def.attr["body"]}
+            instances.make_own(inner.type, own, inner.graph)
+            inner._set_attr("body", own["body"])
             return [index + 1, most, *inner.outputs[2:], taken + inner.outputs[0], *lists]
 
         # A stretch that falls short is the last. The user's condition could round otherwise if we asked it again.
@@ -137,7 +140,8 @@ class _Stretches(loops.While):
 
     def _run(self, cond: Any, steps: Tensor, variables: Sequence[Tensor]) -> tf.Operation:
         """A loop of the user's body. Each gets its own functions, which XLA changes in place."""
-        cond.name, self.body.name = (f"{graph.name}_again" for graph in (cond, self.body))
+        for graph in (cond, self.body):
+            graph.name, graph.outer_graph = f"{graph.name}_again", tf.compat.v1.get_default_graph()
         inputs, at_once = [tf.constant(0), steps, *variables[2:]], self._at_once
         return while_v2._build_while_op(inputs, cond, self.body, self._shapes, at_once, "stretch", len(inputs))[0].op
 
