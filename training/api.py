@@ -15,7 +15,7 @@ from training.errors import UserError, WriteError
 from training.flags import ModelChoice, SplitChoice
 from training.output import console, silenced
 from training.run import FORMAT, Config, Run, replacing
-from training.settings import CycleGan, OwnData, Settings, settings_for
+from training.settings import CycleGan, OwnData, Segmentation, Settings, settings_for
 
 PathLike = str | os.PathLike[str]
 
@@ -88,13 +88,15 @@ def evaluate(
     """The held-out metrics of a run's model, overall and by class, on the run's own data or on `data`.
 
     `model` is "best" or "last", and by default the best if the run has one. `split` is "validation", "test" or "all",
-    and by default the test split if there is one. The confusion matrix is drawn in `plot` (default RUN/confusion.png).
-    `encoding` is that of a table which is not UTF-8.
+    and by default the test split if there is one. The confusion matrix is drawn in `plot` (default RUN/confusion.png),
+    and so are three cases of a segmentation run (default RUN/cases.png). `encoding` is that of a table which is not UTF-8.
     """
     folder = Run(run)
     if split not in (None, *get_args(SplitChoice)):
         raise UserError(f"--split must be validation, test or all, not {split!r}.")
-    figures.check_name(target := folder.folder / "confusion.png" if plot is None else Path(plot).expanduser())
+    segments = isinstance(folder.config().settings, Segmentation)
+    usual, subject = ("cases.png", "sample of cases") if segments else ("confusion.png", "confusion matrix")
+    figures.check_name(target := folder.folder / usual if plot is None else Path(plot).expanduser())
     is_own = data is None or _is_own(data, folder.config().settings)
     config = _opened(folder, is_own, encoding, scored={} if data is None else {"data": data})
     path, epoch = _chosen_model(folder, model)
@@ -105,13 +107,14 @@ def evaluate(
         report = recipe.evaluate(config, path, examples, name) | {"split": name, "model": path.name, "epoch": epoch}
     if name == "validation" and folder.best():
         console.print("Note: the validation split chose the best epoch, so its score is optimistic (see --test).")
-    if "confusion" in report:
+    if segments or "confusion" in report:
+        draw, shown = (figures.overlays, report.pop("overlays")) if segments else (figures.confusion, report)
         try:
             with replacing(target) as partial:
-                figures.confusion(report, partial)
-            console.print(f"The confusion matrix is drawn in {target}.")
+                draw(shown, partial)
+            console.print(f"The {subject} is drawn in {target}.")
         except WriteError as error:  # the figures are still worth having
-            console.print(f"Note: the confusion matrix is not drawn. {error} Give --plot another file.")
+            console.print(f"Note: the {subject} is not drawn. {error} Give --plot another file.")
     return report
 
 
@@ -125,19 +128,25 @@ def predict(
 ) -> list[dict[str, Any]]:
     """A row for each image, sentence or row of a table, in their order. One that cannot be read has an `error`.
 
-    A CycleGAN run translates in `direction`, and writes the pictures into the folder `out`.
+    A CycleGAN run translates in `direction`. Its pictures, and a segmentation run's masks, go into the folder `out`.
     """
     if not inputs:
         raise UserError("Name at least one file, folder or sentence after the run.")
     folder, names = Run(run), [os.fspath(given) for given in inputs]
     settings = folder.config().settings
     config = _opened(folder, all(_is_own(name, settings) for name in names), encoding)
-    options = [direction, None if out is None else Path(out).expanduser()] if isinstance(settings, CycleGan) else []
-    if not options and (direction is not None or out is not None):
-        raise UserError(f"Only a CycleGAN has a direction and writes pictures, and this is a {settings.recipe} run.")
+    options: dict[str, Any] = {}
+    if isinstance(settings, CycleGan):
+        options["direction"] = direction
+    elif direction is not None:
+        raise UserError(f"Only a CycleGAN has a direction, and this is a {settings.recipe} run.")
+    if isinstance(settings, CycleGan | Segmentation):
+        options["out"] = None if out is None else Path(out).expanduser()
+    elif out is not None:
+        raise UserError(f"Only a CycleGAN and segmentation write pictures, and this is a {settings.recipe} run.")
     path, _ = _chosen_model(folder, model)
     with _recipe(settings) as recipe:
-        rows = recipe.predict(config, path, names, *options)
+        rows = recipe.predict(config, path, names, **options)
     if empty := sum(not options and row["label"] is None and not row["error"] for row in rows):
         console.print(f"Note: {empty:,} of the {len(rows):,} rows are empty, and get no label.")
     return rows

@@ -1,10 +1,11 @@
 """The pictures that commands draw. Matplotlib takes too long to import for `zoo --help`, so `_figure` imports it."""
 
+import colorsys
 import math
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,21 @@ NOT_CURVES = {"epoch", "step", "seconds"}
 _PANELS = 3  # side by side
 _MAX_NAMED = 40  # with more classes, names and counts would be too small to read
 _MAX_LETTERS = 24
+
+
+class View(NamedTuple):
+    """A segmented image, or a slice of a volume."""
+
+    image: np.ndarray  # gray or RGB, in any units
+    truth: np.ndarray  # the numbers of the classes
+    predicted: np.ndarray
+    aspect: float  # a pixel's height over its width
+
+
+class Overlays(NamedTuple):
+    views: Mapping[str, View]  # by their titles
+    names: Sequence[str]
+    colours: np.ndarray  # (classes, 3) from 0 to 255
 
 
 def check_name(path: Path) -> None:
@@ -77,5 +93,39 @@ def confusion(report: Mapping[str, Any], path: Path) -> None:
         for (true, predicted), count in np.ndenumerate(counts):
             colour = "white" if shares[true, predicted] > 0.5 else "black"
             axes.text(predicted, true, str(count), ha="center", va="center", color=colour, fontsize=8)
+    _save(figure, path)
+
+
+def class_colours(count: int) -> np.ndarray:
+    """Black for the background, and then hues that lie far from each other."""
+    hues = (colorsys.hsv_to_rgb(number * 0.382 % 1, 0.85, 255) for number in range(count - 1))
+    return np.array([(0, 0, 0), *hues]).round()
+
+
+def overlays(shown: Overlays, path: Path) -> None:
+    """A column for each case: its image, and its true and its predicted mask over that."""
+    figure = _figure(3.6 * len(shown.views) + 1.5, 10.5, dpi=100)
+    grid = figure.subplots(3, len(shown.views), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    paint = np.column_stack([shown.colours / 255, [0] + [0.55] * (len(shown.names) - 1)])
+    for column, (title, view) in zip(grid.T, shown.views.items(), strict=True):
+        black, white = np.percentile(view.image.astype(float), [0.5, 99.5])
+        image = np.clip((view.image - black) / (white - black or 1), 0, 1)
+        column[0].set_title(title, fontsize="small", parse_math=False)
+        column[0].imshow(image, cmap="gray", vmin=0, vmax=1, aspect=view.aspect)
+        for axes, numbers in zip(column[1:], (view.truth, view.predicted), strict=True):
+            axes.imshow(np.atleast_3d(image).mean(axis=-1), cmap="gray", vmin=0, vmax=1.25)  # so that white paint shows
+            axes.imshow(paint[numbers], aspect=view.aspect, interpolation="nearest")
+    for axes, label in zip(grid[:, 0], ("image", "true mask", "predicted mask"), strict=True):
+        axes.set_ylabel(label)
+    marks = [
+        grid[0, 0].scatter([], [], marker="s", color=colour[:3], edgecolor="black") for colour in paint[1:_MAX_NAMED]
+    ]
+    names = [name[:_MAX_LETTERS] for name in shown.names[1:_MAX_NAMED]]
+    for text in figure.legend(marks, names, loc="outside right upper").get_texts():
+        text.set_parse_math(False)
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
     with warnings.catch_warnings(action="ignore"):  # one for each letter that the font lacks
         figure.savefig(path)

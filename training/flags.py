@@ -87,6 +87,12 @@ def _parse_class_weights(text: str) -> dict[str, float] | str:
     return {name.strip(): float(weight) for name, _, weight in pairs}
 
 
+def _parse_ignore(text: str) -> int | str:
+    if text.lower() != "none" and not re.fullmatch(r"-?\d+", text):
+        raise ValueError(f"expected a whole number or none, not {text!r}")
+    return "none" if text.lower() == "none" else int(text)
+
+
 def _parse_xla(text: str) -> str:
     if text not in get_args(Xla):
         raise ValueError(f"expected auto, on, off or nothing, not {text!r}")
@@ -122,10 +128,12 @@ PositiveNumbers = Annotated[list[PositiveFloat] | None, _read_with(_parse_number
 ClassWeights = Annotated[
     dict[str, PositiveFloat] | Literal["balanced"] | None, _read_with(_parse_class_weights, "balanced|CLASS=WEIGHT,...")
 ]
+Ignore = Annotated[int | Literal["none"] | None, _read_with(_parse_ignore, "INT|none")]
 OptionalBoolean = Annotated[bool | None, _read_with(parse_boolean, "{true,false}")]
 Switch = tyro.conf.FlagCreatePairsOff[bool]
 Precision = Literal["float32", "float16", "bfloat16"]
 Flip = Literal["none", "horizontal", "both"]
+Modality = Literal["ct", "mri", "photo"]
 Direction = Literal["AtoB", "BtoA"]
 Distribute = Literal["none", "horovod", "mirrored", "multiworker"]
 Compression = Literal["none", "float16"]

@@ -41,10 +41,13 @@ def print_json(report: Any) -> None:
 
 
 def print_scores(report: Mapping[str, Any]) -> None:
-    """Print the overall figures, then a row for each class with its row of the confusion matrix."""
+    """Print the overall figures, then a row for each class with its row of the confusion matrix, or for each case."""
     overall = {name: value for name, value in report.items() if not isinstance(value, list | None)}
     print(describe(overall))
-    if "classes" not in report:
+    for rows in (report["classes"], report["by_case"]) if "by_case" in report else ():
+        print()
+        print_table([*rows[0]][:1], [*rows[0]][1:], [[*row.values()] for row in rows])
+    if "confusion" not in report:
         return
     print()
     classes, confusion = report["classes"], report["confusion"]

@@ -18,7 +18,7 @@ from training.flags import BatchSize, Checkpoint, ModelFlags, OptionalBatchSize,
 # These change where a run reads, when it stops, its memory and time, or how replicas share its batches.
 _MAY_CHANGE = {"data", "path_column", "text_column", "pair_column", "label_column", "checkpoint", "tile", "xla"}
 _MAY_CHANGE |= {"max_steps", "snapshot_minutes", "tensorboard", "distribute", "compression", "direction"}
-_MAY_CHANGE |= {"patience", "group_column", "split_column", "encoding"}
+_MAY_CHANGE |= {"patience", "group_column", "split_column", "mask_column", "encoding"}
 _PARSERS: dict[str, Callable[[str], Any]] = {"channels": flags.parse_channels, "augment": flags.parse_augment}
 _PARSERS |= dict.fromkeys(("image_size", "load_size", "crop_size"), flags.parse_image_size)
 _LOAD, _CROP = 286, 256  # CycleGAN's sizes
@@ -130,10 +130,6 @@ class OwnData(Classifier):
 
     test: _Share | None = None
     """The share of each class to keep for `zoo evaluate` alone, if the data has no test split."""
-    class_weights: flags.ClassWeights = None
-    """How much each class counts in the loss; balanced makes up for unequal numbers of examples."""
-    label_column: str | None = None
-    """The heading of the labels in a table, if it is not one like label or class."""
     group_column: str | None = None
     """The heading of a column whose examples must all be in one split. Without it, one such as patient is looked for;
     none ignores any."""
@@ -148,6 +144,16 @@ class OwnData(Classifier):
             raise UserError(f"There is no --encoding {self.encoding!r}. Give a name such as windows-1250 or shift_jis.")
         if (self.validation or self.usual_validation) + (self.test or 0) >= 1:
             raise UserError("--validation and --test together must be less than 1, to leave examples for training.")
+
+
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_CHECKS)
+class Labelled(OwnData):
+    """What those take whose examples each have one label."""
+
+    class_weights: flags.ClassWeights = None
+    """How much each class counts in the loss; balanced makes up for unequal numbers of examples."""
+    label_column: str | None = None
+    """The heading of the labels in a table, if it is not one like label or class."""
 
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_CHECKS)
@@ -169,7 +175,7 @@ class Cifar100(Cifar10):
 
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_CHECKS)
-class Images(OwnData):
+class Images(Labelled):
     """Train or fine-tune a classifier on your own images."""
 
     recipe = "images"
@@ -220,7 +226,49 @@ class Images(OwnData):
 
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_CHECKS)
-class Text(OwnData):
+class Segmentation(OwnData):
+    """Train a U-Net to label each pixel or voxel of whole images and volumes."""
+
+    recipe, noun = "segmentation", "cases"
+    module = "training.recipes.segmentation.recipe"
+    usual_validation = 0.2
+
+    data: Annotated[str | None, tyro.conf.arg(metavar="PATH")] = None
+    """A folder with images and masks, a table with a column for each, or a folder of the Decathlon or of nnU-Net."""
+    model: str = "unet"
+    """unet, or a .keras file."""
+    filters: PositiveInt | None = None
+    """Channels of the U-Net's first stage. Without it, 32."""
+    depth: PositiveInt | None = None
+    """How often the U-Net halves the sides. Without it, 4, or less for small images."""
+    batch_size: OptionalBatchSize = None
+    """Cases in a batch, over all replicas; max finds the most that fit. Without it, 1 volume or up to 4 images each."""
+    epochs: PositiveInt = 100
+    """The length of the run, to which the schedule is scaled."""
+    tile: PositiveInt | None = None
+    """Run the largest layers on tiles of this many pixels or voxels a side, for cases too large to fit whole."""
+    accumulate: PositiveInt = 1
+    """Batches whose gradients are averaged in each step."""
+    modality: flags.Modality | None = None
+    """How intensities are normalised. Without it, dataset.json or the values decide for each channel."""
+    spacing: flags.PositiveNumbers = None
+    """The size of a voxel to resample to, in mm: one number, or one for each axis. Without it, the median. Where files
+    have no spacing it counts their pixels, so 2 halves each side."""
+    augment: flags.Augment = None
+    """The random changes to training cases: mirroring, turns by any angle, a little shift, zoom and tilt (crop), and
+    intensity (colour). Without it, crop,colour."""
+    channels: flags.Channels = None
+    """The files' channels that the model gets, counted from 0. Without it, all of them, or a picture's colours."""
+    ignore: flags.Ignore = None
+    """The value in the masks that counts for nothing. Without it, dataset.json's, or 255 among other indices."""
+    path_column: str | None = None
+    """The heading of the images in a table, if it is not one like image, path or file."""
+    mask_column: str | None = None
+    """The heading of the masks in a table, if it is not one like mask, label or segmentation."""
+
+
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=_CHECKS)
+class Text(Labelled):
     """Fine-tune BERT to classify sentences, or pairs of them."""
 
     recipe, noun = "text", "examples"
@@ -302,7 +350,9 @@ class CycleGan(Settings):
             raise UserError(f"--crop-size must be 24 or more, not {self.crop_size!r}.")
 
 
-RECIPES: dict[str, type[Settings]] = {each.recipe: each for each in (Cifar10, Cifar100, Images, Text, CycleGan)}
+RECIPES: dict[str, type[Settings]] = {
+    each.recipe: each for each in (Cifar10, Cifar100, Images, Segmentation, Text, CycleGan)
+}
 
 
 def settings_for(recipe: str, given: Mapping[str, Any]) -> Settings:

@@ -10,7 +10,7 @@ from tyro.conf import Positional, Suppress
 from training import flags
 from training.errors import UserError
 from training.flags import Precision, Switch
-from training.settings import Cifar10, Cifar100, CycleGan, Images, Text
+from training.settings import Cifar10, Cifar100, CycleGan, Images, Segmentation, Text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,7 +82,7 @@ class MaxBatch(OnModel):
 class Train(JsonFlag):
     """Train a model, or resume a run."""
 
-    settings: Cifar10 | Cifar100 | Images | Text | Annotated[CycleGan, tyro.conf.subcommand("cyclegan")]
+    settings: Cifar10 | Cifar100 | Images | Segmentation | Text | Annotated[CycleGan, tyro.conf.subcommand("cyclegan")]
     out: Path | None = None
     """The run folder. Without it, runs/RECIPE."""
     resume: Switch = False
@@ -114,18 +114,18 @@ class Evaluate(_OnData):
     split: flags.SplitChoice | None = None
     """Which examples to score. Without it, the test split, or else the validation split."""
     plot: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
-    """Where to draw the confusion matrix. Without it, RUN/confusion.png."""
+    """Where to draw the confusion matrix, or the segmented cases. Without it, RUN/confusion.png or RUN/cases.png."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Predict(_OnData):
-    """Classify images or text with a run's model, or translate images, and print a CSV table."""
+    """Classify images or text with a run's model, or segment or translate images, and print a CSV table."""
 
     inputs: Positional[Annotated[list[str], tyro.conf.arg(metavar="INPUT [INPUT ...]")]]
     """Image files, or folders or tables of them; or sentences, .txt files and tables."""
     out: Path | None = None
-    """Write the table to this new file instead, in the encoding that Excel expects. For a CycleGAN, the folder for the
-    translations, which is otherwise RUN/translations/DIRECTION."""
+    """Write the table to this new file instead, in the encoding that Excel expects. For segmentation and a CycleGAN, the
+    folder for the results, which is otherwise RUN/masks or RUN/translations/DIRECTION."""
     direction: flags.Direction | None = None
     """For a CycleGAN, which way to translate. Without it, the run's own."""
 

@@ -11,7 +11,7 @@ from training.errors import UserError
 from training.flags import flag
 from training.output import print_csv, print_json, print_scores
 from training.run import Run, write_csv
-from training.settings import CycleGan
+from training.settings import CycleGan, Segmentation
 
 
 def execute(command: commands.Command) -> None:
@@ -59,8 +59,8 @@ def _train(command: commands.Train) -> None:
 
 
 def _predict(command: commands.Predict) -> None:
-    translates = isinstance(Run(command.run).config().settings, CycleGan)
-    folder, table = (command.out, None) if translates else (None, command.out)
+    done = {CycleGan: "translated", Segmentation: "segmented"}.get(type(Run(command.run).config().settings))
+    folder, table = (command.out, None) if done else (None, command.out)
     if table is not None and (table.exists() or not table.parent.is_dir()):
         raise UserError(f"--out must be a new file in a folder that exists, and {table} is not.")
     options = {name: getattr(command, name) for name in ("direction", "model", "encoding")}
@@ -70,5 +70,4 @@ def _predict(command: commands.Predict) -> None:
     if command.json or table is None:
         (print_json if command.json else print_csv)(rows)
     if errors := [row["error"] for row in rows if row.get("error")]:
-        done = "translated" if translates else "classified"
-        raise UserError(f"{len(errors)} of {len(rows)} files were not {done}. {errors[0]}")
+        raise UserError(f"{len(errors)} of {len(rows)} files were not {done or 'classified'}. {errors[0]}")

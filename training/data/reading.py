@@ -35,6 +35,7 @@ class Reading:
     text: str | None = None
     pair: str | None = None
     label: str | None = None
+    mask: str | None = None
     group: str | None = None
     split: str | None = None
     encoding: str | None = None
@@ -54,8 +55,8 @@ class Reading:
             labels.check({example.label for example in found.everything}, str(data))
         return Splits(found.everything, [], []) if self.split == "none" else found
 
-    def rows(self, table: Table, columns: Columns) -> list[Row]:
-        """The labelled rows. Beside `columns`, which include "label", each has a "split" and a "group"."""
+    def rows(self, table: Table, columns: Columns, label: str = "label") -> list[Row]:
+        """The labelled rows. Beside `columns`, which include `label`, each has a "split" and a "group"."""
         extra = {"split": _SPLIT.called(self.split)} if self.split != "none" else {}
         extra |= {"group": _GROUP.called(self.group)} if self.group not in (None, "none") else {}
         if not self.begins_run:
@@ -76,14 +77,14 @@ class Reading:
                     f"{table.path}, line {row.line}: the split is {name!r}, and not train, val or test. "
                     "Mend it, or give --split-column none to have the data split anew."
                 )
-            if split == TEST and not row.cells["label"]:
+            if split == TEST and not row.cells[label]:
                 continue
             if empty := [name for name, cell in row.cells.items() if wanted[name].required and not cell]:
                 raise UserError(f"{table.path}, line {row.line}: {empty[0]!r} is empty. Fill it in, or delete the row.")
-            row.cells.update(split=split, label=labels.composed(row.cells["label"]))
+            row.cells.update({"split": split, label: labels.composed(row.cells[label])})
             kept.append(row)
         if len(kept) < len(rows):
-            console.print(f"Skipping {len(rows) - len(kept):,} of the test rows in {table.path} as having no label.")
+            console.print(f"Skipping {len(rows) - len(kept):,} of the test rows in {table.path} as having no {label}.")
         heading = None if self.group or not kept else self._group_among(table, kept)
         for row in kept:
             row.cells.setdefault("group", row.others[heading] if heading else "")

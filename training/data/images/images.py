@@ -49,10 +49,15 @@ class Stored(NamedTuple):
 
 def read(path: Path, contrast: Contrast, channels: Channels = None) -> Decoded:
     """The image as a model gets it. Threads may call it at once."""
-    pixels, remarks, is_picture, opacity, inverted = load(path, channels)
+    stored = load(path, channels)
+    with naming(path):
+        return shown(stored, contrast)
+
+
+def shown(stored: Stored, contrast: Contrast) -> Decoded:
+    pixels, remarks, is_picture, opacity, inverted = stored
     if pixels.dtype != np.uint8:
-        with naming(path):
-            pixels, remarks = contrast.scaled(pixels), remarks | {DEEP}
+        pixels, remarks = contrast.scaled(pixels), remarks | {DEEP}
     pixels = 255 - pixels if inverted else pixels
     if is_picture and pixels.shape[-1] < 3:  # gray, or red and green
         pixels = np.dstack([pixels] * 3 if pixels.shape[-1] == 1 else [pixels, np.zeros_like(pixels[..., 0])])
@@ -74,7 +79,7 @@ def load(path: Path, channels: Channels = None) -> Stored:
         if header.startswith(tiff.MAGIC):
             return _load_tiff(path, file, channels)
         with Image.open(file, formats=FORMATS) as image:
-            _check_size(*image.size)
+            check_size(*image.size)
             if channels is None and image.format != "MPO" and getattr(image, "is_animated", False):  # MPO has previews
                 raise UserError(f"{path} is an animation. Save one frame, or train with --channels rgb for the first.")
             if image.format == "PNG" and header[_PNG_DEPTH] == 16:
@@ -97,7 +102,7 @@ def naming(path: Path) -> Iterator[None]:
         raise UserError(f"{path} cannot be read: {cause}. Replace it, or leave it out.") from error
 
 
-def _check_size(width: int, height: int, unpacked: int = 0) -> None:
+def check_size(width: int, height: int, unpacked: int = 0) -> None:
     if width * height > MAX_PIXELS:
         raise ValueError(f"its {width}×{height} pixels are over the limit of {MAX_PIXELS:,}")
     if unpacked > MAX_BYTES:
@@ -107,7 +112,7 @@ def _check_size(width: int, height: int, unpacked: int = 0) -> None:
 def _load_tiff(path: Path, opened: BinaryIO, channels: Channels) -> Stored:
     with tifffile.TiffFile(path) as file:
         picture = tiff.Picture(file, as_channels=channels != "rgb")
-        _check_size(picture.page.imagewidth, picture.page.imagelength, picture.unpacked_bytes)
+        check_size(picture.page.imagewidth, picture.page.imagelength, picture.unpacked_bytes)
         if channels is None and picture.has_more_planes:
             raise UserError(
                 f"{path} holds several images, such as depths or times. Save one of them, or their projection; "
@@ -140,8 +145,8 @@ def _from_pillow(image: Image.Image, channels: Channels) -> Stored:
 
 
 def _from_planes(planes: tiff.Planes, channels: Channels) -> Stored:
-    colour, count = _upright(planes.colour, planes.orientation), planes.colour.shape[-1]
-    alpha = None if planes.alpha is None else _upright(planes.alpha, planes.orientation)[..., None]
+    colour, count = upright(planes.colour, planes.orientation), planes.colour.shape[-1]
+    alpha = None if planes.alpha is None else upright(planes.alpha, planes.orientation)[..., None]
     is_opaque = alpha is None or (alpha == tiff.opaque(alpha)).all()
     if channels is None:
         channels = "rgb" if count in (1, 3) and (is_opaque or not planes.alpha_may_be_data) else "all"
@@ -155,7 +160,7 @@ def _from_planes(planes: tiff.Planes, channels: Channels) -> Stored:
     return Stored(every if channels == "all" else every[..., channels], set(), inverted=planes.inverted)
 
 
-def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """EXIF's orientations 5 to 8 are 1 to 4 with the rows and columns exchanged."""
     flips = dict(enumerate([(), (1,), (0, 1), (0,)] * 2, 1)).get(orientation, ())
     return np.flip(pixels.swapaxes(0, 1) if 4 < orientation < 9 else pixels, flips)

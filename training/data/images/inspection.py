@@ -36,7 +36,7 @@ def inspect(paths: Sequence[Path], contrast: Contrast, channels: Channels = None
             return str(error)
         return Look(pixels.shape, remarks)
 
-    results = _for_each(look, paths, "checking")
+    results = for_each(look, paths, "checking")
     if faults := [result for result in results if isinstance(result, str)]:
         raise UserError(f"{len(faults)} of the {len(paths):,} images cannot be used:{listed(faults, most=100)}")
     found = dict(zip(paths, results, strict=True))
@@ -56,7 +56,7 @@ def levels_of(paths: Iterable[Path], found: Looks, channels: Channels) -> list[f
 
     if not (deep := [path for path in paths if images.DEEP in found[path].remarks]):
         return None
-    are_floats, summaries = zip(*_for_each(summary, deep, "measuring"), strict=True)
+    are_floats, summaries = zip(*for_each(summary, deep, "measuring"), strict=True)
     if len(kinds := dict(zip(are_floats, deep, strict=True))) > 1:
         raise UserError(
             f"{kinds[True]} holds floats and {kinds[False]} whole numbers, which may be on different scales. "
@@ -79,6 +79,6 @@ def tell(remarks: Mapping[Path, set[str]], contrast: Contrast) -> None:
         console.print(f"Note: {len(paths)} of the images {remark}{scale}, such as {paths[0]}.")
 
 
-def _for_each(function: Callable[[Path], Any], paths: Sequence[Path], task: str) -> list[Any]:
+def for_each(function: Callable[[Any], Any], paths: Sequence[Any], task: str) -> list[Any]:
     results, quiet = threads.map_ahead(function, paths), not console.is_terminal
     return list(rich.progress.track(results, task, len(paths), console=console, transient=True, disable=quiet))

@@ -22,8 +22,8 @@ PATH = Column(
     "--path-column",
 )
 _LAYOUT = "a folder of class folders, or a table of paths and labels"
-_IMAGES = {"image", "img", "raw", "input", "frame", "scan", "photo", "picture", "original", "slice"}
-_MASKS = {"mask", "label", "annotation", "segmentation", "seg", "gt", "truth", "groundtruth", "trimap"}
+IMAGE_WORDS = {"image", "img", "raw", "input", "frame", "scan", "photo", "picture", "original", "slice"}
+MASK_WORDS = {"mask", "label", "annotation", "segmentation", "seg", "gt", "truth", "groundtruth", "trimap"}
 _Folders = tuple[str, ...]  # those between the root and a file
 
 
@@ -39,8 +39,12 @@ class Item:
 
     @functools.cached_property
     def sha256(self) -> str:
-        with images.naming(self.path), self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256_of(self.path)
+
+
+def sha256_of(path: Path) -> str:
+    with images.naming(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def load(data: str | None, reading: Reading) -> Splits[Item]:
@@ -68,12 +72,13 @@ def _refuse_masks(root: Path, paths: set[Path]) -> None:
     pairs = [pair for pair in pairs if pair[0] in paths]
     of_images, of_masks = dict[Path, Path](), dict[Path, Path]()  # by their parents
     for folder in sorted({root / each for path in paths for each in path.relative_to(root).parents[:-1]}):
-        if (words := {word.removesuffix("s") for word in words_of(folder.name)}) & (_IMAGES | _MASKS):
-            (of_masks if words & _MASKS else of_images)[folder.parent] = folder
+        if (words := {word.removesuffix("s") for word in words_of(folder.name)}) & (IMAGE_WORDS | MASK_WORDS):
+            (of_masks if words & MASK_WORDS else of_images)[folder.parent] = folder
     if pairs := sorted(pairs) or [(of_images[parent], of_masks[parent]) for parent in of_masks if parent in of_images]:
         raise UserError(
             f"{pairs[0][1]} looks like the segmentation masks of {pairs[0][0]}, and a classifier needs one label for "
-            "each image. Move the masks away and put each class in a folder; or rename it, if it is a class."
+            "each image. Use `zoo train segmentation`; or move the masks away and put each class in a folder; "
+            "or rename it, if it is a class."
         )
 
 

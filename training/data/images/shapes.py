@@ -1,5 +1,6 @@
 """A few shapes that hold images of many sizes, so that a training step is traced only a few times."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,18 +9,19 @@ MAX_SHAPES = 4
 
 
 def covering(sizes: np.ndarray) -> list[list[int]]:
-    """Up to MAX_SHAPES (height, width), smallest first, to which `sizes` can be padded with few added pixels.
+    """Up to MAX_SHAPES shapes, smallest first, to which `sizes` can be padded with few added pixels.
 
     Starting from one shape for all, it keeps making the cut that saves most. A few sizes thus each get their own.
     """
     distinct, counts = np.unique(sizes, axis=0, return_counts=True)
     groups = [np.column_stack([distinct, counts]).astype(np.int64)]
+    axes = range(sizes.shape[1])
     while len(groups) < min(MAX_SHAPES, len(distinct)):
-        cuts = [(*_best_cut(g, axis), at) for at, g in enumerate(groups) if len(g) > 1 for axis in (0, 1)]
+        cuts = [(*_best_cut(g, axis), at) for at, g in enumerate(groups) if len(g) > 1 for axis in axes]
         _, parts, at = max(cuts, key=lambda cut: cut[0])
         groups[at : at + 1] = parts
-    shapes = {(int(group[:, 0].max()), int(group[:, 1].max())) for group in groups}
-    return [list(shape) for shape in sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape))]
+    shapes = {tuple(group[:, :-1].max(axis=0).tolist()) for group in groups}
+    return [list(shape) for shape in sorted(shapes, key=lambda shape: (math.prod(shape), shape))]
 
 
 def padded(sizes: np.ndarray, shapes: Sequence[Sequence[int]]) -> np.ndarray:
@@ -29,8 +31,8 @@ def padded(sizes: np.ndarray, shapes: Sequence[Sequence[int]]) -> np.ndarray:
 
 
 def _best_cut(group: np.ndarray, axis: int) -> tuple[int, list[np.ndarray]]:
-    """The pixels saved by the best cut of rows of (height, width, count) along `axis`, and its two parts."""
-    group = group[np.lexsort((group[:, 1 - axis], group[:, axis]))]
+    """The pixels saved by the best cut of rows of (*sides, count) along `axis`, and its two parts."""
+    group = group[np.lexsort((*group[:, :-1].T, group[:, axis]))]
     first, last = _padded_pixels(group), _padded_pixels(group[::-1])[::-1]
     savings = first[-1] - first[:-1] - last[1:]
     return int(savings.max()), np.split(group, [savings.argmax() + 1])
@@ -38,4 +40,4 @@ def _best_cut(group: np.ndarray, axis: int) -> tuple[int, list[np.ndarray]]:
 
 def _padded_pixels(group: np.ndarray) -> np.ndarray:
     """For each n, the pixels in the first n rows' images once they all have one shape."""
-    return np.maximum.accumulate(group[:, :2]).prod(axis=1) * group[:, 2].cumsum()
+    return np.maximum.accumulate(group[:, :-1]).prod(axis=1) * group[:, -1].cumsum()

@@ -8,12 +8,13 @@ from typing import Any
 
 from training.data.images import cifar, domains, labelled
 from training.data.reading import Reading
+from training.data.segmentation import cases
 from training.data.splits import TRAIN, E, Example, Splits, group_key
 from training.data.text import sentences
 from training.errors import UserError
 from training.output import cell, console
 from training.run import Config, Listed, digest
-from training.settings import Cifar10, Classifier, CycleGan, OwnData, Settings, Text
+from training.settings import Cifar10, Classifier, CycleGan, OwnData, Segmentation, Settings, Text
 
 
 def reading(settings: Settings, begins_run: bool = False) -> Reading:
@@ -28,7 +29,8 @@ def load(settings: Settings, begins_run: bool = False) -> Splits[Any]:
         return cifar.load(settings.recipe, settings.data)
     if isinstance(settings, CycleGan):
         return domains.load(settings.data)
-    return (sentences if isinstance(settings, Text) else labelled).load(settings.data, reading(settings, begins_run))
+    reader = cases if isinstance(settings, Segmentation) else sentences if isinstance(settings, Text) else labelled
+    return reader.load(settings.data, reading(settings, begins_run))
 
 
 def split(config: Config) -> tuple[Splits[Any], Config]:

@@ -6,18 +6,16 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import layers
 
 import zoo
 from training import models
 from training.errors import UserError
+from training.recipes.common import heads
 from training.run import Run
 from training.settings import Images
 from zoo.blocks import batch_norms, sublayers
 
 NORM_MOMENTUM = 0.9  # at Keras's 0.99, the moving statistics lag far behind in a run of a few hundred steps
-
-_OUTPUT_ACTIVATIONS = ("linear", "softmax", "log_softmax", "sigmoid")
 
 
 def create(settings: Images, shape: tuple[Any, ...], classes: int) -> keras.Model:
@@ -88,7 +86,7 @@ def _from_applications(settings: Images, classes: int, options: dict[str, Any]) 
         if type(error) is not Exception:  # Keras gives a failed download no class of its own
             raise
         raise UserError(f"{error}\nCheck the connection, or fetch that file and name it with --weights.") from error
-    return _with_head(body, classes, dropout)
+    return heads.with_head(body, classes, dropout=dropout)
 
 
 def _scale_of_application(name: str) -> dict[str, Any]:
@@ -112,42 +110,7 @@ def _from_file(settings: Images, classes: int, count: int) -> keras.Model:
             f"{settings.model} must be a Functional or Sequential model from one batch of {kind} "
             "(channels last) to one batch of class scores or features."
         )
-    return _with_new_top(model, classes) or _with_head(model, classes)
-
-
-def _with_new_top(model: keras.Model, classes: int) -> keras.Model | None:
-    """`model` with logits in place of its class scores; None if it ends in features instead."""
-    replacements: dict[str, Any] = {}
-    for layer in reversed(model.layers if len(model.outputs[0].shape) == 2 else []):
-        activation = getattr(getattr(layer, "activation", None), "__name__", None)
-        if isinstance(layer, layers.Softmax) or (
-            type(layer) is layers.Activation and activation in _OUTPUT_ACTIVATIONS
-        ):
-            replacements[layer.name] = layers.Identity(name=layer.name, dtype="float32")
-            continue
-        if isinstance(layer, layers.Dense) and activation in _OUTPUT_ACTIVATIONS:
-            config = layer.get_config() | {"units": classes, "activation": None, "dtype": "float32"}
-            replacements[layer.name] = top = layers.Dense.from_config(config)
-            top.build((None, layer.kernel.shape[0]))
-            if layer.units == classes:
-                top.set_weights(layer.get_weights())
-        elif isinstance(layer, keras.Model) and hasattr(layer, "outputs") and (inner := _with_new_top(layer, classes)):
-            replacements[layer.name] = inner
-        break
-    if not replacements:
-        return None
-    plain = keras.Model(model.inputs[0], model.outputs[0], name=model.name)  # without the tiles of an earlier run
-    result = keras.models.clone_model(plain, clone_function=lambda layer: replacements.get(layer.name, layer))
-    return result if result.outputs[0].shape[-1] == classes else _with_head(result, classes)
-
-
-def _with_head(body: keras.Model, classes: int, dropout: float | None = None) -> keras.Model:
-    x = body.outputs[0]
-    if len(x.shape) == 4:
-        x = layers.GlobalAveragePooling2D("channels_last", name="new_head_pool")(x)
-    if dropout:
-        x = layers.Dropout(dropout, name="new_head_dropout")(x)
-    return keras.Model(body.inputs[0], layers.Dense(classes, dtype="float32", name="new_head")(x), name=body.name)
+    return heads.with_new_top(model, classes) or heads.with_head(model, classes)
 
 
 def _scale_of_file(path: Path) -> dict[str, Any]:

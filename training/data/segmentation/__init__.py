@@ -1,0 +1,1 @@
+"""Images and volumes with their masks."""

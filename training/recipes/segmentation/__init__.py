@@ -1,0 +1,1 @@
+"""`zoo train segmentation`."""

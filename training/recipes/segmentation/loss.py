@@ -1,0 +1,72 @@
+"""Dice with cross-entropy, as in nnU-Net (Isensee et al. 2021), and the step that takes it."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from training.data.segmentation.legend import IGNORED
+from zoo.memory import StepSpec
+
+
+class DiceAndCrossEntropy(keras.losses.Loss):
+    """Each case's own loss, so that it does not matter how cases are shared among batches and replicas.
+
+    Dice is averaged over the classes that the case has, without the background. For a class that it lacks, Dice is 0
+    whatever is predicted, and the cross-entropy alone teaches the model to leave it out.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(reduction=None, dtype="float32")
+
+    def call(self, labels: Any, logits: Any) -> Any:
+        truth, counts = _truth(labels, logits)
+        logs = tf.nn.log_softmax(logits)
+        entropy = -tf.reduce_sum(_total(truth * logs), -1) / tf.maximum(_total(counts)[:, 0], 1)
+        return entropy + _mean_over_present(1 - _dice(_overlaps(truth, tf.exp(logs) * counts)), truth)
+
+
+def overlaps(labels: Any, logits: Any) -> Any:
+    """For each case and class, the pixels that are (both, true, predicted). The result is (cases, 3, classes)."""
+    truth, counts = _truth(labels, logits)
+    return _overlaps(truth, tf.one_hot(tf.argmax(logits, -1, tf.int32), logits.shape[-1]) * counts)
+
+
+def step_spec(shape: tuple[int, ...], **fields: Any) -> StepSpec:
+    """For cases of this shape, with their channels."""
+
+    def metrics(labels: Any, logits: Any) -> dict[str, Any]:
+        found = overlaps(labels, logits)[..., 1:]
+        occurs = tf.sign(found[:, 1] + found[:, 2])
+        total, count = tf.reduce_sum(_dice(found)), tf.reduce_sum(occurs)
+        return {"dice": tf.where(count > 0, total / tf.maximum(count, 1), 1.0)}
+
+    targets = np.zeros((1, *shape[:-1]), np.uint8)
+    return StepSpec(input_shape=shape, targets=targets, loss=DiceAndCrossEntropy(), metrics=metrics, **fields)
+
+
+def _truth(labels: Any, logits: Any) -> tuple[Any, Any]:
+    """The labels one-hot, and whether each pixel counts. One that is ignored belongs to no class."""
+    labels = tf.cast(labels, tf.int32)  # Keras has made them floats
+    return tf.one_hot(labels, logits.shape[-1]), tf.cast(tf.not_equal(labels, IGNORED), tf.float32)[..., None]
+
+
+def _total(values: Any) -> Any:
+    """Over each case's pixels. One axis at a time, since a float32 that is added to stops growing at 2²⁴."""
+    for _ in values.shape[1:-1]:
+        values = tf.reduce_sum(values, 1)
+    return values
+
+
+def _overlaps(truth: Any, predicted: Any) -> Any:
+    return tf.stack([_total(truth * predicted), _total(truth), _total(predicted)], axis=1)
+
+
+def _dice(overlaps: Any) -> Any:
+    return 2 * overlaps[:, 0] / tf.maximum(overlaps[:, 1] + overlaps[:, 2], 1)
+
+
+def _mean_over_present(values: Any, truth: Any) -> Any:
+    present = tf.sign(_total(truth))[:, 1:]
+    return tf.reduce_sum(values[:, 1:] * present, -1) / tf.maximum(tf.reduce_sum(present, -1), 1)
