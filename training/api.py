@@ -89,7 +89,7 @@ def evaluate(
 
     `model` is "best" or "last", and by default the best if the run has one. `split` is "validation", "test" or "all",
     and by default the test split if there is one. The confusion matrix is drawn in `plot` (default RUN/confusion.png),
-    and so are three cases of a segmentation run (default RUN/cases.png). `encoding` is that of a table which is not UTF-8.
+    or else three segmented cases (default RUN/cases.png). `encoding` is that of a table which is not UTF-8.
     """
     folder = Run(run)
     if split not in (None, *get_args(SplitChoice)):

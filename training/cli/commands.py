@@ -114,7 +114,7 @@ class Evaluate(_OnData):
     split: flags.SplitChoice | None = None
     """Which examples to score. Without it, the test split, or else the validation split."""
     plot: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
-    """Where to draw the confusion matrix, or the segmented cases. Without it, RUN/confusion.png or RUN/cases.png."""
+    """Where to draw the confusion matrix, or three cases. Without it, RUN/confusion.png or RUN/cases.png."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

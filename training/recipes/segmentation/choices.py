@@ -65,7 +65,7 @@ def shapes_for(model: keras.Model, name: str, cases: Sequence[Case], sizes: np.n
 
 
 def usual_batch(shape: Sequence[int]) -> int:
-    """Instance norm needs no batch, and for the same work more steps learn more."""
+    """The U-Net's norms need no batch, and for the same work more steps learn more."""
     return 1 if len(shape) == 3 else min(max(BATCH_PIXELS // math.prod(shape), 1), BATCH_SIZE)
 
 

@@ -13,8 +13,8 @@ from zoo.memory import StepSpec
 class DiceAndCrossEntropy(keras.losses.Loss):
     """Each case's own loss, so that it does not matter how cases are shared among batches and replicas.
 
-    Dice is averaged over the classes that the case has, without the background. For a class that it lacks, Dice is 0
-    whatever is predicted, and the cross-entropy alone teaches the model to leave it out.
+    Dice is averaged over the classes without the background. One pixel is added above and below the line, so that a
+    class which the case lacks has a gradient too, and scores 1 once it is no longer predicted.
     """
 
     def __init__(self) -> None:
@@ -24,7 +24,8 @@ class DiceAndCrossEntropy(keras.losses.Loss):
         truth, counts = _truth(labels, logits)
         logs = tf.nn.log_softmax(logits)
         entropy = -tf.reduce_sum(_total(truth * logs), -1) / tf.maximum(_total(counts)[:, 0], 1)
-        return entropy + _mean_over_present(1 - _dice(_overlaps(truth, tf.exp(logs) * counts)), truth)
+        both, true, predicted = tf.unstack(_overlaps(truth, tf.exp(logs) * counts)[..., 1:], axis=1)
+        return entropy + 1 - tf.reduce_mean((2 * both + 1) / (true + predicted + 1), -1)
 
 
 def overlaps(labels: Any, logits: Any) -> Any:
@@ -37,9 +38,9 @@ def step_spec(shape: tuple[int, ...], **fields: Any) -> StepSpec:
     """For cases of this shape, with their channels."""
 
     def metrics(labels: Any, logits: Any) -> dict[str, Any]:
-        found = overlaps(labels, logits)[..., 1:]
-        occurs = tf.sign(found[:, 1] + found[:, 2])
-        total, count = tf.reduce_sum(_dice(found)), tf.reduce_sum(occurs)
+        both, true, predicted = tf.unstack(overlaps(labels, logits)[..., 1:], axis=1)
+        total = tf.reduce_sum(tf.math.divide_no_nan(2 * both, true + predicted))
+        count = tf.reduce_sum(tf.sign(true + predicted))
         return {"dice": tf.where(count > 0, total / tf.maximum(count, 1), 1.0)}
 
     targets = np.zeros((1, *shape[:-1]), np.uint8)
@@ -61,12 +62,3 @@ def _total(values: Any) -> Any:
 
 def _overlaps(truth: Any, predicted: Any) -> Any:
     return tf.stack([_total(truth * predicted), _total(truth), _total(predicted)], axis=1)
-
-
-def _dice(overlaps: Any) -> Any:
-    return 2 * overlaps[:, 0] / tf.maximum(overlaps[:, 1] + overlaps[:, 2], 1)
-
-
-def _mean_over_present(values: Any, truth: Any) -> Any:
-    present = tf.sign(_total(truth))[:, 1:]
-    return tf.reduce_sum(values[:, 1:] * present, -1) / tf.maximum(tf.reduce_sum(present, -1), 1)

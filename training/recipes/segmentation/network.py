@@ -29,6 +29,8 @@ def create(settings: Segmentation, axes: int, channels: int, shares: Sequence[fl
     if settings.model != "unet":
         raise UserError(f"--model must be unet or a .keras file here, not {settings.model!r}.")
     options = settings.model_options() | {"depth": depth, "filters": settings.filters or FILTERS}
+    # Group norm's learnt scales help to keep an absent class out. A volume needs instance norm's leaner kernel more.
+    options["norm"] = "group" if axes == 2 else "instance"
     shape = (*[None] * axes, channels)
     model = models.create_model("unet", settings.precision, input_shape=shape, classes=len(shares), **options)
     # Otherwise the first epochs would go into learning that most of a scan is background.

@@ -76,7 +76,7 @@ def evaluate(config: Config, model_path: Path, chosen: list[Case], split: str) -
 
 
 def _view(scan: Scan, truth: np.ndarray, predicted: np.ndarray) -> figures.View:
-    """Of a volume, the slice in which most is marked. NIfTI's is axial, with the front up and the right on the right."""
+    """Of a volume, the slice in which most is marked. NIfTI's is axial, as seen from above."""
     parts, spacing = [scan.values, np.where(truth == IGNORED, 0, truth), predicted], scan.spacing or [1.0] * 3
     if truth.ndim == 3:
         order = (0, 1, 2) if scan.affine is None else (2, 1, 0)
