@@ -33,6 +33,7 @@ else:
         pretrained,
         release,
         scaling,
+        segmentation,
         timeline,
     )
 

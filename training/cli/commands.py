@@ -124,8 +124,8 @@ class Predict(_OnData):
     inputs: Positional[Annotated[list[str], tyro.conf.arg(metavar="INPUT [INPUT ...]")]]
     """Image files, or folders or tables of them; or sentences, .txt files and tables."""
     out: Path | None = None
-    """Write the table to this new file instead, in the encoding that Excel expects. For segmentation and a CycleGAN, the
-    folder for the results, which is otherwise RUN/masks or RUN/translations/DIRECTION."""
+    """Write the table to this new file instead, in the encoding that Excel expects. For segmentation and a CycleGAN,
+    the folder for the results, which is otherwise RUN/masks or RUN/translations/DIRECTION."""
     direction: flags.Direction | None = None
     """For a CycleGAN, which way to translate. Without it, the run's own."""
 

@@ -45,6 +45,7 @@ class Stored(NamedTuple):
     is_picture: bool = False  # whether one or two channels are still to become red, green and blue
     opacity: np.ndarray | None = None  # (height, width, 1) from 0 to 1
     inverted: bool = False  # whether the lowest value is white
+    orientation: int = 1  # in which it was stored, as in EXIF
 
 
 def read(path: Path, contrast: Contrast, channels: Channels = None) -> Decoded:
@@ -55,7 +56,7 @@ def read(path: Path, contrast: Contrast, channels: Channels = None) -> Decoded:
 
 
 def shown(stored: Stored, contrast: Contrast) -> Decoded:
-    pixels, remarks, is_picture, opacity, inverted = stored
+    pixels, remarks, is_picture, opacity, inverted, _ = stored
     if pixels.dtype != np.uint8:
         pixels, remarks = contrast.scaled(pixels), remarks | {DEEP}
     pixels = 255 - pixels if inverted else pixels
@@ -134,6 +135,7 @@ def _png_planes(path: Path, image: Image.Image) -> tiff.Planes:
 
 
 def _from_pillow(image: Image.Image, channels: Channels) -> Stored:
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     ImageOps.exif_transpose(image, in_place=True)
     if channels in (None, "rgb"):
         mode = "RGBA" if image.has_transparency_data else "RGB"
@@ -141,7 +143,7 @@ def _from_pillow(image: Image.Image, channels: Channels) -> Stored:
         mode = image.mode if image.mode in ("L", "LA", "RGB", "RGBA") else "L" if image.mode == "1" else "RGB"
     samples = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
     planes = tiff.Planes(samples[..., :-1], samples[..., -1]) if mode.endswith("A") else tiff.Planes(samples)
-    return _from_planes(planes, channels)
+    return _from_planes(planes, channels)._replace(orientation=orientation)
 
 
 def _from_planes(planes: tiff.Planes, channels: Channels) -> Stored:
@@ -153,11 +155,12 @@ def _from_planes(planes: tiff.Planes, channels: Channels) -> Stored:
     if channels == "rgb":
         opacity = None if alpha is None or is_opaque else np.float32(alpha / tiff.opaque(alpha)).clip(0, 1)
         remarks = {remark for remark, holds in ((PARTIAL, count > 3), (TRANSPARENT, not is_opaque)) if holds}
-        return Stored(colour[..., :3], remarks, True, opacity, planes.inverted)
+        return Stored(colour[..., :3], remarks, True, opacity, planes.inverted, planes.orientation)
     every = colour if alpha is None else np.dstack([colour, alpha])
     if channels != "all" and max(channels) >= every.shape[-1]:
         raise ValueError(f"--channels asks for channel {max(channels)}, and it has 0 to {every.shape[-1] - 1}")
-    return Stored(every if channels == "all" else every[..., channels], set(), inverted=planes.inverted)
+    chosen = every if channels == "all" else every[..., channels]
+    return Stored(chosen, set(), inverted=planes.inverted, orientation=planes.orientation)
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:

@@ -158,12 +158,12 @@ def _from_folders(root: Path, about: Description, inside: Iterable[str] = ("",))
     count, skipped = files_per_case(about), []
     sides: dict[tuple[str, ...], dict[str, list[Path]]] = collections.defaultdict(lambda: {"image": [], "mask": []})
     places = {path: _place(path.relative_to(root)) for path in paths}
-    has_image_folders = any(role == "image" for role, _ in places.values())
+    roles = {role for role, _ in places.values()}
     for path, (role, folders) in places.items():
         name = composed(finding.parted(path)[0]).casefold()
-        if role != "mask" and (affix := _AFFIX.search(name)) and _role(affix[0]) == "mask":
+        if "mask" not in roles and "mask" in map(_role, _AFFIX.findall(name)):
             role = "mask"
-        if role is None and has_image_folders:
+        if role is None and "image" in roles:
             skipped.append(path)
             continue
         if role != "mask":

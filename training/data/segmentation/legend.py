@@ -70,6 +70,8 @@ class Legend:
 def of(found: Mapping[Path, Contents], description: Description, ignore: Ignore) -> Legend:
     given = ignore if isinstance(ignore, int) else None
     if description.labels:
+        if description.ignored is not None and ignore not in (None, description.ignored):
+            raise UserError(f"dataset.json says that {description.ignored} is to be ignored. Leave --ignore out.")
         ignored = description.ignored if ignore is None else given
         named = {0: "background"} | {code: name for code, name in sorted(description.labels.items()) if code != ignored}
         if ignore is None and ignored is None and WHITE not in named:

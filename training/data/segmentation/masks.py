@@ -35,10 +35,17 @@ def write(labels: np.ndarray, colours: np.ndarray, like: Path, target: Path) -> 
     if labels.ndim == 3:
         volumes.write(labels, like, target)
         return
+    palette = colours.astype(np.uint8) if labels.dtype == np.uint8 else None
+    if volumes.suffix(like) in volumes.TIFF:
+        with tifffile.TiffFile(like) as file:
+            scale = {"resolution": file.pages.first.resolution, "resolutionunit": file.pages.first.resolutionunit}
+        colormap = None if palette is None else palette.T.astype(np.uint16) * 257
+        tifffile.imwrite(target, labels, compression="zlib", colormap=colormap, **scale)
+        return
     picture = Image.fromarray(labels)
-    if labels.dtype == np.uint8:
-        picture.putpalette(colours.astype(np.uint8).tobytes())
-    picture.save(target, compression="tiff_adobe_deflate")
+    if palette is not None:
+        picture.putpalette(palette.tobytes())
+    picture.save(target)
 
 
 def rgb(code: int) -> list[int]:
@@ -85,7 +92,7 @@ def _flat(path: Path) -> Mask:
             values = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()) if is_colour_png else np.asarray(image))
     if is_lossy and not np.isin(values, (0, WHITE)).all():
         raise UserError(f"{path} is a JPEG, which has smeared its values. Save the original mask again, as PNG.")
-    return Mask(Scan(images.upright(values, int(turn))), palette)
+    return Mask(Scan(images.upright(values, int(turn)), stored_as=volumes.exif_name(turn)), palette)
 
 
 def _codes(values: np.ndarray) -> np.ndarray:
@@ -98,8 +105,10 @@ def _codes(values: np.ndarray) -> np.ndarray:
     if not is_gray.all():
         if values.shape[-1] != 3 or values.dtype != np.uint8:
             raise ValueError(f"it has {values.shape[-1]} channels, and a mask has one of indices, or 8-bit colours")
-        return np.where(is_gray, values[..., 0], COLOUR + values.astype(np.int32) @ np.int32([2**16, 2**8, 1]))
-    values = values[..., 0]
+        return np.where(
+            is_gray, values[..., 0], COLOUR + values.astype(np.int32) @ np.array([2**16, 2**8, 1], np.int32)
+        )
+    values = values[..., 0] * np.uint8(WHITE) if values.dtype == bool else values[..., 0]
     if values.dtype.kind == "f":
         whole = np.rint(values)
         if not (is_whole := np.abs(values - whole) < 0.01).all():  # NIfTI may store whole numbers by a rounded scale

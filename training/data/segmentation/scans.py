@@ -63,6 +63,6 @@ def _flat(path: Path, channels: Channels) -> Scan:
     if volumes.suffix(path) in volumes.NIFTI:
         raise UserError(f"{path} is a volume among flat images. Keep the two kinds apart.")
     stored = images.load(path, channels)
-    if stored.values.dtype == np.uint8:
-        return Scan(images.shown(stored, Contrast()).pixels)
-    return Scan(stored.values)  # not stretched, since CT's numbers have a meaning
+    # Deeper values are not stretched, since CT's numbers have a meaning.
+    values = images.shown(stored, Contrast()).pixels if stored.values.dtype == np.uint8 else stored.values
+    return Scan(values, stored_as=volumes.exif_name(stored.orientation))

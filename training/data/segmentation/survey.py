@@ -46,7 +46,7 @@ def look_at(cases: Sequence[Case], axes: int, channels: Channels, trusts_values:
     if turned := [case.mask for case, look in found.items() if look.is_turned]:
         console.print(
             f"Note: {len(turned):,} of the masks are stored in another orientation than their images, such as "
-            f"{turned[0]}. Their headers put them in the same place, and are followed."
+            f"{turned[0]}. Each file is turned as its header says. Check in a viewer that they then lie on each other."
         )
     return found
 

@@ -28,11 +28,15 @@ class Scan(NamedTuple):
     values: np.ndarray  # (*sides, channels). NIfTI's sides run to the right, the front and the top, however stored
     spacing: list[float] | None = None  # in mm, for each side
     affine: np.ndarray | None = None  # NIfTI's, from these voxels to the scanner's mm
-    stored_as: str = ""  # NIfTI's orientation on disk, such as LPS
+    stored_as: str = ""  # its orientation on disk, such as LPS
 
 
 def suffix(path: Path) -> str:
     return finding.parted(path)[1].lower()
+
+
+def exif_name(orientation: int) -> str:
+    return f"EXIF's orientation {orientation}" if orientation in range(2, 9) else "upright"
 
 
 def is_volume(path: Path) -> bool:
@@ -59,9 +63,8 @@ def write(labels: np.ndarray, like: Path, target: Path) -> None:
     if suffix(like) in NIFTI:
         source: Any = nibabel.load(like)
         back = orientations.ornt_transform(_RAS, orientations.io_orientation(source.affine))
-        mask = type(source)(
-            orientations.apply_orientation(labels, back), source.affine, source.header, dtype=labels.dtype
-        )
+        labels = orientations.apply_orientation(labels, back).reshape(source.shape[:3])
+        mask = type(source)(labels, source.affine, source.header, dtype=labels.dtype)
         mask.header["cal_min"] = mask.header["cal_max"] = 0  # the image's window would show the mask as black
         mask.header.extensions.clear()
         mask.to_filename(target)

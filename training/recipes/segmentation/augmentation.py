@@ -29,17 +29,19 @@ def augmented(
     if "colour" in kinds:
         inputs = _recoloured(inputs, random)
     if "flip" in kinds:
-        axes = tuple(np.flatnonzero(random.random(labels.ndim) < 0.5))
+        axes = tuple(np.flatnonzero(random.random(labels.ndim) < 0.5).tolist())
         inputs, labels = np.flip(inputs, axes), np.flip(labels, axes)
     size, spare = np.array(labels.shape), np.subtract(shape, labels.shape)
     distorts = "crop" in kinds and random.random() < CHANCE
     if not (distorts or "turn" in kinds):
         return placed(inputs, labels, shape, random.integers(spare + 1) if "crop" in kinds else spare // 2)
-    turn = _rotation(size, np.array(spacing), np.pi if "turn" in kinds else TILT, random)
-    matrix, centre = turn, (size - 1) / 2
+    matrix = _rotation(size, np.array(spacing), np.pi if "turn" in kinds else TILT, random)
+    centre = (size - 1) / 2
     if distorts:  # a single slice stays where it is
-        matrix = turn * np.where(size > 1, ZOOM ** random.uniform(-1, 1), 1)
+        matrix *= np.where(size > 1, ZOOM ** random.uniform(-1, 1), 1)
         centre += random.uniform(-SHIFT, SHIFT, len(size)) * (size - 1)
+    else:  # so that an axis which is not turned keeps its slices
+        centre += spare % 2 / 2
     moved = {"matrix": matrix, "offset": centre - matrix @ (np.array(shape) - 1) / 2, "output_shape": tuple(shape)}
     labels = ndimage.affine_transform(labels, **moved, order=0, mode="grid-constant", cval=IGNORED)
     channels = [

@@ -56,10 +56,10 @@ def shapes_for(model: keras.Model, name: str, cases: Sequence[Case], sizes: np.n
     """A file's model may take only one size, or sides that it can halve evenly."""
     multiple, own = 1 if name == "unet" else network.multiple_of(model, name), model.input_shape[1:-1]
     fixed = np.array([side or 0 for side in own])
-    if (too_large := ((fixed > 0) & (sizes > fixed)).any(axis=1)).any():
+    if too_large := np.flatnonzero(((fixed > 0) & (sizes > fixed)).any(axis=1)).tolist():
         raise UserError(
-            f"{name} takes a size of {times(own)} only, and {cases[too_large.argmax()].path} has "
-            f"{times(sizes[too_large.argmax()].tolist())}. Build it with None for its sides, or raise --spacing."
+            f"{name} takes a size of {times(own)} only, and {cases[too_large[0]].path} has "
+            f"{times(sizes[too_large[0]].tolist())}. Build it with None for its sides, or raise --spacing."
         )
     return {"shapes": shapes.covering(np.where(fixed, fixed, -(-sizes // multiple) * multiple)), "multiple": multiple}
 

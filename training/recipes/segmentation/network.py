@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from training import models
 from training.errors import UserError
+from training.flags import flag
 from training.recipes.common import heads
 from training.settings import Segmentation
 
@@ -28,7 +31,9 @@ def create(settings: Segmentation, axes: int, channels: int, shares: Sequence[fl
         return _from_file(settings, axes, channels, len(shares))
     if settings.model != "unet":
         raise UserError(f"--model must be unet or a .keras file here, not {settings.model!r}.")
-    options = settings.model_options() | {"depth": depth, "filters": settings.filters or FILTERS}
+    if unknown := settings.model_options().keys() - {"depth"}:
+        raise UserError(f"{flag(min(unknown))} does not apply to unet.")
+    options: dict[str, Any] = {"depth": depth, "filters": settings.filters or FILTERS}
     # Group norm's learnt scales help to keep an absent class out. A volume needs instance norm's leaner kernel more.
     options["norm"] = "group" if axes == 2 else "instance"
     shape = (*[None] * axes, channels)
@@ -41,10 +46,11 @@ def create(settings: Segmentation, axes: int, channels: int, shares: Sequence[fl
 def multiple_of(model: keras.Model, name: str) -> int:
     """What its open sides must be a multiple of, for its output to have their length."""
     *sides, channels = model.input_shape[1:]
+    traced = tf.function(lambda images: model(images), autograph=False)
     for multiple in (2**power for power in range(8)):
         shape = [side or 129 * multiple for side in sides]
         try:
-            outputs = model.compute_output_spec(keras.KerasTensor((1, *shape, channels)))
+            outputs = traced.get_concrete_function(tf.TensorSpec((1, *shape, channels))).structured_outputs
         except ValueError:  # such as a skip connection of another size
             continue
         if all(found in (None, side) for found, side in zip(outputs.shape[1:-1], shape, strict=True)):

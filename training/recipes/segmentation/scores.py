@@ -33,8 +33,10 @@ def mean(scores: np.ndarray) -> float | None:
 
 def report(found: np.ndarray, sources: Sequence[str], names: Sequence[str], split: str) -> Report:
     dice, iou = dice_and_iou(found)
+    pooled, _ = dice_and_iou(found.sum(axis=0, keepdims=True))
     classes = [
         {"class": name, "cases": int(np.ma.count(dice[:, at])), "dice": mean(dice[:, at]), "iou": mean(iou[:, at])}
+        | {"pooled_dice": _plain(pooled[0, at])}
         for at, name in enumerate(names[1:])
     ]
     by_case = [

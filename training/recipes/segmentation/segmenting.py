@@ -1,9 +1,10 @@
 """`evaluate`, `predict` and `export` for a segmentation run. Each gives masks on the scans' own grids."""
 
 import functools
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import keras
 import numpy as np
@@ -49,7 +50,7 @@ class Segmenter:
             raise UserError(f"{path} has {count} channels, and the run's cases have {len(preparation.intensities)}.")
         if preparation.has_spacing and scan.spacing is None:
             console.print(f"Note: {path} has no spacing, so it is taken to have the run's.")
-        spacing = np.float32(preparation.own_spacing(scan.spacing))
+        spacing = np.array(preparation.own_spacing(scan.spacing), np.float32)
         size, most = preparation.size_of(scan.values.shape[:-1], spacing).numpy().tolist(), self.model.input_shape[1:-1]
         if np.prod(size, dtype=float) > volumes.MAX_VALUES or any(b and a > b for a, b in zip(size, most, strict=True)):
             raise UserError(f"{path} has the size {scans.times(size)} at the run's spacing, too large for its model.")
@@ -101,39 +102,64 @@ def predict(config: Config, model_path: Path, inputs: Sequence[str], out: Path |
     if folder.is_file():
         raise UserError(f"{folder} is a file. Give --out a folder for the masks.")
     count, splits = config.resolved["files_per_case"], {row.sha256: row.split for row in config.examples}
-    wanted = [each for given in inputs for each in _inputs(Path(given).expanduser(), config, count)]
-    segment, rows = Segmenter(config, model_path), []
+    found = [each for given in inputs for each in _inputs(Path(given).expanduser(), config, count)]
+    names = _names({each.files[0]: each.name for each in found if each.files})
+    segment, rows = Segmenter(config, model_path), list[dict[str, Any]]()
     indices, palette = segment.legend.indices, np.zeros((256, 3))
-    palette[indices % 256] = _colours(segment.legend)
-    for source, find, inside in wanted:
-        row: dict[str, Any] = {"path": source, "mask": None, "error": None, "run_split": None}
+    palette[indices.astype(np.uint8)] = _colours(segment.legend)
+
+    def write(files: list[Path]) -> dict[str, Any]:
+        if (target := folder / names[files[0]]).exists():
+            raise UserError(f"{target} already exists. Remove it, or choose another --out.")
+        _, numbers = segment(files)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as partial:
+            masks.write(indices[numbers], palette, files[0], partial)
+        return {"mask": str(target), "run_split": splits.get(cases.digest(files))}
+
+    for each in found:
+        rows.append(row := {"path": each.given, "mask": None, "error": each.error, "run_split": None})
         try:
-            paths = cases.files_of(find(), count)
-            name, suffix = finding.parted(*cases.by_case(paths, count))
-            keeps_format = suffix.lower() in volumes.NIFTI | volumes.TIFF
-            if (target := folder / inside / (name + (suffix if keeps_format else ".png"))).exists():
-                raise UserError(f"{target} already exists. Remove it, or choose another --out.")
-            _, numbers = segment(paths)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(target) as partial:
-                masks.write(indices[numbers], palette, paths[0], partial)
-            row.update(mask=str(target), run_split=splits.get(cases.digest(paths)))
+            row.update(write(each.files) if each.files else {})
         except UserError as error:  # one bad file must not cost the other results
             row["error"] = str(error)
-        rows.append(row)
     return rows
 
 
-def _inputs(given: Path, config: Config, count: int) -> list[tuple[str, Callable[[], Path], Path]]:
-    """For each case of a file, folder or table: its name, a way to find it, and its folder within the input."""
-    if given.is_file() and table.is_named_so(given):
-        settings, finder = cast(Segmentation, config.settings), finding.Finder(given.parent, scans.SUFFIXES)
-        file, own = table.Table(given, settings.encoding), {"image": cases.IMAGE.called(settings.path_column)}
-        names = [row.cells["image"] for row in file.rows(own if file.has(own) else {"image": cases.IMAGE})]
-        return [(name, functools.partial(finder.find, name), Path()) for name in names]
-    firsts = [paths[0] for paths in cases.by_case(finding.find([given], scans.SUFFIXES), count).values()]
-    root = given if given.is_dir() else given.parent
-    return [(str(path), functools.partial(Path, path), path.parent.relative_to(root)) for path in firsts]
+class _Input(NamedTuple):
+    given: str
+    files: list[Path]
+    name: Path = Path()  # of its mask
+    error: str | None = None
+
+
+def _inputs(given: Path, config: Config, count: int) -> Iterator[_Input]:
+    """The cases of a file, a folder or a table. `count` is the number of files of one that has several."""
+
+    def found(source: str, path: Path, inside: Path = Path()) -> _Input:
+        name, suffix = finding.parted(*cases.by_case([path], count))
+        suffix = suffix if suffix.lower() in volumes.NIFTI | volumes.TIFF else ".png"
+        return _Input(source, cases.files_of(path, count), inside / (name + suffix))
+
+    if not (given.is_file() and table.is_named_so(given)):
+        for path, *_ in cases.by_case(finding.find([given], scans.SUFFIXES), count).values():
+            yield found(str(path), path, path.parent.relative_to(given) if given.is_dir() else Path())
+        return
+    settings, finder = cast(Segmentation, config.settings), finding.Finder(given.parent, scans.SUFFIXES)
+    file, own = table.Table(given, settings.encoding), {"image": cases.IMAGE.called(settings.path_column)}
+    for row in file.rows(own if file.has(own) else {"image": cases.IMAGE}):
+        try:
+            yield found(row.cells["image"], finder.find(row.cells["image"]))
+        except UserError as error:
+            yield _Input(row.cells["image"], [], error=str(error))
+
+
+def _names(wanted: dict[Path, Path]) -> dict[Path, Path]:
+    """Files of one name, such as each patient's scan.nii, keep the folders that tell them apart."""
+    if len({*wanted.values()}) == len(wanted):
+        return wanted
+    root = os.path.commonpath([path.parent.resolve() for path in wanted])
+    return {path: path.parent.resolve().relative_to(root) / name.name for path, name in wanted.items()}
 
 
 def export(config: Config, model_path: Path, target: Path) -> None:
