@@ -117,7 +117,8 @@ def whole_volumes() -> Iterator[Part]:
             raise RuntimeError(ended.stderr)
         return [row(f"A CPU, capped at {CAP_MIB} MiB", SMALL, flags, "out of memory" if ended.returncode else "trains")]
 
-    plain, tiled = {"checkpoint": "false"}, {"checkpoint": "memory", "tile": 64}
+    plain: dict[str, Any] = {"checkpoint": "false"}
+    tiled: dict[str, Any] = {"checkpoint": "memory", "tile": 64}
     for name, flags in {"plain": plain, "tiled": tiled, "half": tiled | {"precision": "bfloat16"}}.items():
         yield name, functools.partial(planned, flags)
     for name, flags in {"plain-capped": plain, "tiled-capped": tiled | {"tile": 32}}.items():

@@ -38,9 +38,9 @@ def write(labels: np.ndarray, colours: np.ndarray, like: Path, target: Path) -> 
     palette = colours.astype(np.uint8) if labels.dtype == np.uint8 else None
     if volumes.suffix(like) in volumes.TIFF:
         with tifffile.TiffFile(like) as file:
-            scale = {"resolution": file.pages.first.resolution, "resolutionunit": file.pages.first.resolutionunit}
+            scale, unit = file.pages.first.resolution, file.pages.first.resolutionunit
         colormap = None if palette is None else palette.T.astype(np.uint16) * 257
-        tifffile.imwrite(target, labels, compression="zlib", colormap=colormap, **scale)
+        tifffile.imwrite(target, labels, compression="zlib", colormap=colormap, resolution=scale, resolutionunit=unit)
         return
     picture = Image.fromarray(labels)
     if palette is not None:

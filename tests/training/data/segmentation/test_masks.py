@@ -154,3 +154,15 @@ def test_a_photo_that_lies_on_its_side(tmp_path, capsys):
     assert "stored in another orientation" in capsys.readouterr().err
     with pytest.raises(UserError, match="is stored as upright against EXIF's orientation 6"):
         read(tmp_path, saved(np.rot90(TRUTH)))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+@pytest.mark.parametrize("labels", [TRUTH, TRUTH * np.uint16(1000)])
+def test_a_written_mask_holds_its_indices_and_shows_their_colours(name, labels, tmp_path):
+    Image.fromarray(IMAGE).save(tmp_path / name, dpi=(300, 600))
+    masks.write(labels, np.pad(COLOURS, [(0, 253), (0, 0)]), tmp_path / name, target := tmp_path / f"mask_{name}")
+    with Image.open(target) as written:
+        np.testing.assert_array_equal(written, labels)
+        if labels.dtype == np.uint8:
+            np.testing.assert_array_equal(written.convert("RGB"), COLOURS[TRUTH])
+        assert name == "a.png" or written.info["dpi"] == (300, 600)
