@@ -1,25 +1,21 @@
-"""`zoo.checkpoint`: a model under a policy. A budget is planned from shapes, and measured before it is refused."""
+"""`zoo.checkpoint`: a model under a policy. A budget that no plan of the model meets gets slices of the batch."""
 
 import dataclasses
-import logging
 
 import keras
 
-from zoo.backend import devices, replicas
-from zoo.memory import machine, profiling
+from zoo.backend import replicas
+from zoo.engine import dry_run
 from zoo.memory.trace import trace_step
-from zoo.step.budget import Budget, BudgetError, Measured
+from zoo.plan.slices.search import Search
+from zoo.step import samples
+from zoo.step.budget import Budget, BudgetError
 from zoo.step.policy import Policy
-from zoo.step.workload import resolved
-from zoo.views.model import with_policy
+from zoo.step.workload import fixed_parts, memory_of, resolved
+from zoo.views.model import slicer_of, with_policy
 
-_log = logging.getLogger(__name__)
-
-# The faster of the two lean ones comes first. "speed" can beat both where kernels' scratch space sets the peak.
-_TRIED_POLICIES: tuple[bool | str, ...] = (True, "memory", "speed")
-_WORST_ESTIMATE = 5  # where the logits are the peak, an estimate can be four times too high
-_MARGIN = 1.03  # over the highest of several steps, which already has most of the variation between runs in it
-_STEPS = 10  # without XLA the order of operations varies, and only some steps reach the highest peak
+_WITH_SLICES: tuple[bool | str, ...] = (False, True, "memory")
+_NEGLIGIBLE = 0.05  # of a step's memory. If one example takes less, no stronger policy is tried for it
 
 
 def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
@@ -33,7 +29,7 @@ def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
     - "memory" nests recomputation, for the lowest peak. Attention, and the logits of a large vocabulary, run a few
       rows at a time.
     - A list of layer names keeps those layers' outputs, and recomputes between them.
-    - A `Budget` takes the fastest plan that fits.
+    - A `Budget` takes the fastest plan that fits, and runs the batch in slices if it must.
 
     Print the result's `plan` to see what it does.
 
@@ -46,37 +42,34 @@ def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
         return with_policy(model, policy)
     except BudgetError as refusal:
         assert isinstance(policy, Budget)
-        if not _may_fit(model, policy, refusal):
+        if policy.workload is not None or policy.batch_size == 1 or replicas.is_spread(model):
             raise
-        return with_policy(model, _measured(model, policy, refusal))
+        return _in_slices(model, policy, refusal)
 
 
-def _may_fit(model: keras.Model, budget: Budget, refusal: BudgetError) -> bool:
-    """Whether real steps could overturn the refusal, and can be taken here."""
-    if budget.workload is not None or replicas.is_spread(model):
-        return False
-    at_risk = budget.memory if devices.has_gpu() else refusal.smallest  # a GPU raises an error, and a host kills us
-    is_near = max(refusal.fixed, refusal.smallest / _WORST_ESTIMATE) < budget.memory
-    return is_near and at_risk < machine.free_memory()
-
-
-def _measured(model: keras.Model, budget: Budget, refusal: BudgetError) -> Budget:
-    """The budget, tied to a named policy whose step was seen to fit in it."""
-    smallest, tried = float(refusal.smallest), []
-    spec = dataclasses.replace(budget, optimizer=budget.optimizer or (None if model.compiled else "adam"))
-    for policy in _TRIED_POLICIES:
-        _log.warning("No plan fits %r by the estimate, so real steps are taken under %r.", budget, policy)
-        try:
-            step = trace_step(with_policy(model, policy, warn=False), budget.batch_size, spec)
-            peak = profiling.measured(step, _STEPS).peak_bytes
-        except (MemoryError, ValueError):  # it does not fit in this device, or the meter cannot take this step
-            continue
-        if peak * _MARGIN <= budget.memory:
-            found = resolved(budget, model)
-            assert found.workload is not None
-            return dataclasses.replace(
-                found, workload=dataclasses.replace(found.workload, measured=Measured(policy, peak))
-            )
-        tried.append(Measured(policy, peak))
-        smallest = min(smallest, peak * _MARGIN**2)  # it is measured again when the user takes this figure
-    raise BudgetError(budget, smallest, refusal.fixed, tried) from None
+def _in_slices(model: keras.Model, spec: Budget, refusal: BudgetError) -> keras.Model:
+    """The model under the named policy whose step fits in slices, and repeats the least."""
+    budget = resolved(spec, model)
+    assert budget.workload is not None
+    memory, fitting, searches = memory_of(budget, model), list[keras.Model](), list[Search]()
+    spec = dataclasses.replace(spec, optimizer=spec.optimizer or (None if model.compiled else "adam"))
+    if spec.sample is None:  # only its shapes count, so one example will do
+        spec = dataclasses.replace(spec, sample=samples.inputs_for(model, 1, spec.input_shape), input_shape=None)
+    for policy in _WITH_SLICES:
+        workload = dataclasses.replace(budget.workload, with_slices=policy)
+        slicer = slicer_of(view := with_policy(model, dataclasses.replace(budget, workload=workload)))
+        assert slicer is not None
+        with dry_run.python_undone([view]):
+            searches.append(search := slicer.searched(lambda view=view: trace_step(view, budget.batch_size, spec)))
+        fitting += [view] if slicer.latest else []
+        if search.obstacle or (slicer.latest and (policy or search.is_cheap)):
+            break
+        if search.is_cheap and search.one_example < _NEGLIGIBLE * memory.peak(search.least()):
+            break
+    if fitting:
+        return min(fitting, key=lambda view: view._applied.plan.extra_passes or 0)
+    least = min(searches, key=Search.least)
+    smallest = min(refusal.smallest, memory.needed(least.least()) if not least.obstacle else refusal.smallest)
+    is_whole = smallest == refusal.smallest or not least.is_cheap
+    why = f"the step {least.obstacle}" if least.obstacle else "they depend on each other" if is_whole else None
+    raise BudgetError(budget, smallest, fixed_parts(budget, model), why) from None

@@ -28,11 +28,13 @@ if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
     from zoo.backend.tf.costs import bytes_of
     from zoo.backend.tf.replay import segments
     from zoo.backend.tf.rows import tiler
+    from zoo.backend.tf.slices import finished
 elif keras.backend.backend() == "jax":
     from zoo.backend.jax import (
         allocator,
         autodiff,
         devices,
+        finished,
         inventory,
         kernels,
         order,

@@ -5,6 +5,7 @@ import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from zoo.plan.slices.step import Split, Step
 from zoo.plan.trace import Operation, RowTiles, Value
 
 Tensor = Any
@@ -106,6 +107,56 @@ class Tiler(Protocol):
         """Run code that may use the logits among `outputs` in tiles. Also name its losses and metrics that cannot."""
 
     def is_in_tiles(self, logits: Tensor) -> bool: ...
+
+
+class FinishedStep(Protocol):
+    """A traced step whose gradients have been taken. Each of its instructions is run whole, or on slices in a loop.
+
+    A slice is `count` examples from the example `first` on.
+    """
+
+    described: Step
+    needs_fixed_sizes: bool  # whether all slices of one loop must be equally large
+
+    @property
+    def batch_size(self) -> Size:
+        """As the step runs, which may be another than it is described for."""
+
+    def run(self, index: int) -> None: ...
+
+    def run_on_shape(self, index: int, shape: Sequence[Size]) -> None:
+        """For an instruction that reads only this of its input."""
+
+    def run_on_slice(
+        self, index: int, split: Split, inputs: list[Tensor], first: Size, count: Size
+    ) -> list[Tensor]: ...
+
+    def wait(self, index: int, tensors: list[Tensor], after: Sequence[Tensor]) -> list[Tensor]:
+        """Pass some tensors through a barrier like the one of this instruction."""
+
+    def end_range(self, indices: range, last: Sequence[Tensor]) -> None:
+        """Say that whatever had to follow one of these instructions must now follow these tensors."""
+
+    def is_whole(self, x: Value) -> bool:
+        """Whether it has been run or assigned."""
+
+    def tensor(self, x: Value) -> Tensor: ...
+
+    def shared(self, x: Value) -> Tensor:
+        """The whole of it, inside a loop."""
+
+    def assign(self, y: Value, tensor: Tensor) -> None: ...
+
+    def dtype(self, y: Value) -> str: ...
+
+    def shape(self, y: Value) -> list[Size] | None:
+        """None if it depends on other open sizes than the batch's."""
+
+    def sizes(self, x: Tensor, rank: int) -> list[Size]: ...
+
+    def slice(self, x: Value, axis: int, first: Size, count: Size) -> Tensor: ...
+
+    def with_slice(self, whole: Tensor, part: Tensor, axis: int, first: Size) -> Tensor: ...
 
 
 class Tracing(Protocol):

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from zoo.backend import autodiff, keras_training, kernels, replicas, windows
+from zoo.backend import autodiff, keras_training, kernels, replicas, slicing, windows
 from zoo.backend.keras_private import batch_norms
 
 Moments = tuple[Any, Any]  # a mean and a variance for each channel
@@ -94,7 +94,7 @@ class BatchNorm(keras.layers.BatchNormalization):
             return super().call(inputs, training=training, mask=mask)
         if not self.uses_batch(training):
             return kernels.scale_and_shift(inputs, *self.affine())
-        if self.synchronized or self.variable_dtype != "float32":
+        if self.synchronized or self.variable_dtype != "float32" or slicing.is_expected():
             return kernels.scale_and_shift(inputs, *self.affine(self.moments(inputs)))
         gamma, beta = autodiff.read(self.gamma), autodiff.read(self.beta)
         outputs, mean, variance = kernels.batch_norm(inputs, gamma, beta, self.epsilon)

@@ -37,6 +37,12 @@ class Memory:
         peak = self.peak(working)
         return peak + max((MARGIN - 1) * peak, min(_LEAST_MARGIN, peak / 3))
 
+    @property
+    def room(self) -> float:
+        """The most `working` whose step fits."""
+        room = min(self.limit / MARGIN, max(self.limit - _LEAST_MARGIN, self.limit * 3 / 4)) - self.fixed
+        return math.floor(room) if room >= self.update else 0
+
 
 class NothingFits(Exception):
     def __init__(self, smallest: float) -> None:

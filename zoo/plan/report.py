@@ -9,9 +9,12 @@ from zoo.plan.costs import OWN_PLAN, WHOLE_ATTENTION, Step
 from zoo.plan.planner import Plan
 from zoo.plan.policies import Memory
 from zoo.plan.segments import CheapReplay, Delegated, Group, Keep, Replay, Segment, Tail, ThroughTime, walk
+from zoo.plan.slices.loops import Loop
+from zoo.plan.slices.search import Slicing
 from zoo.units import format_bytes
 
 _ACTIONS = {False: "keep", "speed": "recompute the cheap operations", True: "recompute", "memory": "recompute, nested"}
+_STEP_PASSES = 3  # a plain step has the work of this many forward passes
 _UNLESS_LAST = " (or keep if the loss follows directly)"
 
 
@@ -33,7 +36,6 @@ class Report:
     extra_passes: float | None = None  # the repeated work, in forward passes
     peak_bytes: int | None = None  # of the whole training step, under a Budget
     share_of_plain: float | None = None  # the estimated peak of the activations, over that with no recomputation
-    measured_at: int | None = None  # the batch at which that peak was measured, if it is not an estimate
     open_size: int | None = None  # that the estimates take for a length or a side that the model leaves open
     drops_anything: bool = True
     has_runs: bool = False  # of layers in tiles
@@ -47,7 +49,6 @@ class Report:
         lines = [f"{layers:<{width}}  {plain:>10}  {held:>10}  {action}" for layers, plain, held, action in cells]
         if self.extra_passes is not None:
             peak = f", with a peak of {format_bytes(self.peak_bytes)} for the whole step" if self.peak_bytes else ""
-            peak += f", measured at batch {self.measured_at}" if self.measured_at else ""
             open_size = f" and {self.open_size} for each open size" if self.open_size else ""
             passes = f"{self.extra_passes:.2f} extra forward passes"
             lines.append(f"Estimated at batch {self.batch_size}{open_size}: {passes}{peak}.")
@@ -70,6 +71,30 @@ def of(plans: Sequence[Plan], batch_size: int, open_size: int | None = None, mem
         open_size=open_size,
         drops_anything=any(map(drops_anything, plans)),
         has_runs=any(step.run for chain in chains for step in chain.steps),
+    )
+
+
+def in_slices(report: Report, slicing: Slicing | None, batch_size: int, memory: Memory) -> Report:
+    """For a step in slices, whose model runs as this report says. The bytes of its rows are for another batch."""
+    rows = [Row(row.layers, row.action, depth=row.depth + 1) for row in report.rows if report.drops_anything]
+    if slicing is None:
+        return Report((Row("the whole step", "in slices of the batch, which are planned at the first step"), *rows))
+    sizes = sorted({size for _, size in slicing.ranges}) or [batch_size]
+    each = f"{sizes[0]} to {sizes[-1]}" if sizes[1:] else str(sizes[0])
+    loops = sum(isinstance(part, Loop) for sliced, _ in slicing.ranges for part in sliced.parts)
+    action = f"in slices of {each} of the {batch_size} examples, in {loops} loop{'s' * (loops > 1)}"
+    count = len(slicing.ranges)
+    where = "the whole step" if slicing.is_whole_step else f"{count} part{'s' * (count > 1)} of the step"
+    own = report.extra_passes or 0
+    return dataclasses.replace(
+        report,
+        rows=(*[Row(where, action)] * bool(loops), *rows),
+        batch_size=batch_size,
+        extra_passes=own + slicing.extra * (_STEP_PASSES + own),
+        peak_bytes=memory.peak(slicing.working),
+        share_of_plain=None,
+        open_size=None,
+        drops_anything=True,
     )
 
 

@@ -2,18 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from zoo.step.spec import StepSpec
 from zoo.units import check_count, format_bytes, parse_bytes
-
-
-class Measured(NamedTuple):
-    """A named policy whose step was run, and fitted a budget for which the estimates had no plan."""
-
-    policy: bool | str
-    peak_bytes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +18,8 @@ class Workload:
     target_bytes: float
     loss_bytes: float  # what the loss and its gradient need for a moment
     xla: bool
-    measured: Measured | None = None
     loss_is_rowwise: bool = False  # whether the loss and the metrics can take the logits in tiles
+    with_slices: bool | str | None = None  # if the batch runs in slices, the named policy that the model runs under
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +27,7 @@ class Budget(StepSpec):
     """The fastest plan whose training step fits in `memory`.
 
     It counts weights, gradients, optimizer state, the batch, the loss and metrics, activations and kernels' scratch
-    space, from shapes. Only if no plan fits by that estimate are real steps taken, to see whether one fits after all.
+    space, from shapes. If no plan fits the whole batch, the step runs it in slices, and makes the same update.
     The arguments that are not listed here describe the steps of `zoo train`.
 
     Args:
@@ -64,13 +57,15 @@ class Budget(StepSpec):
 class BudgetError(ValueError):
     """No plan fits. `smallest` is the least memory, in bytes, for which one does."""
 
-    def __init__(self, budget: Budget, smallest: float, fixed: float, tried: Sequence[Measured] = ()) -> None:
+    def __init__(
+        self, budget: Budget, smallest: float, fixed: Mapping[str, float], why_whole: str | None = None
+    ) -> None:
         mebibytes = math.ceil(smallest / 2**20)  # rounded up, so that the figure in the message works as it stands
-        self.smallest, self.fixed = mebibytes * 2**20, fixed
-        peaks = ", ".join(f"{format_bytes(each.peak_bytes)} under {each.policy!r}" for each in tried)
+        self.smallest = mebibytes * 2**20
+        parts = ", ".join(f"{format_bytes(size)} for {name}" for name, size in fixed.items() if size)
+        rest = f"what must exist for all examples at once, since {why_whole}" if why_whole else "one example"
         super().__init__(
             f"No plan fits a step at batch {budget.batch_size} in {format_bytes(budget.memory)}. The smallest budget "
-            f"that works is {mebibytes}MiB, of which {format_bytes(fixed)} holds the weights, the optimizer's state "
-            "and the batch. Allow that much, or use a smaller batch."
-            + (f" Real steps peaked at {peaks}. That varies between runs, so a budget needs a margin." if tried else "")
+            f"that works is {mebibytes}MiB. Nothing can shrink these: {parts}. The rest is a margin, the gradients, "
+            f"and {rest}."
         )

@@ -47,10 +47,19 @@ def memory_of(budget: Budget, model: keras.Model) -> Memory:
     workload = budget.workload
     assert workload is not None
     trainable = [_bytes([weight]) for weight in model.trainable_weights]
-    batch = _bytes(keras.tree.flatten(workload.inputs)) + workload.target_bytes
-    fixed = _bytes(model.variables) + workload.optimizer_copies * sum(trainable) + batch
-    copies = _UPDATE_COPIES if workload.optimizer_copies else 1
+    copies, fixed = _UPDATE_COPIES if workload.optimizer_copies else 1, sum(fixed_parts(budget, model).values())
     return Memory(budget.memory, fixed, sum(trainable) + copies * max(trainable, default=0), workload.loss_bytes)
+
+
+def fixed_parts(budget: Budget, model: keras.Model) -> dict[str, float]:
+    """The bytes that a step holds under any plan, by what they are for."""
+    workload = budget.workload
+    assert workload is not None
+    return {
+        "the weights": _bytes(model.variables),
+        "the optimizer's state": workload.optimizer_copies * _bytes(model.trainable_weights),
+        "the batch itself": _bytes(keras.tree.flatten(workload.inputs)) + workload.target_bytes,
+    }
 
 
 def _copies(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> float:

@@ -10,8 +10,9 @@ from zoo.backend import keras_private, keras_views
 from zoo.engine.graph import is_foreign
 from zoo.engine.multi_pass import MultiPassModel, Pass
 from zoo.views.plans import CALL, TRAIN_STEP, Plans, pass_name
+from zoo.views.slices import STEPS
 
-_REPLACED = (CALL, TRAIN_STEP, "passes")
+_REPLACED = (CALL, *STEPS, "passes")
 
 
 def planned(plain: keras.Model, cls: type, plans: Plans) -> Any:

@@ -13,11 +13,12 @@ from zoo.engine.errors import KeptLayerWarning, UnknownCostError
 from zoo.engine.multi_pass import MultiPassModel
 from zoo.plan import report
 from zoo.plan.tiles import Tiling
-from zoo.step.budget import Budget, BudgetError, Measured, Workload
+from zoo.step.budget import Budget, BudgetError, Workload
 from zoo.step.policy import Policy, StoredPolicy, check_policy, require_names
 from zoo.step.workload import resolved
 from zoo.views import entry_points
 from zoo.views.plans import Plans
+from zoo.views.slices import STEPS, Slicer
 
 
 def with_policy(model: keras.Model, policy: Policy, warn: bool = True) -> keras.Model:
@@ -66,13 +67,11 @@ class _Applied:
     tiling: Tiling | None = None
     summary: Callable[[], report.Report] = lambda: report.Report(())
     plans: Plans | None = None
+    slicer: Slicer | None = None
 
     @property
     def plan(self) -> report.Report:
-        plan, budget = self.summary(), self.policy
-        if not (isinstance(budget, Budget) and budget.workload and (measured := budget.workload.measured)):
-            return plan
-        return dataclasses.replace(plan, peak_bytes=measured.peak_bytes, measured_at=budget.batch_size)
+        return self.slicer.reported(self.summary()) if self.slicer else self.summary()
 
 
 @keras.saving.register_keras_serializable("zoo")
@@ -102,8 +101,7 @@ class Checkpointed(keras_views.FrozenWithOriginal):
         plain.pop("compile_config", None)  # Keras stores it beside this config
         policy: Any = self._applied.policy
         if isinstance(policy, Budget):
-            workload = {**vars(policy.workload), "measured": [*(vars(policy.workload)["measured"] or ())]}
-            policy = {"memory": policy.memory, "batch_size": policy.batch_size, "workload": workload}
+            policy = {"memory": policy.memory, "batch_size": policy.batch_size, "workload": {**vars(policy.workload)}}
             policy = keras.saving.serialize_keras_object(policy)
         return {"model": plain, "policy": policy, "tiling": self._applied.tiling and vars(self._applied.tiling)}
 
@@ -120,9 +118,9 @@ class Checkpointed(keras_views.FrozenWithOriginal):
         model = keras.saving.deserialize_keras_object(config["model"], custom_objects)
         policy, tiling = keras.saving.deserialize_keras_object(config["policy"]), config.get("tiling")
         if isinstance(policy, dict):
-            measured = policy["workload"].get("measured")
-            workload = Workload(**{**policy["workload"], "measured": Measured(*measured) if measured else None})
-            policy = Budget(**{**policy, "workload": workload})
+            if measured := policy["workload"].pop("measured", None):  # 0.1.0 stored a named policy, with its peak
+                policy["workload"]["with_slices"] = measured[0]
+            policy = Budget(**{**policy, "workload": Workload(**policy["workload"])})
         tiling = tiling and Tiling(**tiling)
         try:
             return _planned(model, check_policy(policy), tiling)
@@ -166,6 +164,10 @@ def policy_of(model: keras.Model) -> Policy:
     return _applied_to(model).policy
 
 
+def slicer_of(model: keras.Model) -> Slicer | None:
+    return _applied_to(model).slicer
+
+
 def is_streamed(model: keras.Model) -> bool:
     return _applied_to(model).tiling is not None
 
@@ -183,15 +185,17 @@ def _planned(model: keras.Model, policy: StoredPolicy, tiling: Tiling | None) ->
         _check_subclassed(plain, tiling)
     if isinstance(policy, Budget):
         policy = resolved(policy, plain)
-    measured = policy.workload.measured if isinstance(policy, Budget) and policy.workload else None
+    with_slices = policy.workload.with_slices if isinstance(policy, Budget) and policy.workload else None
     require_names(policy if isinstance(policy, tuple) else (), plain)
     require_names([tiling.until] if tiling and tiling.until is not None else (), plain)
     mixin: type = _FixedSequence if isinstance(plain, keras.Sequential) else Checkpointed
     mixin = _WithPresets if hasattr(plain, "save_to_preset") else mixin
     cls = keras_views.saved_as(Checkpointed, keras_views.with_mixin(mixin, plain.__class__))
-    plans = Plans(plain, measured.policy if measured else policy, tiling)
+    plans = Plans(plain, policy if with_slices is None else with_slices, tiling)
     result = entry_points.planned(plain, cls, plans)
-    applied = _Applied(policy, tiling, plans.summary, plans)
+    slicer = Slicer(policy, plain) if isinstance(policy, Budget) and with_slices is not None else None
+    vars(result).update({name: slicer.wrap(name, getattr(result, name)) for name in STEPS} if slicer else {})
+    applied = _Applied(policy, tiling, plans.summary, plans, slicer)
     vars(result).update(_applied=applied, _origin=keras_views.Origin(_original(model)))
     plans.begin(result)
     return result

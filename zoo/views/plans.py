@@ -30,7 +30,7 @@ from zoo.plan.trace import NOMINAL_BATCH, NOMINAL_SIZE, Key, Path, RowTiles, Tra
 from zoo.step import samples
 from zoo.step.budget import Budget, BudgetError, Workload
 from zoo.step.policy import StoredPolicy
-from zoo.step.workload import memory_of
+from zoo.step.workload import fixed_parts, memory_of
 
 CALL, TRAIN_STEP = "call", "train_step"
 _SMALL_CALL = "call on a single tile"
@@ -182,8 +182,9 @@ class Plans:
         try:
             plans = planner.plan(traces, memory or tuple(names) or self._default, device, self._tiling)
         except NothingFits as refusal:
-            assert budget and memory
-            raise BudgetError(budget, refusal.smallest, memory.fixed) from None
+            assert budget
+            why = "no slices were taken" if budget.batch_size > 1 else None
+            raise BudgetError(budget, refusal.smallest, fixed_parts(budget, self._model), why) from None
         failures = self.graph.failures if self.graph and is_dry else ()
         if is_dry or traced.keys() & {CALL, TRAIN_STEP}:
             self._plans, self._report = plans, self._reported(plans, memory, failures)

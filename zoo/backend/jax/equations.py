@@ -95,7 +95,9 @@ def apply(equation: Equation, inputs: Sequence[Tensor], **changes: Any) -> list[
     return list(results) if primitive.multiple_results else [results]
 
 
-def flattened(traced: core.ClosedJaxpr) -> tuple[list[Equation], list[Any], Values]:
+def flattened(
+    traced: core.ClosedJaxpr, inputs: Sequence[Any] | None = None
+) -> tuple[list[Equation], list[Any], Values]:
     """Its equations, its results and its constants. Many of `jax.numpy`'s functions are compiled, and are opened."""
     constants: Values = {}
 
@@ -122,7 +124,7 @@ def flattened(traced: core.ClosedJaxpr) -> tuple[list[Equation], list[Any], Valu
         results += named(closed.jaxpr.outvars)
 
     results: list[Any] = []
-    return list(opened(traced, traced.jaxpr.invars, results)), results, constants
+    return list(opened(traced, inputs or traced.jaxpr.invars, results)), results, constants
 
 
 def _is_plain_call(equation: Equation) -> bool:

@@ -17,7 +17,10 @@ from jax import lax
 from jax._src import ad_checkpoint
 from jax.interpreters import mlir
 
+from zoo.backend import slicing
 from zoo.backend.interface import Tensor
+
+_ONCE = "zoo_computed_once"
 
 
 def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = ()) -> list[Tensor]:
@@ -29,6 +32,8 @@ firmly_after = barrier
 
 
 def on_cpu_after(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    if slicing.is_expected():
+        return list(tensors)
     return lax.platform_dependent(list(tensors), list(others), cpu=_conditioned, default=lambda own, _: own)
 
 
@@ -38,7 +43,14 @@ def computed_once(x: Tensor) -> Tensor:
     def carried(x: Tensor) -> Tensor:  # through a loop that never runs
         return lax.while_loop(lambda own: _never([own]), jnp.negative, x)
 
+    if slicing.is_expected():  # its place is marked, and it is made once the slices are known
+        with jax.named_scope(_ONCE):
+            return lax.optimization_barrier(lax.stop_gradient(x))
     return lax.platform_dependent(lax.stop_gradient(x), cpu=carried, default=lax.optimization_barrier)
+
+
+def is_computed_once(equation: Any) -> bool:
+    return equation.primitive is lax.optimization_barrier_p and _ONCE in str(equation.source_info.name_stack)
 
 
 def not_before(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:

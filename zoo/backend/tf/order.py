@@ -15,6 +15,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.ops import control_flow_util_v2
 
+from zoo.backend import slicing
 from zoo.backend.interface import Tensor
 from zoo.backend.tf import devices
 from zoo.backend.tf.autodiff import is_differentiable, is_tracing, pass_gradient, unrecorded
@@ -47,7 +48,7 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
 
 def needs_firm(has_loops_or_masks: bool) -> bool:
     """TensorFlow 2.18's compiler finds a bad order for any code, so there every replay needs a firm barrier."""
-    on_cpu_under_xla = in_xla() and not devices.targets_gpu()
+    on_cpu_under_xla = in_xla() and not devices.targets_gpu() and not slicing.is_expected()
     return on_cpu_under_xla and (has_loops_or_masks or tf.__version__.startswith("2.18."))
 
 
@@ -122,6 +123,12 @@ def _require_loops_to_show() -> bool:
 
     tf.function(lambda: tf.while_loop(lambda index: index < 1, body, [0]), autograph=False).get_concrete_function()
     return all(seen)
+
+
+def is_barrier(op: tf.Operation) -> bool:
+    """Whether its results are its last inputs."""
+    is_choice = op.type == "StatelessCase" and op.inputs[0].op.type == "DeviceIndex"
+    return is_choice or op.type in ("XlaOptimizationBarrier", "IdentityN")
 
 
 def can_wait(x: Tensor) -> bool:

@@ -10,7 +10,7 @@ from zoo.backend.jax.equations import Equation
 
 Axes = Sequence[int | None]  # one for each input, or None if it has no such axis. Those at the end may be left out
 
-_ELEMENTWISE = {
+ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp", "pow", "integer_pow"),
     *("square", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "sin", "cos", "erf"),
     *("erfc", "erf_inv", "floor", "ceil", "round", "is_finite", "eq", "ne", "gt", "ge", "lt", "le", "select_n"),
@@ -48,7 +48,7 @@ def of_inputs(equation: Equation, layout: Layout) -> list[Layout | None] | None:
         if shape[layout.axis] != layout.length or (params["strides"] and params["strides"][layout.axis] != 1):
             return None
         return [Layout(layout.axis, source[layout.axis], layout.offset + params["start_indices"][layout.axis])]
-    rule = _elementwise if name in _ELEMENTWISE else _reduction if name in REDUCTIONS else _RULES.get(name)
+    rule = _elementwise if name in ELEMENTWISE else _reduction if name in REDUCTIONS else _RULES.get(name)
     if rule is None or (found := rule(equation, layout.axis)) is None:
         return None
     found = [*found, *[None] * (len(equation.invars) - len(found))]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from zoo.backend import slicing
 from zoo.backend.interface import Gradients, Tensor
 from zoo.backend.tf import autodiff, order
 from zoo.backend.tf.replay.segments import saved
@@ -27,6 +28,9 @@ def dropout_mask_in_blocks(seed: Tensor, count: Size, shape: Sequence[Size], rat
 
     def block(number: Tensor) -> Tensor:
         return dropout_mask(seed, number, shape, rate)
+
+    if isinstance(count, int) and slicing.is_expected():
+        return tf.concat([*map(block, range(count))], axis=2)
 
     def draw(number: Tensor, state: list[Tensor]) -> list[Tensor]:
         # Store the previous block, not the new one. XLA would fuse the generator into the store, and slow it down.

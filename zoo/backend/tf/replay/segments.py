@@ -51,6 +51,11 @@ def replayed(code: Callable[[], _T], has_noise: bool = False) -> _T:
         new.stop = _position()
 
 
+def when_finished(rewrite: Callable[[Any], None]) -> None:
+    """Have the graph that is being traced rewritten further, once its replays are in place."""
+    _Traced.of_graph().rewrites.append(rewrite)
+
+
 def can_cut_a_step() -> bool:
     return is_tracing()
 
@@ -126,6 +131,7 @@ class _Traced(list[Tensor]):
         self.graph = graph
         self.segments: list[Segment] = []
         self.open: list[Segment] = []
+        self.rewrites: list[Callable[[Any], None]] = []
         self.loops: list[int] = []  # their positions
 
     @classmethod
@@ -158,6 +164,9 @@ class _Traced(list[Tensor]):
                 rewriting.rewrite(forward)
         else:
             outside.prepare(forward, self.graph.outputs)
+        with stop_recording():
+            for rewrite in self.rewrites:
+                rewrite(self.graph)
 
 
 def _replica_device() -> str | None:

@@ -14,7 +14,7 @@ from zoo.backend.tf import autodiff
 
 Labels = Sequence[Hashable]  # one for each axis; None for an input's axis that is broadcast or dropped
 
-_ELEMENTWISE = {
+ELEMENTWISE = {
     *("Bitcast", "BitwiseAnd", "BitwiseOr", "LeftShift", "RightShift"),
     *("Abs", "Add", "AddN", "AddV2", "BiasAdd", "Cast", "Ceil", "ClipByValue", "Cos", "DivNoNan", "Elu", "EnsureShape"),
     *(
@@ -59,7 +59,7 @@ class Signature:
 
 def signature(op: tf.Operation) -> Signature | None:
     """None if we do not know, or if a copy of the operation would not have the original's gradient."""
-    rule = _elementwise if op.type in _ELEMENTWISE else _reduction if op.type in REDUCTIONS else _RULES.get(op.type)
+    rule = _elementwise if op.type in ELEMENTWISE else _reduction if op.type in REDUCTIONS else _RULES.get(op.type)
     if rule is None or any(x.shape.rank is None for x in (*op.inputs, *op.outputs)) or autodiff.has_own_gradient(op):
         return None
     if (found := rule(op)) is None:

@@ -1,0 +1,82 @@
+"""Slices of the batch, for a budget that nothing else meets. They are planned each time that a step is traced."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+
+from zoo.backend import finished, slicing, tracing
+from zoo.backend.interface import FinishedStep
+from zoo.engine import replay, sliced
+from zoo.plan import report
+from zoo.plan.slices.search import Search, Slicing
+from zoo.plan.trace import NOMINAL_SIZE
+from zoo.step.budget import Budget
+from zoo.step.workload import memory_of
+from zoo.units import format_bytes
+
+_T = TypeVar("_T")
+STEPS = ("train_step", "test_step", "predict_step")
+
+
+class Slicer:
+    def __init__(self, budget: Budget, model: keras.Model) -> None:
+        assert budget.workload is not None
+        self._budget, self._model, self._inputs = budget, model, budget.workload.inputs
+        self.latest: Slicing | None = None  # of the latest training step
+        self._searches: list[Search] | None = None  # while `searched` runs
+
+    def searched(self, trace: Callable[[], Any]) -> Search:
+        """Plan for the step that `trace` traces, and leave that step as it is."""
+        self._searches = searches = []
+        try:
+            trace()
+        finally:
+            self._searches = None
+        self.latest = searches[-1].within(memory_of(self._budget, self._model).room)
+        return searches[-1]
+
+    def reported(self, own: report.Report) -> report.Report:
+        return report.in_slices(own, self.latest, self._budget.batch_size, memory_of(self._budget, self._model))
+
+    def wrap(self, name: str, step: Callable[..., _T]) -> Callable[..., _T]:
+        """One of Keras's steps, whose last argument is the batch."""
+
+        @functools.wraps(step)
+        def in_slices(*args: Any) -> _T:
+            return self.run(functools.partial(step, *args), args[-1], name == "train_step")
+
+        return in_slices
+
+    def run(self, code: Callable[[], _T], data: Any, is_training: bool = True) -> _T:
+        batch = [x for x in keras.tree.flatten(data) if tracing.shape_of(x)]
+        if slicing.is_expected() or not (batch and replay.is_enabled()):
+            return code()
+        if not tracing.is_tracing():
+            warnings.warn(f"{self._budget!r} needs slices of the batch, which an eager step cannot take.", stacklevel=2)
+            return code()
+        return finished.rewritten(code, batch, self._shapes(batch), functools.partial(self._rewrite, is_training))
+
+    def _shapes(self, batch: list[Any]) -> list[tuple[int, ...]]:
+        """With the budget's sizes for the open ones. A target is taken to be as large as the first input."""
+        planned, found = [x.shape for x in keras.tree.flatten(self._inputs)], []
+        for number, x in enumerate(batch):
+            shape, like = tracing.shape_of(x) or (), planned[number if number < len(planned) else 0]
+            found.append(tuple(size or [*like, *[NOMINAL_SIZE] * len(shape)][at] for at, size in enumerate(shape)))
+        return found
+
+    def _rewrite(self, is_training: bool, step: FinishedStep) -> bool:
+        search, memory = Search(step.described), memory_of(self._budget, self._model)
+        if self._searches is not None:
+            self._searches.append(search)
+            return False
+        found = search.within(memory.room) or search.within(search.least())
+        if found is None or memory.peak(found.working) > memory.limit:
+            reason = f"needs {format_bytes(memory.peak(found.working))}" if found else search.obstacle
+            warnings.warn(f"This step is not the one that {self._budget!r} was planned for: it {reason}.", stacklevel=2)
+        self.latest = found if is_training else self.latest
+        if found and found.ranges:
+            sliced.run(step, found)
+        return bool(found and found.ranges)
