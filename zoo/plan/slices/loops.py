@@ -76,13 +76,17 @@ class Flow:
         self.sizes = {buffer: size for each in accesses for buffer, size in each.makes.items()}
         self.ends = {buffer: at for at, each in enumerate(accesses) for buffer in (*each.makes, *each.reads)}
         self.ends |= dict.fromkeys(map(self.buffer, step.results), count)
-        changes = np.zeros(count + 2)
-        for buffer, size in self.sizes.items():
-            changes[self.makers[buffer] + 1] += size
-            changes[self.ends[buffer] + 1] -= size
+        lives = [(self.makers[buffer], self.ends[buffer], size) for buffer, size in self.sizes.items()]
+        self._lives = made, ended, sizes = tuple(np.array(lives, np.int64).reshape(-1, 3).T)
+        changes = np.bincount(made + 1, sizes, count + 2) - np.bincount(ended + 1, sizes, count + 2)
         self.crossing = np.cumsum(changes)[: count + 1]  # the bytes that pass each cut
         self.working = liveness.during(accesses, set(map(self.buffer, step.results)))
         self.working += [*map(self.scratch, range(count))]
+
+    def at_both(self, start: int, stop: int) -> float:
+        """The bytes that pass one cut or the other."""
+        made, ended, sizes = self._lives
+        return float(self.crossing[start] + sizes[(made >= start) & (made < stop) & (ended >= stop)].sum())
 
     def buffer(self, x: Value) -> int:
         return self._roots.get(x.number, x.number)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from zoo.plan.slices.step import Split, Step
 _CHEAP = 0.5  # of a step's work. A loss that compares examples repeats a third
 _MOST_SLICES = 64  # a longer range is better than more slices than this
 _LOWER = 0.04  # of the memory, by which a farther cut must beat a nearer one to be tried
+_MOST_TRIED = 6  # ranges for one peak
 _EVEN = 0.6  # of the largest slice that fits, down to which one that divides the batch is preferred
 _PRECISION = 50  # the least memory is found to one part in this many
 
@@ -95,8 +96,8 @@ class Search:
                 next((each.start for each in chosen if each.start <= cut < each.stop), cut)
                 for cut in self._ever_lower(self._cuts[at - 1 :: -1], room)
             }
-            spans = itertools.product(starts, self._ever_lower(self._cuts[at:], room))
-            ranges = (self._sliced(*span) for span in sorted(spans, key=lambda span: span[1] - span[0]))
+            spans = self._ever_leaner(itertools.product(starts, self._ever_lower(self._cuts[at:], room)), room)
+            ranges = itertools.starmap(self._sliced, itertools.islice(spans, _MOST_TRIED))
             found = next((each for each in ranges if each and each.most_rows(room) >= least_rows), None)
             if found is None:
                 return None
@@ -110,6 +111,13 @@ class Search:
                 found.append(cut)
                 limit = self._flow.crossing[cut] - _LOWER * room
         return found
+
+    def _ever_leaner(self, spans: Iterable[tuple[int, int]], room: float) -> Iterator[tuple[int, int]]:
+        """From the shortest. What enters a range and what leaves it are whole at the same time."""
+        for start, stop in sorted(spans, key=lambda span: span[1] - span[0]):
+            if (ends := self._flow.at_both(start, stop)) < room:
+                yield start, stop
+                room = (1 - _LOWER) * ends
 
     def _outside(self, ranges: Sequence[Sliced]) -> float:
         working = self._working.copy()

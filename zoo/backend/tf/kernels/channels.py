@@ -6,6 +6,7 @@ from collections.abc import Callable
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
+from zoo.backend import slicing
 from zoo.backend.interface import Gradients, Tensor
 from zoo.backend.tf import autodiff, devices, order, windows
 from zoo.backend.tf.replay.segments import saved
@@ -149,7 +150,7 @@ def _positions(x: Tensor, dtype: tf.DType) -> Tensor:
 
 def _can_fuse(scale: Tensor) -> bool:
     """On a GPU, the fused gradient for fixed moments refuses to run when operations must be deterministic."""
-    return scale.dtype == tf.float32 and not is_op_determinism_enabled()
+    return scale.dtype == tf.float32 and not is_op_determinism_enabled() and not slicing.is_expected()
 
 
 def _neutral_moments(scale: Tensor) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,7 @@ class Description:
         self._inferences = [Inference(dict(_inputs(batch, shapes, each)), each) for each in self._sizes]
         self.sources: list[Source] = []
         self.tensors: dict[int, Tensor] = {}  # by the numbers of their values
+        self.dtypes: dict[int, tf.DType] = {}  # likewise, also of the dense updates, which have no tensor
         self._splits: dict[int, list[Split]] = {}  # by the id of a twin
         self._obstacle: str | None = None
         self._choices, self._indices, instructions = Choices(), dict[tf.Operation, int](), list[Instruction]()
@@ -62,7 +63,7 @@ class Description:
         return [(a, False) if a == b else (a // self.size, True) for a, b in pairs]
 
     def _value(self, x: Tensor) -> Value:
-        self.tensors[x._id] = x
+        self.tensors[x._id], self.dtypes[x._id] = x, x.dtype
         return costs.value_of(x)._replace(shape=self._inferences[0].of(x).shape)
 
     def _instructions(self, op: tf.Operation, index: int) -> Iterator[tuple[Instruction, int]]:
@@ -86,6 +87,7 @@ class Description:
         elif op.type in SCATTERS and inputs[1].shape and inputs[2].shape[: len(inputs[1].shape)] == inputs[1].shape:
             rows = _rows_of_variable(op.inputs[0])
             dense = inputs[2]._replace(number=-op._id_value, shape=(rows, *inputs[2].shape[len(inputs[1].shape) :]))
+            self.dtypes[dense.number] = op.inputs[2].dtype
             own = [Split((axis, axis), (None,)) for axis in range(len(inputs[1].shape))]
             yield Instruction(Operation(Kind.OTHER, inputs[:0:-1], [dense]), own), 0
             yield Instruction(Operation(Kind.OTHER, [dense], ()), after=after), 1
@@ -96,9 +98,7 @@ class Description:
             yield Instruction(found, own, after, picks_winner=is_winner, scratch=scratch), 0
 
     def _splits_of(self, op: tf.Operation, twins: Sequence[tf.Operation | None]) -> list[Split]:
-        if twins[0] is None or not operations.is_pure(op.type):
-            return []
-        if op.type.startswith("FusedBatchNorm") and not self._has_plain_results(op):
+        if twins[0] is None or not (operations.is_pure(op.type) or op.type == splits.UPDATE):
             return []
         for twin in filter(None, twins):
             if id(twin) not in self._splits:
@@ -116,11 +116,6 @@ class Description:
             if is_comparable and first.shape[axis] * self._sizes[-1] != last.shape[axis] * self.size:
                 return False
         return True
-
-    @staticmethod
-    def _has_plain_results(op: tf.Operation) -> bool:
-        """A norm's kernel hands its gradient some buffers, which no loop can sum."""
-        return "Grad" in op.type or not any(y.consumers() for y in op.outputs[1:])
 
     def _check_cost(self, op: tf.Operation) -> None:
         has_lists = any(y.dtype == tf.variant for y in op.outputs)

@@ -1,12 +1,14 @@
 """Rewiring a finished graph, so that what ran on the whole batch takes its inputs from loops over slices."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.ops import control_flow_ops
 
 from zoo.backend import slicing
 from zoo.backend.interface import Size, Tensor
@@ -28,13 +30,25 @@ def rewritten(
     rewrite: Callable[["FinishedStep"], bool],
 ) -> _T:
     def finish(graph: Any) -> None:
-        step = FinishedStep(graph, batch, shapes)
-        if rewrite(step):
-            step.rewire()
+        with context:
+            if rewrite(step := FinishedStep(graph, batch, shapes)):
+                step.rewire()
 
+    context = _under_xla() if order.in_xla() else contextlib.nullcontext()
     segments.when_finished(finish)
     with slicing.expected():
         return code()
+
+
+@contextlib.contextmanager
+def _under_xla() -> Iterator[None]:
+    """TensorFlow has left this context by the time that a graph is finished."""
+    context = control_flow_ops.XLAControlFlowContext()
+    context.Enter()
+    try:
+        yield
+    finally:
+        context.Exit()
 
 
 class FinishedStep:
@@ -62,8 +76,8 @@ class FinishedStep:
             return
         self._running.add(op)
         if op.type in SCATTERS and number and (dense := self._new.get(each.operation.inputs[0].number)) is not None:
-            op._update_input(1, tf.range(dense.shape[0], dtype=op.inputs[1].dtype))
-            op._update_input(2, dense)
+            for at, x in enumerate((tf.range(dense.shape[0], dtype=op.inputs[1].dtype), dense), 1):
+                op._update_input(at, tf.compat.v1.placeholder_with_default(x, None))  # it expects the sparse shapes
 
     def run_on_shape(self, index: int, shape: Sequence[Size]) -> None:
         op, number = self._description.sources[index]
@@ -115,8 +129,7 @@ class FinishedStep:
         self._new[y.number] = tensor
 
     def dtype(self, y: Value) -> str:
-        tensor = self._description.tensors.get(y.number)
-        return (self._graph._get_operation_by_id(-y.number).inputs[2] if tensor is None else tensor).dtype.name
+        return self._description.dtypes[y.number].name
 
     def shape(self, y: Value) -> list[Size] | None:
         return self._shape_of(self._description.tensors[y.number]) if y.number >= 0 else list(y.shape)

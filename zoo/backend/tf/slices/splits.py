@@ -25,6 +25,7 @@ ELEMENTWISE = (axes.ELEMENTWISE - {"MatrixBandPart"}) | {
     *(f"{name}Grad" for name in ("Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus")),
     *(f"{name}Grad" for name in ("Softsign", "Sqrt", "Rsqrt", "Reciprocal")),
 }
+UPDATE = "XlaDynamicUpdateSlice"  # the gradient of a slice under XLA
 _COMBINED = {"Mean": Combine.MEAN, "Any": Combine.ANY, "All": Combine.ALL}
 _SUMS = {"Sum", *_COMBINED, *axes.PRODUCTS}
 # These treat the examples apart, and have them along the first axis of the inputs with these numbers.
@@ -104,11 +105,9 @@ def _bias_gradient(op: tf.Operation) -> Iterator[_Axes]:
     yield [0], None
 
 
-def _fixed_norm(op: tf.Operation) -> Iterator[_Axes]:
-    """Its other results are the moments that it was given, or empty, and so are their own means."""
-    if not op.get_attr("is_training") and op.get_attr("data_format") == b"NHWC":
-        images = 2 if "Grad" in op.type else 1
-        yield from (([axis] * images, [axis, *[None] * (len(op.outputs) - 1)]) for axis in range(3))
+def _update(op: tf.Operation) -> Iterator[_Axes]:
+    pairs = enumerate(zip(op.inputs[0].shape, op.inputs[1].shape, strict=True))
+    yield from (([axis, axis], axis) for axis, (whole, part) in pairs if whole == part)
 
 
 def _reshape(op: tf.Operation) -> Iterator[_Axes]:
@@ -205,7 +204,6 @@ def _noise(op: tf.Operation) -> Iterator[_Axes]:
 
 _RULES: dict[str, Callable[[tf.Operation], Iterator[_Axes]]] = {
     **dict.fromkeys(("Conv2DBackpropFilter", "Conv3DBackpropFilterV2"), _kernel_gradient),
-    **dict.fromkeys(("FusedBatchNormV3", "FusedBatchNormGradV3"), _fixed_norm),
     **dict.fromkeys(("Pack", "Unpack"), _stacked),
     **dict.fromkeys(("Pad", "PadV2", "MirrorPad", "MirrorPadGrad"), _pad),
     **dict.fromkeys(("Reshape", "Squeeze"), _reshape),
@@ -224,4 +222,5 @@ _RULES: dict[str, Callable[[tf.Operation], Iterator[_Axes]]] = {
     "Tile": _tile,
     "UnsortedSegmentSum": _segment_sum,
     axes.RANDOM: _noise,
+    UPDATE: _update,
 }
