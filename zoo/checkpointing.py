@@ -1,6 +1,7 @@
 """`zoo.checkpoint`: a model under a policy. A budget that no plan of the model meets gets slices of the batch."""
 
 import dataclasses
+import functools
 
 import keras
 
@@ -12,7 +13,7 @@ from zoo.step import samples
 from zoo.step.budget import Budget, BudgetError
 from zoo.step.policy import Policy
 from zoo.step.workload import fixed_parts, memory_of, resolved
-from zoo.views.model import slicer_of, with_policy
+from zoo.views.model import plan_of, slicer_of, with_policy
 
 _WITH_SLICES: tuple[bool | str, ...] = (False, True, "memory")
 _NEGLIGIBLE = 0.05  # of a step's memory. If one example takes less, no stronger policy is tried for it
@@ -60,14 +61,14 @@ def _in_slices(model: keras.Model, spec: Budget, refusal: BudgetError) -> keras.
         slicer = slicer_of(view := with_policy(model, dataclasses.replace(budget, workload=workload)))
         assert slicer is not None
         with dry_run.python_undone([view]):
-            searches.append(search := slicer.searched(lambda view=view: trace_step(view, budget.batch_size, spec)))
+            searches.append(search := slicer.searched(functools.partial(trace_step, view, budget.batch_size, spec)))
         fitting += [view] if slicer.latest else []
         if search.obstacle or (slicer.latest and (policy or search.is_cheap)):
             break
         if search.is_cheap and search.one_example < _NEGLIGIBLE * memory.peak(search.least()):
             break
     if fitting:
-        return min(fitting, key=lambda view: view._applied.plan.extra_passes or 0)
+        return min(fitting, key=lambda view: plan_of(view).extra_passes or 0)
     least = min(searches, key=Search.least)
     smallest = min(refusal.smallest, memory.needed(least.least()) if not least.obstacle else refusal.smallest)
     is_whole = smallest == refusal.smallest or not least.is_cheap

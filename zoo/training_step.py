@@ -9,7 +9,12 @@ from zoo import distribute
 from zoo.backend import Gradients, Tensor, autodiff, keras_private, programs, replicas, steps, tensors
 from zoo.engine.multi_pass import MultiPassModel
 from zoo.step.spec import StepSpec
-from zoo.views.model import on_logits
+from zoo.views.model import in_slices, on_logits
+
+
+def inferred(model: keras.Model, inputs: Any) -> Any:
+    """The model's outputs outside training, in slices of the batch if its budget needs them."""
+    return in_slices(model, lambda: model(inputs, training=False), inputs)
 
 
 class TrainingStep:
@@ -40,7 +45,8 @@ class TrainingStep:
         """The gradients of this replica's scaled share of the loss, and the batch's metrics."""
         model, spec = self._model, self._spec
         if isinstance(model, MultiPassModel):
-            gradients, results = model.gradients(self._preprocess(x), self._scale, bool(spec.xla), self._use_host)
+            options = self._scale, bool(spec.xla), self._use_host
+            gradients, results = in_slices(model, lambda: model.gradients(self._preprocess(x), *options), x)
             return gradients, self._metrics(y, results)
         return programs.compiled(self._in_one_pass, bool(spec.xla) and self._distributed)(x, y)
 
@@ -75,7 +81,7 @@ class TrainingStep:
             metrics = on_logits(model, outputs, lambda: self._metrics(y, outputs))
             return self._scale(total * replicas.share_of_loss()), {"loss": loss, **metrics}
 
-        return autodiff.gradients_of(forward, self._weights)
+        return in_slices(model, lambda: autodiff.gradients_of(forward, self._weights), (x, y))
 
     def _apply(self, gradients: list[Tensor]) -> None:
         if self._spec.coupled_decay:  # the optimizer divides the sum by the loss scale, so the decay is scaled too

@@ -23,6 +23,8 @@ class Draw:
         self.has_loop = seed % 2**32 % 10 == 3  # one that is long enough to be replayed through time
         if self.has_loop:
             self.mechanism, self.is_small = self.pick("True", "memory", "budget"), self.chance(0.5)
+        if seed % 16 == 12 and self.mechanism not in ("stream", "until"):
+            self.mechanism = "slices"
         self.xla = self.is_small or keras.backend.backend() == "jax"  # on TensorFlow, compiling takes most of the time
         has_float64 = (
             hasattr(keras.config, "set_x64_mode") or keras.backend.result_type("float64", "float64") == "float64"

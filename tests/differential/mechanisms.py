@@ -4,6 +4,7 @@ import contextlib
 import re
 
 import zoo
+from tests.differential import internals
 
 # A budget is planned from shapes alone. At this batch, a tiny model's plans differ by more than a budget's margins.
 _PLANNED_BATCH = 2**16
@@ -20,10 +21,10 @@ def _names(d, network, plain, sample, notes):
 
 
 def _budget(d, network, plain, sample, notes):
-    """The smallest that is accepted, or one between that and the plain model's peak."""
+    """The smallest that needs no slices, or one between that and the plain model's peak."""
 
     def within(memory):
-        return zoo.checkpoint(plain, zoo.Budget(memory, _PLANNED_BATCH, sample=sample))
+        return internals.without_slices(plain, zoo.Budget(memory, _PLANNED_BATCH, sample=sample))
 
     try:
         return within(1)
@@ -33,6 +34,12 @@ def _budget(d, network, plain, sample, notes):
         memory += int(d.random.random() * max(within(2**60).plan.peak_bytes - memory, 0))
     notes.append(f"Budget({memory}, {_PLANNED_BATCH})")
     return within(memory)
+
+
+def _slices(d, network, plain, sample, notes):
+    policy = d.pick(False, False, True, "memory")
+    notes.append(f"slices under {policy!r}")
+    return internals.in_drawn_slices(d, plain, policy, sample)
 
 
 def _recompute(d, network, plain, sample, notes):
@@ -76,4 +83,4 @@ def _unless_refused(notes):
 
 
 APPLY = {"True": _named(True), "speed": _named("speed"), "memory": _named("memory"), "names": _names}
-APPLY |= {"budget": _budget, "Recompute": _recompute, "stream": _stream, "until": _until}
+APPLY |= {"budget": _budget, "Recompute": _recompute, "stream": _stream, "until": _until, "slices": _slices}

@@ -18,6 +18,7 @@ from training.recipes.common import classifier, runtime, schedule, scores, study
 from training.run import Config
 from training.settings import Text
 from zoo.pretrained import wordpiece
+from zoo.training_step import inferred
 
 WEIGHTS = {
     "bert": "google-bert/bert-base-uncased",
@@ -104,7 +105,7 @@ def export(config: Config, model_path: Path, target: Path) -> None:
     model, tokenizer = models.of_run(model_path), _own_tokenizer(model_path.parent)
 
     def serve(token_ids: Any, segment_ids: Any, padding_mask: Any) -> dict[str, Any]:
-        logits = model(dict(zip(wordpiece.INPUTS, (token_ids, segment_ids, padding_mask), strict=True)), training=False)
+        logits = inferred(model, dict(zip(wordpiece.INPUTS, (token_ids, segment_ids, padding_mask), strict=True)))
         return classifier.served(logits, config.resolved["class_names"])
 
     archive = keras.export.ExportArchive()

@@ -12,6 +12,7 @@ import numpy as np
 from zoo.backend import Tensor, autodiff, keras_private, keras_training, programs, state, steps, structure, tensors
 from zoo.engine import dry_run, replay
 from zoo.memory.difference import Arrays
+from zoo.views.model import in_slices
 
 Mode = Literal["eager", "graph", "xla"]
 Values = dict[str, np.ndarray]  # of the variables, by name
@@ -86,8 +87,12 @@ class Pass:
 
     def _compute(self, *inputs: Tensor) -> dict[str, dict[str, Tensor | None]]:
         x = structure.join(structure.split(self.x)[0], inputs)
-        results = self._step(x) if has_only_a_step(self.model) else self._call(x)
-        return keras.tree.map_structure(lambda y: None if y is None else tensors.dense(y), results)
+
+        def computed() -> dict[str, dict[str, Tensor | None]]:
+            results = self._step(x) if has_only_a_step(self.model) else self._call(x)
+            return keras.tree.map_structure(lambda y: None if y is None else tensors.dense(y), results)
+
+        return in_slices(self.model, computed, x, forced=True)
 
     def _call(self, x: Any) -> dict[str, Any]:
         model, loss = self.model, self.loss

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 
@@ -19,6 +19,8 @@ from zoo.step.workload import resolved
 from zoo.views import entry_points
 from zoo.views.plans import Plans
 from zoo.views.slices import STEPS, Slicer
+
+_T = TypeVar("_T")
 
 
 def with_policy(model: keras.Model, policy: Policy, warn: bool = True) -> keras.Model:
@@ -164,8 +166,21 @@ def policy_of(model: keras.Model) -> Policy:
     return _applied_to(model).policy
 
 
+def in_slices(model: keras.Layer, code: Callable[[], _T], data: Any, forced: bool = False) -> _T:
+    """`code()`, in slices of the batch `data` if the model's budget needs them. Nothing may differentiate it later.
+
+    If they are `forced`, they are taken even where this batch would fit whole.
+    """
+    slicer = slicer_of(model)
+    return slicer.run(code, data, forced=forced) if slicer else code()
+
+
 def slicer_of(model: keras.Model) -> Slicer | None:
     return _applied_to(model).slicer
+
+
+def plan_of(model: keras.Model) -> report.Report:
+    return _applied_to(model).plan
 
 
 def is_streamed(model: keras.Model) -> bool:
@@ -198,6 +213,9 @@ def _planned(model: keras.Model, policy: StoredPolicy, tiling: Tiling | None) ->
     applied = _Applied(policy, tiling, plans.summary, plans, slicer)
     vars(result).update(_applied=applied, _origin=keras_views.Origin(_original(model)))
     plans.begin(result)
+    if slicer and keras_private.has_call(plain):
+        plans.summary()  # its dry run is no step of the user's
+        vars(result)["call"] = slicer.warning_outside_steps(result.call)
     return result
 
 

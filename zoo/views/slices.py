@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import keras
 
-from zoo.backend import finished, slicing, tracing
+from zoo.backend import finished, keras_private, slicing, tracing
 from zoo.backend.interface import FinishedStep
 from zoo.engine import replay, sliced
+from zoo.engine.errors import KeptLayerWarning
 from zoo.plan import report
 from zoo.plan.slices.search import Search, Slicing
 from zoo.plan.trace import NOMINAL_SIZE
@@ -22,6 +23,8 @@ STEPS = ("train_step", "test_step", "predict_step")
 
 
 class Slicer:
+    search = Search
+
     def __init__(self, budget: Budget, model: keras.Model) -> None:
         assert budget.workload is not None
         self._budget, self._model, self._inputs = budget, model, budget.workload.inputs
@@ -46,18 +49,28 @@ class Slicer:
 
         @functools.wraps(step)
         def in_slices(*args: Any) -> _T:
-            return self.run(functools.partial(step, *args), args[-1], name == "train_step")
+            return self.run(functools.partial(step, *args), args[-1], is_reported=name == "train_step")
 
         return in_slices
 
-    def run(self, code: Callable[[], _T], data: Any, is_training: bool = True) -> _T:
+    def warning_outside_steps(self, call: Callable[..., _T]) -> Callable[..., _T]:
+        @functools.wraps(call)
+        def checked(*args: Any, **kwargs: Any) -> _T:
+            is_training = keras_private.CallState.current().arguments.get("training")
+            if is_training and replay.is_wanted() and not slicing.is_expected():
+                message = "needs slices of the batch, which only a traced train_step takes. This call runs it whole."
+                warnings.warn(f"{self._budget!r} {message}", KeptLayerWarning, stacklevel=2)
+            return call(*args, **kwargs)
+
+        return checked
+
+    def run(self, code: Callable[[], _T], data: Any, is_reported: bool = False, forced: bool = False) -> _T:
         batch = [x for x in keras.tree.flatten(data) if tracing.shape_of(x)]
-        if slicing.is_expected() or not (batch and replay.is_enabled()):
+        if slicing.is_expected() or not (batch and replay.is_enabled() and tracing.is_tracing()):
             return code()
-        if not tracing.is_tracing():
-            warnings.warn(f"{self._budget!r} needs slices of the batch, which an eager step cannot take.", stacklevel=2)
-            return code()
-        return finished.rewritten(code, batch, self._shapes(batch), functools.partial(self._rewrite, is_training))
+        return finished.rewritten(
+            code, batch, self._shapes(batch), functools.partial(self._rewrite, is_reported, forced)
+        )
 
     def _shapes(self, batch: list[Any]) -> list[tuple[int, ...]]:
         """With the budget's sizes for the open ones. A target is taken to be as large as the first input."""
@@ -67,16 +80,16 @@ class Slicer:
             found.append(tuple(size or [*like, *[NOMINAL_SIZE] * len(shape)][at] for at, size in enumerate(shape)))
         return found
 
-    def _rewrite(self, is_training: bool, step: FinishedStep) -> bool:
-        search, memory = Search(step.described), memory_of(self._budget, self._model)
+    def _rewrite(self, is_reported: bool, forced: bool, step: FinishedStep) -> bool:
+        search, memory = self.search(step.described), memory_of(self._budget, self._model)
         if self._searches is not None:
             self._searches.append(search)
             return False
-        found = search.within(memory.room) or search.within(search.least())
+        found = (forced and search.in_three()) or search.within(memory.room) or search.within(search.least())
         if found is None or memory.peak(found.working) > memory.limit:
             reason = f"needs {format_bytes(memory.peak(found.working))}" if found else search.obstacle
             warnings.warn(f"This step is not the one that {self._budget!r} was planned for: it {reason}.", stacklevel=2)
-        self.latest = found if is_training else self.latest
+        self.latest = found if is_reported else self.latest
         if found and found.ranges:
             sliced.run(step, found)
         return bool(found and found.ranges)

@@ -17,6 +17,7 @@ from training.errors import UserError
 from training.flags import ClassWeights
 from training.recipes.common import scores, trainer
 from zoo.memory import StepSpec
+from zoo.training_step import inferred
 
 Preprocess = Callable[[Any], Any]
 Infer = Callable[[Any], np.ndarray]
@@ -55,7 +56,7 @@ class Trainer(trainer.Trainer):
 
 
 def logits_of(model: keras.Model, preprocess: Preprocess) -> Callable[[Any], Any]:
-    return lambda inputs: tf.cast(model(preprocess(inputs), training=False), tf.float32)
+    return lambda inputs: tf.cast(inferred(model, preprocess(inputs)), tf.float32)
 
 
 def of_run(path: Path, preprocess: Preprocess) -> Infer:

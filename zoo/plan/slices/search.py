@@ -72,6 +72,11 @@ class Search:
         local = self._around_peaks(room, math.ceil(self._size / _MOST_SLICES)) or self._around_peaks(room, 1)
         return min(filter(None, (whole, local)), key=lambda each: each.extra, default=None)
 
+    def in_three(self) -> Slicing | None:
+        """The whole step in three slices, whatever memory that takes."""
+        whole = None if self.obstacle else self._sliced(self._first, self._end)
+        return whole and Slicing([(whole, math.ceil(self._size / 3))], self._flow.splits, 0, 0)
+
     def least(self) -> float:
         """The least bytes in which `within` finds slices."""
         if self.obstacle:

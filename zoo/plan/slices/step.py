@@ -45,7 +45,7 @@ class Instruction:
     barrier: int | None = None  # a barrier is a view of each of its inputs. This is the index of the first of those
     reads_shape: bool = False  # and no value
     picks_winner: bool = False  # a gradient compares its result with its input, so both must come from the same run
-    scratch: Scratch = Scratch()
+    scratch: Scratch = dataclasses.field(default_factory=Scratch)
 
     @property
     def is_view(self) -> bool:
