@@ -34,6 +34,7 @@ else:
         release,
         scaling,
         segmentation,
+        slices,
         timeline,
     )
 

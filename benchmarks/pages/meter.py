@@ -36,6 +36,13 @@ class Case:
         model.compile("adam", self.loss(), metrics=list(self.metrics) or None, jit_compile=False)
         return model
 
+    def batch(self, model: keras.Model) -> tuple[Any, np.ndarray, np.ndarray | None]:
+        """Inputs, targets and sample weights."""
+        x = inputs_for(model, self.batch_size, self.shape)
+        shape = (self.batch_size, *model(keras.tree.map_structure(lambda rows: rows[:1], x)).shape[1:])
+        y = np.zeros(shape[:-1], "int32") if self.loss is SPARSE else np.zeros(shape, "float32")
+        return x, y, np.ones(shape[:-1], "float32") if self.weighted else None
+
 
 class Distilling(keras.Sequential):
     """Its own step also runs the model on a noisy batch, outside the tape, and pulls the outputs towards that."""
@@ -142,7 +149,7 @@ HELD_OUT = {
 }
 
 
-def fit_peak(model: keras.Model, x: Any, y: Any, weights: Any) -> int:
+def fit_peak(model: keras.Model, x: Any, y: Any, weights: Any, steps: int = STEPS) -> int:
     """The allocator's peak over some steps of `fit`, after a first one, with the model's variables and one batch."""
     batch = keras.tree.map_structure(tf.constant, (x, y) if weights is None else (x, y, weights))
     data = tf.data.Dataset.from_tensors(batch).repeat()
@@ -151,17 +158,14 @@ def fit_peak(model: keras.Model, x: Any, y: Any, weights: Any) -> int:
     with allocator.one_free_block(machine.free_host_memory() // 2):
         allocator.reset_peak()
         before = allocator.in_use()
-        model.fit(data, steps_per_epoch=STEPS, verbose=0, shuffle=False)
+        model.fit(data, steps_per_epoch=steps, verbose=0, shuffle=False)
         held = [*model.variables, *model.optimizer.variables, *keras.tree.flatten(batch)]
         return allocator.peak() - before + sum(map(bytes_of, held))
 
 
 def measure(name: str, case: Case) -> list[Row]:
     plain, size = case.compiled(), case.batch_size
-    x = inputs_for(plain, size, case.shape)
-    shape = (size, *plain(keras.tree.map_structure(lambda rows: rows[:1], x)).shape[1:])
-    y = np.zeros(shape[:-1], "int32") if case.loss is SPARSE else np.zeros(shape, "float32")
-    weights = np.ones(shape[:-1], "float32") if case.weighted else None
+    x, y, weights = case.batch(plain)
     step = {"sample": x, "targets": y, "sample_weight": weights}
 
     def budgeted(memory: float) -> str:
@@ -170,7 +174,7 @@ def measure(name: str, case: Case) -> list[Row]:
         except zoo.BudgetError:
             return f"**{mib(memory)}: refused**"
         peak = fit_peak(model, x, y, weights)
-        text = f"{mib(memory)}: {mib(peak)}" + " †" * bool(model.plan.measured_at)
+        text = f"{mib(memory)}: {mib(peak)}" + " †" * ("slices" in model.plan.rows[0].action)
         return text if peak <= memory else f"**{text}**"
 
     policies: list[bool | str] = [False, "speed", True, "memory"]
@@ -200,8 +204,8 @@ def against_fit() -> Iterator[Part]:
 
     `profile` is of the model under `True`, also over ten steps, with its distance from `fit`. A budget's cell has the
     budget, and then `fit`'s peak under it. The tight budget is 10% above the leanest policy's peak, and the loose one
-    10% above the geometric mean of that and the plain peak. A † marks one that had no plan by the estimate, and was
-    accepted after real steps. Bold marks one that was refused or exceeded.
+    10% above the geometric mean of that and the plain peak. A † marks one that takes slices of the batch.
+    Bold marks one that was refused or exceeded.
     """
     cases = (CALIBRATION | HELD_OUT).items()
     return ((str(index), functools.partial(measure, *case)) for index, case in enumerate(cases))

@@ -49,6 +49,37 @@ def jax_plans() -> Iterator[Part]:
     return ((f"{name}-{tool}", functools.partial(measure, name, tool)) for name in SUBJECTS for tool in tools)
 
 
+@page("jax-slices")
+def jax_slices() -> Iterator[Part]:
+    """On JAX: batches that fit in 12 GiB only in slices.
+
+    **These figures are a compiler's plan, not a run.** Each is the step of `fit` in float32, under
+    `zoo.Budget("12GiB", batch_size)`, compiled for an H100. DenseNet has live batch norm and SGD with momentum, and
+    BERT has dropout and AdamW. The arithmetic is the multiplications of the compiled convolutions and matrix products
+    for each example, against the plain model's at batch 8.
+    """
+
+    def measure(name: str, plain: keras.Model, shape: tuple[int, ...], batch_size: int, optimizer: Any) -> list[Row]:
+        def compiled(model: keras.Model, size: int) -> tuple[int, float]:
+            step = trace_step(model, size, card=CARD, input_shape=shape)
+            return step.measure().peak_bytes, work.of(step.function.compiled(step.symbols()).as_text()).multiplications
+
+        plain.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        model = zoo.checkpoint(plain, zoo.Budget("12GiB", batch_size, input_shape=shape, card=CARD))
+        (peak, own), first = compiled(model, batch_size), model.plan.rows[0]
+        sizes = {"Predicted, MiB": mib(model.plan.peak_bytes), "H100, MiB": mib(peak)}
+        arithmetic = f"{own / batch_size / (compiled(plain, 8)[1] / 8):.2f}×"
+        slices = f"{first.layers}, {first.action}"
+        return [{"Model": name, "Batch": f"{batch_size:,}", **sizes, "Arithmetic": arithmetic, "Slices": slices}]
+
+    def densenet() -> list[Row]:
+        plain = zoo.densenet121(input_shape=(32, 32, 3), classes=10, classifier_activation=None)
+        return measure("DenseNet-121, 32×32", plain, (32, 32, 3), 50_000, keras.optimizers.SGD(momentum=0.9))
+
+    yield "densenet", densenet
+    yield "bert", lambda: measure("BERT-base, 512 tokens", zoo.bert_base(classes=2), (512,), 4096, "adamw")
+
+
 @page("jax-backbones")
 def jax_backbones() -> Iterator[Part]:
     """On JAX: `zoo.checkpoint(model)` on KerasHub's backbones.

@@ -14,6 +14,7 @@ from tests.differential import case
 from tests.networks import chain, normal
 from tests.on_jax.steps import assert_trains_alike
 from training import cli
+from zoo.views.model import with_policy
 
 
 def saved_bytes(model, x):
@@ -124,7 +125,7 @@ def test_tiles_through_live_norms():
 def test_a_budget_is_met_or_refused():
     plain = network()
     with pytest.raises(zoo.BudgetError) as refusal:
-        zoo.checkpoint(plain, zoo.Budget(1, 4096))
+        with_policy(plain, zoo.Budget(1, 4096))
     model = zoo.checkpoint(plain, zoo.Budget(refusal.value.smallest, 4096))
     assert_trains_alike(plain, model, normal(5, 8, 8, 3), normal(5, 2))
 

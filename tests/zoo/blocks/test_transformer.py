@@ -19,6 +19,7 @@ from tests.networks import (
 )
 from zoo.backend import autodiff
 from zoo.blocks import Attention, FeedForward, TransformerBlock
+from zoo.views.model import with_policy
 
 WIDTH = 8
 
@@ -163,7 +164,7 @@ def test_memory_never_holds_the_whole_matrix(xla):
 def test_a_budget_takes_tiles_only_when_it_must():
     plain = around(*(TransformerBlock(4, 128, dropout=0.1) for _ in range(2)), length=512, width=32)
     with pytest.raises(zoo.BudgetError) as refusal:
-        zoo.checkpoint(plain, zoo.Budget(1, batch_size=8))
+        with_policy(plain, zoo.Budget(1, batch_size=8))
     for memory, has_tiles in ((refusal.value.smallest, True), (8 * refusal.value.smallest, False)):
         model = zoo.checkpoint(plain, zoo.Budget(memory, batch_size=8))
         assert ("a few rows at a time" in str(model.plan)) == has_tiles

@@ -161,7 +161,7 @@ def test_a_budget_takes_tiles_when_it_must_and_keeps_them_in_its_file(monkeypatc
     plain.compile("sgd", entropy(), metrics=["accuracy"])
     assert "in tiles" not in str(zoo.checkpoint(plain, zoo.Budget("1GiB", 2)).plan)
     model = zoo.checkpoint(plain, zoo.Budget("50MiB", 2))
-    assert not model.plan.measured_at
+    assert "slices" not in str(model.plan)
     assert fit_peak(model, tokens, tokens, None) < 50 * 2**20 < zoo.profile(plain, 2, steps=1).peak_bytes
     model.save(tmp_path / "model.keras")
     assert "logits in tiles" in str(keras.models.load_model(tmp_path / "model.keras").plan)

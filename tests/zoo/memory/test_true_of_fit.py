@@ -61,21 +61,10 @@ def test_a_loop_is_replayed_only_after_a_kept_loop_has_let_go():
     assert peak(True) < 0.75 * peak(False)
 
 
-def test_a_budget_that_the_estimate_refuses_is_tried_and_saved(tmp_path):
-    plain = language_model()  # with no metric the loss works in place, which the estimate does not count on
+def test_a_budget_is_met_where_the_estimate_for_the_whole_batch_is_too_high():
+    plain = language_model()  # with no metric the loss works in place, which that estimate does not count on
     memory = 1.1 * zoo.profile(plain, 4, steps=1).peak_bytes
-    with pytest.raises(zoo.BudgetError) as at_once:
-        zoo.checkpoint(plain, zoo.Budget(1, 4))
-    assert at_once.value.smallest > 2 * memory
-    model = zoo.checkpoint(plain, zoo.Budget(memory, 4))
-    assert model.plan.peak_bytes <= memory
-    assert "measured at batch 4" in str(model.plan)
-    model.save(tmp_path / "model.keras")
-    assert keras.models.load_model(tmp_path / "model.keras").plan.peak_bytes == model.plan.peak_bytes
-    with pytest.raises(zoo.BudgetError) as tried:
-        zoo.checkpoint(plain, zoo.Budget(0.85 * memory, 4))
-    assert tried.value.smallest < 1.1 * memory
-    assert "Real steps peaked at" in str(tried.value)
+    assert zoo.profile(zoo.checkpoint(plain, zoo.Budget(memory, 4)), 4, steps=1).peak_bytes <= memory
 
 
 @pytest.mark.parametrize(

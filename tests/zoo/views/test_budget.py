@@ -7,12 +7,13 @@ from keras import layers
 
 import zoo
 from tests.networks import assert_same, chain, mlp, normal, peak_for_a_budget, precision, residual
-from zoo.views.model import Checkpointed
+from zoo.views.model import Checkpointed, with_policy
 
 
 def smallest(model, batch_size, **options):
+    """Without slices of the batch."""
     with pytest.raises(zoo.BudgetError, match=r"smallest budget that works is \d+MiB") as refusal:
-        zoo.checkpoint(model, zoo.Budget(1, batch_size, **options))
+        with_policy(model, zoo.Budget(1, batch_size, **options))
     return refusal.value.smallest
 
 

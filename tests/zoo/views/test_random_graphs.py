@@ -10,6 +10,7 @@ from keras import layers, ops
 
 import zoo
 from tests.networks import assert_same, normal
+from zoo.views.model import with_policy
 
 WIDTH = 4
 UNARY = [
@@ -68,7 +69,7 @@ def test_random_graphs(mode, examples):
             policy = [names[i] for i in data.draw(st.sets(st.integers(0, len(names) - 1), min_size=1))]
         if policy == "budget":
             with pytest.raises(zoo.BudgetError) as refusal:
-                zoo.checkpoint(plain, zoo.Budget(1, 2**20))
+                with_policy(plain, zoo.Budget(1, 2**20))
             policy = zoo.Budget(refusal.value.smallest * data.draw(st.floats(1, 1.5)), 2**20)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*finds nothing in")

@@ -12,6 +12,7 @@ from tests.backends import tf
 from tests.networks import POLICIES, activation_peak, assert_close, assert_same, mlp, normal, peak_for_a_budget
 from tests.zoo.views.test_saving import contents
 from zoo.memory import trace_step
+from zoo.views.model import with_policy
 
 X = normal(8, 32)
 
@@ -145,7 +146,7 @@ def test_budgets():
     plain = agent(5)
     options = {"input_shape": (32,), "optimizer": "adam"}
     with pytest.raises(zoo.BudgetError) as refusal:
-        zoo.checkpoint(plain, zoo.Budget("1MiB", 2048, **options))
+        with_policy(plain, zoo.Budget("1MiB", 2048, **options))
     extra = []
     for memory in (refusal.value.smallest, 2 * refusal.value.smallest):
         model = zoo.checkpoint(plain, zoo.Budget(memory, 2048, **options))

@@ -7,6 +7,7 @@ from typing import Any
 from training.flags import POLICIES
 
 STREAMED, TILE, VOLUME_TILE = "streamed", 768, 32
+BUDGET, MOST_IN_SLICES = "budget", 2**16  # where examples are independent, only the batch's own bytes would limit it
 TITLES = {
     "batch": "The largest batch",
     "image": "The largest square image, at batch 1",
@@ -50,7 +51,10 @@ class Subject:
 
 
 def _batches(name: str, title: str, small: Case, **more: Any) -> Subject:
-    return Subject("batch", name, title, lambda size: dataclasses.replace(small, batch_size=size), small, **more)
+    def at(size: int) -> Case:
+        return dataclasses.replace(small, batch_size=size)
+
+    return Subject("batch", name, title, at, small, policies=(*POLICIES, BUDGET), **more)
 
 
 def _sides(table: str, name: str, title: str, at: Callable[[int], Case], small: int, least: int) -> Subject:

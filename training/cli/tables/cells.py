@@ -24,6 +24,7 @@ class Cell:
     step_seconds: float | None = None
     timed_at: str = ""
     fails_at: int | None = None  # for a size that ran, the nearest one above it that was tried and did not fit
+    work: float | None = None  # of a budget's step for each example, by its plan, over the plain step's
 
     @property
     def key(self) -> Key:

@@ -10,7 +10,7 @@ import numpy as np
 
 import zoo
 from training import models
-from training.cli.tables.cases import STREAMED, TILE, VOLUME_TILE, Case, Subject
+from training.cli.tables.cases import BUDGET, MOST_IN_SLICES, STREAMED, TILE, VOLUME_TILE, Case, Subject
 from training.cli.tables.cells import PREDICTED, RAN, Cell
 from training.flags import POLICIES
 from training.recipes.common import runtime
@@ -27,9 +27,13 @@ from zoo.memory import (
     trace_step,
 )
 
+_STEP_PASSES = 3  # a plain step has the work of this many forward passes
+
 
 def predicted(subject: Subject, policy: str, precision: str, memory: int, near: int = 0) -> Cell:
     """The search starts from the size `near`. If nothing fits, the cell has the smallest size's peak."""
+    if policy == BUDGET:
+        return _in_slices(subject, precision, memory, near)
 
     @functools.cache
     def peak_of(size: int) -> int:
@@ -42,6 +46,29 @@ def predicted(subject: Subject, policy: str, precision: str, memory: int, near: 
     return Cell(subject.name, policy, precision, size, PREDICTED, peak, str(machine.Machine.current()))
 
 
+def _in_slices(subject: Subject, precision: str, memory: int, near: int) -> Cell:
+    """The largest batch for which a budget is accepted, to within 5%."""
+
+    def least(size: int) -> int:
+        try:
+            _budgeted(subject.at(size), precision, 1)
+        except zoo.BudgetError as refusal:
+            return refusal.smallest
+        raise AssertionError("No step fits in a byte.")
+
+    where = str(machine.Machine.current())
+    if not (size := largest(least, memory, range(1, MOST_IN_SLICES + 1), near)):
+        return Cell(subject.name, BUDGET, precision, 0, PREDICTED, least(1), where)
+    plan = _budgeted(subject.at(size), precision, memory).plan
+    work = round(1 + plan.extra_passes / _STEP_PASSES, 2)
+    return Cell(subject.name, BUDGET, precision, size, PREDICTED, plan.peak_bytes, where, work=work)
+
+
+def _budgeted(case: Case, precision: str, memory: int) -> keras.Model:
+    budget = zoo.Budget(memory, case.batch_size, **vars(_spec(case, precision)))
+    return zoo.checkpoint(_plain(case.model, case.options, precision, False), budget)
+
+
 def confirmed(subject: Subject, cell: Cell, memory: int, log: Callable[[str], object]) -> Cell:
     """The cell after real steps, from its predicted size up or down, until a size that ran is near one that failed."""
     ran, tried = {0: cell}, []
@@ -51,16 +78,17 @@ def confirmed(subject: Subject, cell: Cell, memory: int, log: Callable[[str], ob
         log(f"  running {case}")
         tried.append(size)
         try:
-            step = _step(case, cell.policy, cell.precision)
+            step = _step(case, cell.policy, cell.precision, memory=memory)
             measured = step.measure() if devices.has_gpu() else measure_in_child(step, steps=1, cap=memory, cold=True)
-        except MemoryError:
+        except (MemoryError, zoo.BudgetError):
             return None
         with_time = _with_time(cell, measured.step_seconds, case) if devices.has_gpu() else cell
         ran[size] = dataclasses.replace(with_time, peak_bytes=measured.peak_bytes)
         return measured.peak_bytes
 
     # The prediction has left a margin, which a real step can use.
-    size = largest(trial, memory, subject.sizes, cell.largest * WITHIN ** (1 / subject.power), power=subject.power)
+    sizes = range(1, cell.largest + 1) if cell.policy == BUDGET else subject.sizes
+    size = largest(trial, memory, sizes, cell.largest * WITHIN ** (1 / subject.power), power=subject.power)
     fails_at = min((each for each in tried if each > size), default=None)
     return dataclasses.replace(ran[size], largest=size, basis=RAN, fails_at=fails_at)
 
@@ -104,7 +132,9 @@ def _plain(name: str, options: Any, precision: Any, frozen: bool) -> keras.Model
     return zoo.blocks.freeze_norms(model) if frozen else model
 
 
-def _step(case: Case, policy: str, precision: str, any_length: bool = False) -> TracedStep:
+def _step(case: Case, policy: str, precision: str, any_length: bool = False, memory: int = 0) -> TracedStep:
+    if policy == BUDGET:
+        return trace_step(_budgeted(case, precision, memory), case.batch_size, _spec(case, precision))
     plain = _plain(case.model, case.options, precision, policy == STREAMED)
     own, tile = _policy_and_tile(case.model, policy)
     model = runtime.streamed(zoo.checkpoint(plain, own), tile)

@@ -6,7 +6,7 @@ from typing import get_args
 import numpy as np
 from matplotlib.figure import Figure
 
-from training.cli.tables.cases import STREAMED, SUBJECTS, TILE, TITLES, VOLUME_TILE, Subject
+from training.cli.tables.cases import BUDGET, MOST_IN_SLICES, STREAMED, SUBJECTS, TILE, TITLES, VOLUME_TILE, Subject
 from training.cli.tables.cells import RAN, Cell, Key
 from training.flags import POLICIES, Precision
 
@@ -24,6 +24,9 @@ the estimate that budgets use and its margin of a tenth, and was not run.
 A time is that of one step, at the size in its cell unless "Timed at" names another. It has the optimizer's update,
 which is much of a small step, and is taken once, so it is a rough figure. On a CPU, BERT is timed in a graph that takes
 any length.
+
+"{BUDGET}" is a `zoo.Budget` of this memory, which takes slices of the batch. It is tried up to {MOST_IN_SLICES:,}
+examples. Its work is the plan's estimate of the time for each example, against the plain step's.
 
 "{STREAMED}" is `checkpoint=True` with frozen batch norm and `zoo.stream(tile={TILE})`. For the U-Net it is
 `checkpoint="memory"` with `zoo.stream(tile={VOLUME_TILE})`, and its instance norm is live. Published figures are for 12
@@ -54,7 +57,7 @@ def table(cells: Cells, subjects: Sequence[Subject], precision: str, times: bool
             rows.append([subject.title, *(_text(cell, times) for cell in own), *extras])
     if not rows:
         return ""
-    headings = ["", *(policy if policy == STREAMED else f"`{POLICIES[policy]!r}`" for policy in policies)]
+    headings = ["", *(f"`{POLICIES[policy]!r}`" if policy in POLICIES else policy for policy in policies)]
     lines = [[*headings, "Timed at", "Published"], ["---"] * len(rows[0]), *rows]
     used = [column for column in range(len(rows[0])) if any(row[column] for row in rows)]
     return "\n".join(f"| {' | '.join(line[column] for column in used)} |" for line in lines)
@@ -64,7 +67,9 @@ def _text(cell: Cell | None, times: bool) -> str:
     if cell is None:
         return ""
     size = f"**{cell.largest:,}**" if cell.basis == RAN else f"{cell.largest:,}"
-    return f"{size} ({cell.step_seconds:.3g} s)" if times and cell.step_seconds else size
+    costs = [f"{cell.work:g}× the work"] * bool(cell.work)
+    costs += [f"{cell.step_seconds:.3g} s"] if times and cell.step_seconds else []
+    return f"{size} ({', '.join(costs)})" if costs else size
 
 
 def plot(cells: Cells, memory: str) -> Figure:

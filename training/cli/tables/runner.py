@@ -8,7 +8,7 @@ from typing import get_args
 
 from training.cli.commands import Tables
 from training.cli.tables import cells, measure, pages
-from training.cli.tables.cases import SUBJECTS
+from training.cli.tables.cases import BUDGET, SUBJECTS
 from training.cli.tables.cells import PREDICTED, Cell, Key
 from training.errors import UserError, explained
 from training.flags import Precision
@@ -59,6 +59,7 @@ def run(flags: Tables) -> None:
     if flags.times and not flags.quick:
         untimed = [key for key in chosen if not found[key].step_seconds and found[key].largest]
         small = [key for key in untimed if (key not in runs if devices.has_gpu() else key[2] == "float32")]
+        small = [key for key in small if key[1] != BUDGET]  # a small step would take no slices
         small.sort(key=lambda key: (_BY_NAME[key[0]].small.model, key[2], key[1]))  # these can share a trace
         fill("Timing", small, lambda key: measure.timed(_BY_NAME[key[0]], found[key]))
     confirm = functools.partial(measure.confirmed, memory=memory, log=console.print)
@@ -77,7 +78,7 @@ def _chosen(flags: Tables) -> list[Key]:
         for precision in precisions
         for subject in SUBJECTS
         for policy in subject.policies
-        if flags.only or not (flags.quick and subject.table == "depth")
+        if flags.only or not (flags.quick and (subject.table == "depth" or policy == BUDGET))
     ]
     for pattern in flags.only:
         if not any(_matches(key, pattern) for key in keys):
