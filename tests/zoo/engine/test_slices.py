@@ -97,7 +97,7 @@ class Rolled(keras.Layer):
 def test_what_mixes_examples_stays_whole_and_the_refusal_says_so():
     plain = convolutions(Rolled(), layers.Conv2D(64, 1, activation="tanh"))
     plain.compile("sgd", SPARSE)
-    with pytest.raises(zoo.BudgetError, match="the weights.*the batch itself.*for all examples at once") as refusal:
+    with pytest.raises(zoo.BudgetError, match=r"the weights.*the batch itself.*for all examples at once") as refusal:
         zoo.checkpoint(plain, zoo.Budget("6MiB", BATCH))
     assert refusal.value.smallest > 2 * BATCH * 12 * 12 * 16 * 4
     assert_trains_alike(plain, 1.2 * refusal.value.smallest, *images(), loops=None)
@@ -130,3 +130,17 @@ def test_an_eager_step_warns_that_it_cannot_keep_the_budget():
     model.compile("sgd", SPARSE, run_eagerly=True)
     with pytest.warns(zoo.KeptLayerWarning, match="runs it whole"):
         model.train_on_batch(normal(2, 12, 12, 2), np.arange(2))
+
+
+@pytest.mark.skipif(not ON_JAX, reason="On TensorFlow, a step that holds a loop takes no slices.")
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_loop_runs_on_slices_unless_its_steps_mix_the_examples(mixes):
+    class Cell(layers.SimpleRNNCell):
+        def call(self, x, states, training=False):
+            return super().call(x - ops.mean(states[0][:, :1], axis=0) if mixes else x, states, training)
+
+    wide = [layers.Dense(256, "tanh"), layers.Dense(4)]
+    plain = keras.Sequential([keras.Input((12, 2)), *wide, layers.RNN(Cell(32, dropout=0.2)), layers.Dense(4)])
+    plain.compile("sgd", SPARSE)
+    model = assert_trains_alike(plain, "12MiB" if mixes else "1MiB", normal(BATCH, 12, 2), images()[1], loops=None)
+    assert (model.plan.extra_passes > 0) == mixes

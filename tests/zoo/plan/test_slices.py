@@ -7,7 +7,7 @@ import pytest
 
 from zoo.plan.slices import loops
 from zoo.plan.slices.search import Search
-from zoo.plan.slices.step import Instruction, Split, Step, follow_batch, reshaped
+from zoo.plan.slices.step import Instruction, Split, Step, reshaped
 from zoo.plan.trace import Kind, Operation, Value
 
 BATCH, WIDTH = 600, 256
@@ -86,7 +86,7 @@ def test_norms_get_short_ranges_where_those_fit_and_the_whole_step_otherwise():
 def test_what_mixes_examples_stays_whole():
     writer = Writer()
     step = Step(writer.instructions, [writer.x], [writer.summed(writer.each(writer.mixed(writer.each(writer.x))))])
-    assert [split is None for split in follow_batch(step)] == [False, True, False, False]
+    assert [split is None for split in loops.Flow(step).splits] == [False, True, False, False]
     assert Search(step).least() >= 2 * TENSOR and Search(step).within(1.9 * TENSOR) is None
 
 

@@ -1,5 +1,6 @@
 """A finished step as a flat list of equations, which the engine runs whole or on slices of the batch."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,8 +14,9 @@ from zoo.backend import slicing
 from zoo.backend.interface import Tensor
 from zoo.backend.jax import choices, equations, extremes, order, splits, staging
 from zoo.backend.jax.costs import Describer
-from zoo.backend.jax.equations import Equation
+from zoo.backend.jax.equations import Equation, Values
 from zoo.backend.jax.replay import KEPT
+from zoo.backend.jax.scans import Scan
 from zoo.plan.slices.step import Instruction, Scratch, Split, Step
 from zoo.plan.trace import Kind, Operation, Value
 
@@ -30,8 +32,10 @@ def rewritten(
             return code()
 
     def evaluate(staged: staging.Staged, _: Any) -> list[Tensor]:
-        step = FinishedStep(staged, batch)
-        for index in () if rewrite(step) else range(len(step.described.instructions)):
+        size = len(batch[0])
+        own = [x for x, value in staged.values.items() if any(value is each and len(each) == size for each in batch)]
+        step = FinishedStep(staged.equations, own, staged.outputs, staged.values, size)
+        for index in () if own and rewrite(step) else range(len(step.described.instructions)):
             step.run(index)
         return step.results()
 
@@ -43,28 +47,40 @@ class FinishedStep:
 
     needs_fixed_sizes = True
 
-    def __init__(self, staged: staging.Staged, batch: Sequence[Tensor]) -> None:
-        self.batch_size, describer, constants = len(batch[0]), Describer(), dict(staged.values)
-        self._results = list(staged.outputs)
-        every = list(_opened(staged.equations, self._results, constants))
+    def __init__(
+        self, given: Sequence[Equation], batch: Sequence[core.Var], results: Sequence[Any], constants: Values, size: int
+    ) -> None:
+        self.batch_size, self._results, self._values, describer = size, list(results), dict(constants), Describer()
+        every = list(_opened(given, self._results, self._values))
         every = [each for each in equations.pruned(every, self._results) if each.outvars or each.effects]
+        self.makers = {y: each for each in every for y in each.outvars}
         self._atoms, self._equations, instructions = dict[int, Any](), list[Equation](), list[Instruction]()
-        makers = {y: each for each in every for y in each.outvars}
+        self._scans: dict[int, Scan] = {}
+        used = {*equations.variables(x for each in every for x in each.invars), *equations.variables(self._results)}
         # New weights and states take the memory of the old ones.
-        donated = {y for y in equations.variables(self._results) if self.batch_size not in y.aval.shape[:1]}
+        donated = {y for y in equations.variables(self._results) if size not in y.aval.shape[:1]}
         for equation in every:
-            for each in _instructions(equation, describer, len(instructions), self.batch_size, makers):
-                op, is_free = each.operation, equation.outvars and donated.issuperset(equation.outvars)
-                is_free = is_free and op.kind is Kind.IN_PLACE
-                instructions.append(each if not is_free else Instruction(op._replace(kind=Kind.GIVEN), each.splits))
+            for number, each in enumerate(_instructions(equation, describer, len(instructions), size, self.makers)):
+                op = each.operation
+                if op.kind is Kind.IN_PLACE and donated.issuperset(equation.outvars):
+                    each = dataclasses.replace(each, operation=op._replace(kind=Kind.GIVEN))
+                if equation.primitive.name == "scan" and not equation.effects:
+                    self._scans[len(instructions)] = scan = self._scan(equation, used.__contains__)
+                    each = dataclasses.replace(each, splits=list(scan.ways))
+                instructions.append(each)
                 self._equations.append(equation)
-                at = slice(None) if each.barrier is None else slice(len(instructions) - 1 - each.barrier, None)
-                self._atoms.update(zip((x.number for x in op.inputs), equation.invars[at], strict=False))
-                self._atoms.update(zip((y.number for y in op.outputs), equation.outvars[at], strict=False))
-        self._values = constants
-        own = [x for x, value in constants.items() if any(value is b and len(b) == self.batch_size for b in batch)]
-        inputs = [*map(describer.value, own)] or [Value(-1, (self.batch_size,), 0, False)]
-        self.described = Step(instructions, inputs, [*map(describer.value, self._results)])
+                self._atoms.update(zip((x.number for x in op.inputs), equation.invars[number:], strict=False))
+                self._atoms.update(zip((y.number for y in op.outputs), equation.outvars[number:], strict=False))
+        self._atoms |= {describer.value(x).number: x for x in batch}
+        self.described = Step(instructions, [*map(describer.value, batch)], [*map(describer.value, self._results)])
+
+    def _scan(self, equation: Equation, is_used: Callable[[core.Var], bool]) -> Scan:
+        every, results, constants = equations.flattened(closed := equation.params["jaxpr"])
+        body = FinishedStep(every, closed.jaxpr.invars, results, constants, self.batch_size)
+        return Scan(equation, body, self.makers, is_used)
+
+    def equation(self, index: int) -> Equation:
+        return self._equations[index]
 
     def results(self) -> list[Tensor]:
         return [jnp.asarray(equations.read(self._values, y)) for y in self._results]
@@ -81,6 +97,8 @@ class FinishedStep:
         raise AssertionError("No equation reads a shape.")
 
     def run_on_slice(self, index: int, split: Split, inputs: list[Tensor], first: Tensor, count: int) -> list[Tensor]:
+        if index in self._scans:
+            return self._scans[index].on_slice(split, inputs, first, count)
         return splits.on_slice(self._equations[index], split, inputs, self.batch_size, first, count)
 
     def wait(self, index: int, tensors: list[Tensor], after: Sequence[Tensor]) -> list[Tensor]:
@@ -119,7 +137,7 @@ class FinishedStep:
         return lax.dynamic_update_slice_in_dim(whole, part, first * (whole.shape[axis] // self.batch_size), axis)
 
 
-def _opened(every: Sequence[Equation], results: list[Any], constants: equations.Values) -> Iterator[Equation]:
+def _opened(every: Sequence[Equation], results: list[Any], constants: Values) -> Iterator[Equation]:
     """With the bodies of calls in their place, since no derivative will be taken any more. It renames `results`."""
     names: dict[core.Var, Any] = {}
 

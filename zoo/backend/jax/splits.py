@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from zoo.backend.interface import Tensor
@@ -55,6 +57,13 @@ def on_slice(
     return axes.on_tile(equation, layout, count, inputs)
 
 
+def is_zero(x: Any, makers: _Makers) -> bool:
+    if isinstance(x, core.Literal):
+        return not np.any(x.val)
+    is_spread = x in makers and makers[x].primitive.name in ("broadcast_in_dim", "convert_element_type")
+    return is_spread and is_zero(makers[x].invars[0], makers)
+
+
 def _of_rows(equation: Equation, size: int) -> Iterator[_Axes]:
     name, shape = equation.primitive.name, equation.outvars[0].aval.shape
     for axis in (axis for axis, own in enumerate(shape) if own and own % size == 0):
@@ -103,13 +112,11 @@ def _scatter(equation: Equation, makers: _Makers) -> Iterator[_Axes]:
     """The gradient of a gather."""
     numbers, (table, _, updates) = equation.params["dimension_numbers"], equation.invars
     paired = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
-    maker = makers.get(table) if isinstance(table, core.Var) else None
-    source = maker.invars[0] if maker and maker.primitive.name == "broadcast_in_dim" else None
     places = (axis for axis in range(updates.aval.ndim) if axis not in numbers.update_window_dims)
     for of_indices, axis in enumerate(places):
         if of_indices in paired:
             yield [paired[of_indices], of_indices, axis], paired[of_indices]
-        elif isinstance(source, core.Literal) and source.val == 0:
+        elif is_zero(table, makers):
             yield [None, of_indices, axis], None
     skipped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windows = zip((a for a in range(table.aval.ndim) if a not in skipped), numbers.update_window_dims, strict=True)

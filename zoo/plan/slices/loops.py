@@ -59,7 +59,7 @@ class Flow:
     """A step, with what makes and uses each tensor, and its memory if nothing is sliced."""
 
     def __init__(self, step: Step) -> None:
-        self.step, self.splits = step, follow_batch(step)
+        self.step, self.splits = step, follow_batch(step, {x.number: 0 for x in step.batch}, step.batch_size)
         self.operations = operations = [each.operation for each in step.instructions]
         count = len(operations)
         self.makers = {y.number: at for at, op in enumerate(operations) for y in op.outputs}

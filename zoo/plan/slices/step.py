@@ -64,14 +64,14 @@ class Step:
         return self.batch[0].shape[0]
 
 
-def follow_batch(step: Step) -> list[Split | None]:
+def follow_batch(step: Step, axes: dict[int, int], size: int) -> list[Split | None]:
     """The split of each instruction that is along the batch, if it has one.
 
-    The batch's axis is followed forwards from the inputs, and backwards to what is made from nothing, such as a dropout
-    mask. An axis may hold several positions for each example, as long as those lie together. Any choice here gives the
-    right result, since each split is right by itself. A poor one leaves more tensors whole.
+    `axes` has the batch's axis in some tensors, by their numbers, and gains it for the others. It is followed forwards,
+    and backwards to what is made from nothing, such as a dropout mask. An axis may hold several positions for each of
+    the `size` examples, as long as those lie together. Any choice here gives the right result, since each split is
+    right by itself. A poor one leaves more tensors whole.
     """
-    axes, size = {x.number: 0 for x in step.batch}, step.batch_size
     chosen: list[Split | None] = [None] * len(step.instructions)
 
     def cut(op: Operation, split: Split) -> list[tuple[Value, int]]:
