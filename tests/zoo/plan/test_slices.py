@@ -40,7 +40,7 @@ class Writer:
         """Both passes. Its results are the loss and a gradient for each layer."""
         kept = [self.x]
         for _ in range(depth):
-            kept.append(self.each(kept[-1], *[self.summed(kept[-1])] * norm))
+            kept.append(self.each(kept[-1], *([self.summed(kept[-1])] if norm else [])))
         dy = loss(self.each(kept[-1], width=2))
         results = [self.summed(dy)]
         for x in reversed(kept):
@@ -78,7 +78,7 @@ def test_a_loss_that_compares_examples_repeats_one_forward_pass(comparisons):
 
 def test_norms_get_short_ranges_where_those_fit_and_the_whole_step_otherwise():
     search = Search(Writer().network(8, norm=True))
-    roomy, tight = search.within(9.5 * TENSOR), search.within(search.least())
+    roomy, tight = search.within(7.5 * TENSOR), search.within(search.least())
     assert tight.is_whole_step and tight.working < TENSOR / 10
     assert roomy.ranges and roomy.extra < tight.extra / 5
 

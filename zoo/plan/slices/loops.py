@@ -129,7 +129,7 @@ class _Scheduler:
         flow, stored = self._flow, {y.number for results in self._results.values() for y in results}
         while (loops := self._loops(stored)) is not None:
             runs = collections.Counter(index for loop in loops.values() for index in loop.body)
-            if not (more := (self._choices(runs) - stored) or (self._small_outputs(loops, runs) - stored)):
+            if not (more := (self._choices(runs) - stored) or (self._small_outputs(loops) - stored)):
                 break
             stored |= more
         if loops is None:
@@ -145,10 +145,11 @@ class _Scheduler:
         repeated = (self._flow.operations[index] for index, count in runs.items() if count > 1)
         return {y.number for op in repeated if op.is_kept for y in op.outputs if y.number in self._flow.last_use}
 
-    def _small_outputs(self, loops: Mapping[int, Loop], runs: Mapping[int, int]) -> set[int]:
+    def _small_outputs(self, loops: Mapping[int, Loop]) -> set[int]:
         """A loss may take several loops. They can start from the network's outputs, if those are small."""
-        flow, network = self._flow, {index for index, count in runs.items() if count > 2}
-        users = (index for level, loop in loops.items() if level > 1 for index in loop.body if index not in network)
+        runs = collections.Counter(index for level, loop in loops.items() if level > 1 for index in loop.body)
+        flow, network = self._flow, {index for index, count in runs.items() if count > 1}
+        users = runs.keys() - network
         found = {flow.buffer(x) for index in users for x, is_sliced in self._inputs(index) if is_sliced}
         found = {number for number in found if flow.makers[number] in network}
         largest = max((size for index in network for size in flow.made(index).values()), default=0)

@@ -82,17 +82,20 @@ def follow_batch(step: Step, axes: dict[int, int], size: int) -> list[Split | No
         is_possible = all(x.bytes and x.shape[axis] % size == 0 for x, axis in pairs)
         return is_possible * sum(x.bytes for x, axis in pairs if axes.get(x.number) == axis)
 
-    waiting, is_spreading = [index for index, each in enumerate(step.instructions) if each.splits], True
-    while is_spreading:
+    waiting, known = list(range(len(chosen))), 0
+    while known < (known := len(axes) + len(chosen) - len(waiting)):
         for index in waiting:
             op, splits = step.instructions[index].operation, step.instructions[index].splits
-            if any(x.number in axes for x in (*op.inputs, *op.outputs)):
-                best = max(splits, key=lambda split: agreement(cut(op, split)))
-                if agreement(pairs := cut(op, best)):
-                    chosen[index] = best
-                    axes.update({x.number: axis for x, axis in pairs if x.number not in axes})
-        left = [index for index in reversed(waiting) if chosen[index] is None]
-        waiting, is_spreading = left, len(left) < len(waiting)
+            if not any(x.number in axes for x in (*op.inputs, *op.outputs)):
+                continue
+            best = max(splits, key=lambda split: agreement(cut(op, split)), default=None)
+            if best and agreement(pairs := cut(op, best)):
+                chosen[index] = best
+                axes.update({x.number: axis for x, axis in pairs if x.number not in axes})
+            else:  # it runs whole, and most likely leaves the examples where they were
+                given = {x.shape[0] for x in op.inputs if axes.get(x.number) == 0}
+                axes.update({y.number: 0 for y in op.outputs if y.number not in axes and given & {*y.shape[:1]}})
+        waiting = [index for index in reversed(waiting) if chosen[index] is None]
     return chosen
 
 
