@@ -89,7 +89,8 @@ class Slicer:
         if found is None or memory.peak(found.working) > memory.limit:
             reason = f"needs {format_bytes(memory.peak(found.working))}" if found else search.obstacle
             warnings.warn(f"This step is not the one that {self._budget!r} was planned for: it {reason}.", stacklevel=2)
-        self.latest = found if is_reported else self.latest
+        if is_reported and step.described.batch_size == self._budget.batch_size:
+            self.latest = found
         if found and found.ranges:
             sliced.run(step, found)
         return bool(found and found.ranges)
