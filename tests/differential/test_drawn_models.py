@@ -6,7 +6,7 @@ from tests.differential import case, worker
 from tests.differential.draw import MECHANISMS, PRECISIONS, Draw
 
 IN_TILES = [6, 11, 15, 80]
-REPLAYED = [1, 5, 26, 27, 29, 32, 37, 39]
+REPLAYED = [1, 5, 26, 27, 29, 32, 37, 39, 60]
 
 
 @pytest.mark.parametrize("seed", [*IN_TILES, *REPLAYED])
@@ -23,7 +23,7 @@ def test_a_loop_is_replayed_through_time():
 
 def test_the_seeds_cover_every_mechanism_mode_and_precision():
     draws = [Draw(seed) for seed in (*IN_TILES, *REPLAYED)]
-    assert {d.mechanism for d in draws} == {*MECHANISMS}
+    assert {d.mechanism for d in draws} == {*MECHANISMS, "slices"}
     assert {d.is_small for d in draws} == {False, True}
     assert {d.precision for d in draws} | {"float64"} == {*PRECISIONS}  # older versions of Keras draw no float64
 

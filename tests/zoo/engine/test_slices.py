@@ -55,7 +55,9 @@ def test_independent_examples_repeat_nothing_with_dropout_weights_metrics_and_ad
 
 
 def test_live_batch_norm_has_the_moments_of_the_whole_batch():
-    plain = convolutions(layers.MaxPooling2D(4), layers.BatchNormalization(), zoo.blocks.DenseBlock(1, 4, bottleneck=False))
+    plain = convolutions(
+        layers.MaxPooling2D(4), layers.BatchNormalization(), zoo.blocks.DenseBlock(1, 4, bottleneck=False)
+    )
     plain.compile("sgd", SPARSE)
     model = assert_trains_alike(plain, "3MiB", *images(), loops=None)
     assert model.plan.extra_passes > 1

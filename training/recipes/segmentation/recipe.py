@@ -23,6 +23,7 @@ from training.recipes.segmentation.preparation import Preparation
 from training.recipes.segmentation.segmenting import evaluate, export, predict
 from training.run import Config
 from training.settings import Segmentation
+from zoo.training_step import inferred
 
 __all__ = ["Trainer", "evaluate", "export", "predict"]
 
@@ -96,7 +97,7 @@ class Trainer(trainer.Trainer):
     def _score(self) -> Any:
         def row_for_each(pair: Any) -> Any:
             inputs, labels = pair
-            logits = self.model(inputs, training=False)
+            logits = inferred(self.model, inputs)
             overlaps = tf.reshape(loss.overlaps(labels, logits), [-1, 3 * logits.shape[-1]])
             return tf.concat([self.spec.loss(labels, logits)[:, None], overlaps], axis=1)
 
