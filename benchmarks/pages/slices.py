@@ -43,7 +43,7 @@ def _largest_whole(plain: keras.Model, memory: str) -> int:
             return refusal.smallest
         raise AssertionError("No step fits in a byte.")
 
-    return largest(least, zoo.Budget(memory).memory, range(2, 2**16, 2), measured=False)
+    return largest(least, zoo.Budget(memory).memory, range(2, 2**16, 2), 0, measured=False)
 
 
 def _change(model: keras.Model, x: Any, y: Any) -> np.ndarray:
@@ -129,7 +129,7 @@ def budgets() -> Iterator[Part]:
         plain, batch, step, least, most = prepared(name)
         memory = round(least * (most / least) ** (number / 9))
         model = zoo.checkpoint(plain, zoo.Budget(memory, len(batch[1]), **step))
-        peak, first = meter.fit_peak(model, *batch, steps=3), model.plan.rows[0]
+        peak, first = meter.fit_peak(model, *batch, 3), model.plan.rows[0]
         sizes = {"Budget, MiB": memory, "Predicted, MiB": model.plan.peak_bytes, "`fit`, MiB": peak}
         return [
             {
@@ -142,14 +142,14 @@ def budgets() -> Iterator[Part]:
         ]
 
     @functools.lru_cache(maxsize=1)
-    def prepared(name: str) -> tuple[keras.Model, Any, dict[str, Any], float, float]:
+    def prepared(name: str) -> tuple[keras.Model, tuple[Any, Any, Any], dict[str, Any], float, float]:
         case = (meter.CALIBRATION | meter.HELD_OUT)[name]
         batch = case.batch(plain := case.compiled())
-        step = dict(zip(("sample", "targets", "sample_weight"), batch, strict=True))
+        step: dict[str, Any] = dict(zip(("sample", "targets", "sample_weight"), batch, strict=True))
         try:
             zoo.checkpoint(plain, zoo.Budget(1, case.batch_size, **step))
         except zoo.BudgetError as refusal:
-            return plain, batch, step, refusal.smallest, meter.fit_peak(plain, *batch, steps=3)
+            return plain, batch, step, refusal.smallest, meter.fit_peak(plain, *batch, 3)
         raise AssertionError("No step fits in a byte.")
 
     names = ("BERT, two blocks", "MLP with its own step", "GRU", "Autoencoder", "2-D U-Net")

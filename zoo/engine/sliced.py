@@ -37,6 +37,8 @@ class _Range:
         self._splits = {index: split for index in own if (split := splits[index])}
         self._makers = {y.number: index for index in own for y in self._instructions[index].operation.outputs}
         self._of_one_example: _Slices = {}
+        by_barrier = itertools.groupby(self._instructions[sliced.start : sliced.stop], lambda each: each.barrier)
+        self._barriers = {first: list(views) for first, views in by_barrier}
         # Without something to wait for, a replay's loops would all start with the step.
         earlier = (each.operation for each in self._instructions[: sliced.start][::-1] if not each.is_view)
         used = {x.number for each in self._instructions[sliced.start :] for x in each.operation.inputs}
@@ -125,7 +127,7 @@ class _Range:
                     note(index, step.run_on_slice(index, self._splits[index], inputs(index), first, count))
                 continue
             passing = list(group)
-            every = itertools.takewhile(lambda each, own=barrier: each.barrier == own, self._instructions[barrier:])
+            every = self._barriers[barrier]
             keys = ((x.number, self._sliced.axes.get(x.number)) for each in every for x in each.operation.inputs)
             late = step.wait(barrier, [inputs(at)[0] for at in passing], [slices[key] for key in keys if key in slices])
             for index, x in zip(passing, late, strict=True):

@@ -33,7 +33,7 @@ class Slicer:
 
     def searched(self, trace: Callable[[], Any]) -> Search:
         """Plan for the step that `trace` traces, and leave that step as it is."""
-        self._searches = searches = []
+        self._searches = searches = list[Search]()
         try:
             trace()
         finally:

@@ -33,7 +33,7 @@ def of(equation: Equation, size: int, makers: _Makers) -> list[Split]:
     if name.startswith("dot_product_attention"):  # cuDNN's. A bias that the examples share would need its own sum
         first = [[0 if x.aval.shape[:1] == (size,) else None for x in own] for own in (equation.invars, outputs)]
         is_known = all(axis == 0 or not y.aval.size for axis, y in zip(first[1], outputs, strict=True))
-        return [Split(*map(tuple, first))] * is_known
+        return [Split(tuple(first[0]), tuple(first[1]))] * is_known
     rule = _window if name.startswith(("reduce_window_", "select_and_")) else _RULES.get(name)
     found = [*(rule(equation, makers) if rule else ()), *_of_rows(equation, size)]
     missing = [None] * len(equation.invars)

@@ -75,7 +75,7 @@ class Search:
     def in_three(self) -> Slicing | None:
         """The whole step in three slices, whatever memory that takes."""
         whole = None if self.obstacle else self._sliced(self._first, self._end)
-        return whole and Slicing([(whole, math.ceil(self._size / 3))], self._flow.splits, 0, 0)
+        return Slicing([(whole, math.ceil(self._size / 3))], self._flow.splits, 0, 0) if whole else None
 
     def least(self) -> float:
         """The least bytes in which `within` finds slices."""

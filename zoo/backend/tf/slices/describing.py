@@ -109,10 +109,12 @@ class Description:
     def _is_in_proportion(self, op: tf.Operation, split: Split) -> bool:
         """Whether the axes that it cuts grow with the batch, as far as we can tell."""
         for x, axis in zip((*op.inputs, *op.outputs), (*split.inputs, *split.outputs), strict=True):
-            first, last = (each.of(x) for each in (self._inferences[0], self._inferences[-1]))
-            if axis is not None and axis >= len(first.shape):
+            first, last = self._inferences[0].of(x), self._inferences[-1].of(x)
+            if axis is None:
+                continue
+            if axis >= len(first.shape):
                 return False
-            is_comparable = axis is not None and len(first.shape) == len(last.shape) and first.is_guess == last.is_guess
+            is_comparable = len(first.shape) == len(last.shape) and first.is_guess == last.is_guess
             if is_comparable and first.shape[axis] * self._sizes[-1] != last.shape[axis] * self.size:
                 return False
         return True
