@@ -25,6 +25,7 @@ else:
         accuracy,
         any_model,
         cyclegan,
+        first_step,
         gpu,
         language_models,
         large_images,
