@@ -14,6 +14,7 @@ from zoo.step.budget import Budget, BudgetError
 from zoo.step.policy import Policy
 from zoo.step.workload import fixed_parts, memory_of, resolved
 from zoo.views.model import plan_of, slicer_of, with_policy
+from zoo.views.slices import Slicer
 
 _WITH_SLICES: tuple[bool | str, ...] = (False, True, "memory")
 _NEGLIGIBLE = 0.05  # of a step's memory. If one example takes less, no stronger policy is tried for it
@@ -52,7 +53,7 @@ def _in_slices(model: keras.Model, spec: Budget, refusal: BudgetError) -> keras.
     """The model under the named policy whose step fits in slices, and repeats the least."""
     budget = resolved(spec, model)
     assert budget.workload is not None
-    memory, fitting, searches = memory_of(budget, model), list[keras.Model](), list[Search]()
+    memory, tried = memory_of(budget, model), list[tuple[keras.Model, Slicer, Search]]()
     spec = dataclasses.replace(spec, optimizer=spec.optimizer or (None if model.compiled else "adam"))
     if spec.sample is None:  # only its shapes count, so one example will do
         spec = dataclasses.replace(spec, sample=samples.inputs_for(model, 1, spec.input_shape), input_shape=None)
@@ -61,16 +62,19 @@ def _in_slices(model: keras.Model, spec: Budget, refusal: BudgetError) -> keras.
         slicer = slicer_of(view := with_policy(model, dataclasses.replace(budget, workload=workload)))
         assert slicer is not None
         with dry_run.python_undone([view]):
-            searches.append(search := slicer.searched(functools.partial(trace_step, view, budget.batch_size, spec)))
-        fitting += [view] if slicer.latest else []
+            search = slicer.searched(functools.partial(trace_step, view, budget.batch_size, spec))
+        slicer.latest = search.within(memory.room)
+        tried.append((view, slicer, search))
         if search.obstacle or (slicer.latest and (policy or search.is_cheap)):
             break
         if search.is_cheap and search.one_example < _NEGLIGIBLE * memory.peak(search.least()):
             break
-    if fitting:
+    if fitting := [view for view, slicer, _ in tried if slicer.latest]:
         return min(fitting, key=lambda view: plan_of(view).extra_passes or 0)
-    least = min(searches, key=Search.least)
-    smallest = min(refusal.smallest, memory.needed(least.least()) if not least.obstacle else refusal.smallest)
-    is_whole = smallest == refusal.smallest or not least.is_cheap
-    why = f"the step {least.obstacle}" if least.obstacle else "they depend on each other" if is_whole else None
+    view, slicer, search = min(tried, key=lambda each: each[2].least())
+    if search.least() <= memory.room:  # the search is greedy, and so can fail with more memory than that
+        slicer.latest = search.within(search.least())
+        return view
+    smallest = refusal.smallest if search.obstacle else min(refusal.smallest, memory.needed(search.least()))
+    why = f"the step {search.obstacle}" if search.obstacle else "they depend on each other" if search.mixes else None
     raise BudgetError(budget, smallest, fixed_parts(budget, model), why) from None

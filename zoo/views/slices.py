@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import keras
 
-from zoo.backend import finished, keras_private, slicing, tracing
+from zoo.backend import finished, keras_private, replicas, slicing, tracing
 from zoo.backend.interface import FinishedStep
 from zoo.engine import replay, sliced
 from zoo.engine.errors import KeptLayerWarning
@@ -32,13 +32,12 @@ class Slicer:
         self._searches: list[Search] | None = None  # while `searched` runs
 
     def searched(self, trace: Callable[[], Any]) -> Search:
-        """Plan for the step that `trace` traces, and leave that step as it is."""
+        """The search for the step that `trace` traces, which is left as it is."""
         self._searches = searches = list[Search]()
         try:
             trace()
         finally:
             self._searches = None
-        self.latest = searches[-1].within(memory_of(self._budget, self._model).room)
         return searches[-1]
 
     def reported(self, own: report.Report) -> report.Report:
@@ -58,7 +57,9 @@ class Slicer:
         def checked(*args: Any, **kwargs: Any) -> _T:
             is_training = keras_private.CallState.current().arguments.get("training")
             if is_training and replay.is_wanted() and not slicing.is_expected():
-                message = "needs slices of the batch, which only a traced train_step takes. This call runs it whole."
+                message = (
+                    "needs slices of the batch, which only a traced step on one device takes. This call runs it whole."
+                )
                 warnings.warn(f"{self._budget!r} {message}", KeptLayerWarning, stacklevel=2)
             return call(*args, **kwargs)
 
@@ -66,7 +67,8 @@ class Slicer:
 
     def run(self, code: Callable[[], _T], data: Any, is_reported: bool = False, forced: bool = False) -> _T:
         batch = [x for x in keras.tree.flatten(data) if tracing.shape_of(x)]
-        if slicing.is_expected() or not (batch and replay.is_enabled() and tracing.is_tracing()):
+        is_spread = replicas.is_spread(self._model)  # as a file may be loaded
+        if slicing.is_expected() or not (batch and replay.is_enabled() and tracing.is_tracing()) or is_spread:
             return code()
         return finished.rewritten(
             code, batch, self._shapes(batch), functools.partial(self._rewrite, is_reported, forced)
@@ -84,6 +86,8 @@ class Slicer:
         search, memory = self.search(step.described), memory_of(self._budget, self._model)
         if self._searches is not None:
             self._searches.append(search)
+            return False
+        if step.described.batch_size == 1:
             return False
         found = (forced and search.in_three()) or search.within(memory.room) or search.within(search.least())
         if found is None or memory.peak(found.working) > memory.limit:

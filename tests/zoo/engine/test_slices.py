@@ -46,7 +46,8 @@ def assert_trains_alike(plain, memory, *batch, loops, **options):
 
 @pytest.mark.parametrize("xla", [False, True])
 def test_independent_examples_repeat_nothing_with_dropout_weights_metrics_and_added_losses(xla):
-    plain = convolutions(layers.Dropout(0.3), layers.ActivityRegularization(l2=1e-3))
+    inner = [layers.Dense(16, "gelu"), layers.Dropout(0.3), layers.ActivityRegularization(l2=1e-3)]
+    plain = keras.Sequential([keras.Input((12, 12, 2)), *inner, layers.GlobalMaxPooling2D(), layers.Dense(4)])
     plain.compile("sgd", SPARSE, weighted_metrics=["accuracy"], jit_compile=xla)
     weights = np.abs(normal(BATCH))
     model = assert_trains_alike(plain, "3MiB", *images(), loops=1, sample_weight=weights)
@@ -86,6 +87,16 @@ def test_texts_of_any_length_and_a_short_last_batch():
     plain.compile("sgd", SPARSE)
     words = np.random.default_rng(0).integers(50, size=(BATCH + 7, 13), dtype="int32")
     assert_trains_alike(plain, "2MiB", words[:, :-1], words[:, 1:], loops=1, validation_data=(words[:9], words[:9]))
+
+
+def test_a_size_that_stops_growing_with_the_batch_is_right_for_a_short_one():
+    def hardest(_, outputs):
+        scores = ops.tanh(outputs @ ops.transpose(outputs[:16]))
+        return ops.sum(scores, axis=1) / ops.cast(ops.shape(scores)[1], "float32")
+
+    plain = keras.Sequential([keras.Input((8,)), layers.Dense(2048, "tanh"), layers.Dense(4)])
+    plain.compile("sgd", hardest)
+    assert_trains_alike(plain, "3MiB", normal(BATCH + 5, 8), np.zeros(BATCH + 5), loops=None)
 
 
 class Rolled(keras.Layer):

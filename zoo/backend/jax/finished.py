@@ -55,7 +55,7 @@ class FinishedStep:
         every = [each for each in equations.pruned(every, self._results) if each.outvars or each.effects]
         self.makers = {y: each for each in every for y in each.outvars}
         self._atoms, self._equations, instructions = dict[int, Any](), list[Equation](), list[Instruction]()
-        self._scans: dict[int, Scan] = {}
+        self._scans, with_effects = dict[int, Scan](), list[int]()
         used = {*equations.variables(x for each in every for x in each.invars), *equations.variables(self._results)}
         # New weights and states take the memory of the old ones.
         donated = {y for y in equations.variables(self._results) if size not in y.aval.shape[:1]}
@@ -67,6 +67,8 @@ class FinishedStep:
                 if equation.primitive.name == "scan" and not equation.effects:
                     self._scans[len(instructions)] = scan = self._scan(equation, used.__contains__)
                     each = dataclasses.replace(each, splits=list(scan.ways))
+                if equation.effects:
+                    each, with_effects = dataclasses.replace(each, after=with_effects), [len(instructions)]
                 instructions.append(each)
                 self._equations.append(equation)
                 self._atoms.update(zip((x.number for x in op.inputs), equation.invars[number:], strict=False))

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from zoo.plan.slices import loops
-from zoo.plan.slices.loops import Flow, Sliced
+from zoo.plan.slices.loops import Flow, Loop, Sliced
 from zoo.plan.slices.step import Split, Step
 
 _CHEAP = 0.5  # of a step's work. A loss that compares examples repeats a third
@@ -46,6 +46,7 @@ class Search:
         self._first = self._cuts[bisect.bisect_right(self._cuts, used[0]) - 1]
         self._end = self._cuts[bisect.bisect_right(self._cuts, used[-1])]
         readers = (at for at, op in enumerate(flow.operations) if any(self._size in x.shape for x in op.inputs))
+        self.least = functools.cache(self._least)
         self._working = flow.working[: max(self._end, max(readers, default=0) + 1)]
 
     @property
@@ -59,6 +60,15 @@ class Search:
         """The bytes that each example of a slice then takes."""
         whole = self._sliced(self._first, self._end)
         return float(np.max(whole.per_example, initial=0)) if whole else math.inf
+
+    @property
+    def mixes(self) -> bool:
+        """Whether much of the least memory is for tensors that hold all examples at once."""
+        whole = self._sliced(self._first, self._end)
+        if whole is None or self.least() < whole.working(1):
+            return True
+        results = (y for part in whole.parts if isinstance(part, Loop) for y in part.results)
+        return sum(y.bytes for y in results if y.number in whole.axes) > self.least() / 10
 
     def within(self, room: float) -> Slicing | None:
         """The slices that fit in so many bytes and repeat the least."""
@@ -77,7 +87,7 @@ class Search:
         whole = None if self.obstacle else self._sliced(self._first, self._end)
         return Slicing([(whole, math.ceil(self._size / 3))], self._flow.splits, 0, 0) if whole else None
 
-    def least(self) -> float:
+    def _least(self) -> float:
         """The least bytes in which `within` finds slices."""
         if self.obstacle:
             return math.inf

@@ -29,14 +29,16 @@ class Source(NamedTuple):
 
 
 class Description:
-    """`shapes` are those to plan for, of the tensors in `batch`. Where the batch's size is open, the graph is also
-    looked at for another one, so that nothing is concluded from sizes that are equal by chance.
+    """`shapes` are those to plan for, of the tensors in `batch`.
+
+    Where the batch's size is open, the graph is also looked at for a larger one, so that nothing is concluded from
+    sizes that are equal by chance. It is looked at for one example too, which shows a size such as `min(batch, 16)`.
     """
 
     def __init__(self, graph: Any, batch: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> None:
         self.size = size = shapes[0][0]
         self.batch = [x for x, shape in zip(batch, shapes, strict=True) if shape[0] == size]
-        self._sizes = [size] if batch[0].shape[0] else [size, 2 * size + 6]
+        self._sizes = [size] if batch[0].shape[0] else [size, 1, 2 * size + 6]
         self._inferences = [Inference(dict(_inputs(batch, shapes, each)), each) for each in self._sizes]
         self.sources: list[Source] = []
         self.tensors: dict[int, Tensor] = {}  # by the numbers of their values
@@ -55,12 +57,14 @@ class Description:
     def shape(self, x: Tensor) -> list[_Size] | None:
         """For any batch. None if other sizes than the batch's are open."""
         found = [each.of(x) for each in self._inferences]
-        if any(each.is_guess for each in found) or len(found[0].shape) != len(found[-1].shape):
+        first, last = found[0], found[-1]
+        if first.is_guess or last.is_guess or len(first.shape) != len(last.shape):
             return None
-        pairs = list(zip(found[0].shape, found[-1].shape, strict=True))
-        if any(a != b and (a % self.size or a * self._sizes[-1] != b * self.size) for a, b in pairs):
-            return None
-        return [(a, False) if a == b else (a // self.size, True) for a, b in pairs]
+        sizes = [(a, False) if a == b else (a // self.size, True) for a, b in zip(first.shape, last.shape, strict=True)]
+        for known, batch in zip(found, self._sizes, strict=True):
+            if not known.is_guess and known.shape != tuple(size * batch if grows else size for size, grows in sizes):
+                return None
+        return sizes
 
     def _value(self, x: Tensor) -> Value:
         self.tensors[x._id], self.dtypes[x._id] = x, x.dtype
@@ -94,7 +98,7 @@ class Description:
         else:
             self._check_cost(op)
             (found, scratch), is_winner = _costed(op, inputs, outputs), operations.picks_winner(op.type)
-            found, own = found._replace(is_kept=is_choice), self._splits_of(op, twins)
+            found, own = found._replace(is_kept=is_choice), self._splits_of(op, twins[::2])
             yield Instruction(found, own, after, picks_winner=is_winner, scratch=scratch), 0
 
     def _splits_of(self, op: tf.Operation, twins: Sequence[tf.Operation | None]) -> list[Split]:

@@ -74,6 +74,10 @@ class FinishedStep:
         if each.reads_shape and not each.operation.inputs:
             self.run_on_shape(index, self._shape_of(op.inputs[number]) or ())
             return
+        if op.type == "ShapeN":  # another of its inputs may not exist whole
+            y = op.outputs[number]
+            self._new[y._id] = tf.shape(self.tensor(each.operation.inputs[0]), y.dtype)
+            return
         self._running.add(op)
         if op.type in SCATTERS and number and (dense := self._new.get(each.operation.inputs[0].number)) is not None:
             for at, x in enumerate((tf.range(dense.shape[0], dtype=op.inputs[1].dtype), dense), 1):
