@@ -17,6 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a page's othe
 import keras
 
 from benchmarks import page
+from benchmarks.pages import through_time  # noqa: F401 (it adds a page on either backend)
 
 if keras.backend.backend() == "jax":
     from benchmarks.pages import on_jax  # noqa: F401 (it adds pages)

@@ -5,6 +5,7 @@ import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from zoo.plan.trace import Loop as TracedLoop
 from zoo.plan.trace import Operation, RowTiles, Value
 
 Tensor = Any
@@ -48,8 +49,8 @@ class Recording(Protocol):
     def divide(self, index: int, length: int) -> None:
         """Have the gradient of `operations[index]`, which is a divisible loop, replay this many steps at a time."""
 
-    # Code that takes gradients itself does so before it is cut, so its loops are divided as they come.
-    after_loop: Callable[[int], None]
+    # That is too late for code that takes gradients itself, and for some kernels. This gives their length beforehand.
+    expected_length: Callable[[TracedLoop], int | None]
 
     # Operations that run one by one free their memory at once, so a backend must know beforehand what to drop.
     after_product: Callable[[], None]

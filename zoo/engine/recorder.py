@@ -17,8 +17,7 @@ from zoo.engine.composite import Composite
 from zoo.engine.graph import is_foreign
 from zoo.engine.layer import Recompute
 from zoo.engine.schedule import Schedule
-from zoo.plan.loops import Stretches
-from zoo.plan.trace import Key, Kind, LayerPolicy, Node, Operation, Path, Trace, nominal
+from zoo.plan.trace import Key, Kind, LayerPolicy, Loop, Node, Operation, Path, Trace, nominal
 from zoo.plan.usage import loop_usage
 
 _T = TypeVar("_T")
@@ -79,8 +78,7 @@ class Recorder:
 
         def recorded(recording: Recording) -> _T:
             self._recording, recording.after_product = recording, self._after_product
-            if self._is_step and not self.is_dry:
-                recording.after_loop = self._after_loop
+            recording.expected_length = self._expected_length
             self._begin_visit()
             token = _current.set(self)
             try:
@@ -112,10 +110,11 @@ class Recorder:
 
     def divide_loops(self, schedule: Schedule) -> None:
         """Those that the schedule replays through time."""
-        for part in (part for parts in self._passes() for part in parts if not self._is_step):
-            if stretches := schedule.loops.get(part.key):
-                for index in range(part.start, part.stop):
-                    self._divide(index, stretches)
+        for part in self._passes()[0] if schedule.loops and not self._is_step else ():
+            stretches = schedule.loops.get(part.key)
+            for index, op in enumerate(self._operations(part), part.start):
+                if stretches and op.loops and op.loops[0].is_divisible:
+                    self._recording.divide(index, stretches.length_for(op.loops[0]))
 
     def called(self) -> set[Path]:
         return {call.path for visit in self._visits for call in visit.ends}
@@ -162,19 +161,15 @@ class Recorder:
         if self._visits[-1].is_divided:
             self._begin_part(self._part + 1)
 
-    def _after_loop(self, index: int) -> None:
-        """A step that has no plan yet divides every loop that gains by it."""
+    def _expected_length(self, loop: Loop) -> int | None:
+        """Without a plan yet, every loop that gains by it is divided."""
+        if self.is_dry or not (loop.is_divisible and (self._is_step or loop.is_fused)):
+            return None
         schedule, key = self._schedule, self._visits[-1].key
         stretches = next((own for node, own in schedule.loops.items() if node._replace(part=0) == key), None)
         if schedule.products is None and schedule.default in (True, "memory") and not schedule.names:
-            stretches = loop_usage(self._recording.operations[index].loops[0], devices.compiles(None)).stretches
-        if stretches:
-            self._divide(index, stretches)
-
-    def _divide(self, index: int, stretches: Stretches) -> None:
-        for loop in self._recording.operations[index].loops:
-            if loop.is_divisible:
-                self._recording.divide(index, stretches.length_for(loop))
+            stretches = loop_usage(loop, devices.compiles(None)).stretches
+        return stretches.length_for(loop) if stretches else None
 
     def _begin_part(self, part: int) -> None:
         self._part = part

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -139,19 +139,23 @@ def _costed(step: Step, node: Node, ends: Sequence[Value], device: Device, rows:
         repeated=work(found.repeated, found.rewritten),
         is_unbounded=found.is_unbounded,
     )
-    return _with_stretches(_fused(step) if device.gpu and device.xla else step, found)
+    return _with_stretches(_fused(step) if device.gpu and device.xla else step, found, no_temporaries)
 
 
-def _with_stretches(step: Step, found: Usage) -> Step:
+def _with_stretches(step: Step, found: Usage, no_temporaries: Collection[int]) -> Step:
     """The loop that keeps the most sets their length."""
     if not (divisible := [each for each in found.loops if each.stretches]):
         return step
     stretches = max(divisible, key=lambda each: each.kept).stretches
     assert stretches is not None
     divisible = [each for each in found.loops if each.loop.is_divisible]
+    own = {buffer: size for buffer, size in found.made.items() if buffer not in no_temporaries}
+    spared = {buffer for each in divisible for buffer in each.loop.made_in_stretches} & own.keys()
     held = step.inner + sum(stretches.held(each.loop) - each.kept for each in divisible)
+    held -= sum(own[buffer] for buffer in spared & found.saved)
+    smaller = step.largest - max((size for buffer, size in own.items() if buffer not in spared), default=0)
     replayed = max(stretches.length_for(each.loop) * each.each for each in divisible)
-    cost = Cost(held, held + replayed, sum(each.work for each in divisible))
+    cost = Cost(held, held + replayed - 2 * smaller, sum(each.work for each in divisible))
     return dataclasses.replace(step, stretches=stretches, through_time=cost)
 
 

@@ -71,6 +71,7 @@ def test_masks_dropout_and_states_are_the_plain_models(mode):
 
 LOOPS = {
     "ConvLSTM": lambda: [layers.Reshape((STEPS, WIDTH, 1)), layers.ConvLSTM1D(2, 3, padding="same")],
+    "GRU": lambda: [layers.GRU(8)],  # which on JAX projects all steps first
     "scan": lambda: [Looping(scanned)],
     "fori_loop": lambda: [Looping(lambda step, x: ops.fori_loop(0, 36, lambda _, y: step(y), x[:, 0]))],
 }

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from zoo.backend.jax import choices
+from zoo.backend.jax import choices, stretches
 from zoo.backend.jax.equations import Equation, activation_of, flattened, is_float, variables
+from zoo.plan import loops
 from zoo.plan.trace import Kind, Loop, Needs, Operation, Value, nominal
 
 _KINDS = {
@@ -84,6 +85,10 @@ class Describer:
         """The one that it is, or those in the functions that it calls. No gradient can pass through a `while`."""
         if equation.primitive.name == "scan":
             yield self._loop(equation)
+        elif kernel := stretches.fused_kernel(equation):
+            x, state, _, weights, _ = map(self.value, equation.invars)
+            loop = loops.of_fused_kernel(x.shape[1], state, weights, is_lstm=True)
+            yield loop._replace(is_divisible=kernel.params["num_layers"] == 1 and not kernel.params["dropout"])
         elif equation.primitive.name != "while":
             for inner in (inner for body in core.jaxprs_in_params(equation.params) for inner in body.eqns):
                 yield from (loop._replace(is_divisible=False) for loop in self.loops_in(inner))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax.extend import core
 
 from zoo.backend import replay_count
 from zoo.backend.interface import How, Tensor
-from zoo.backend.jax import choices, equations, loops, order
+from zoo.backend.jax import choices, equations, order
 from zoo.backend.jax.equations import Equation, Values
 
 KEPT = "zoo_kept"
@@ -33,16 +33,10 @@ class Segment:
 
 
 class Evaluator:
-    """The equations at the positions in `kept` are never repeated. The loops in `lengths` run in such stretches."""
+    """The equations at the positions in `kept` are never repeated."""
 
-    def __init__(
-        self,
-        every: Sequence[Equation],
-        results: Sequence[Any],
-        kept: Collection[int],
-        lengths: Mapping[int, int] | None = None,
-    ) -> None:
-        self._equations, self._results, self._kept, self._lengths = every, results, kept, lengths or {}
+    def __init__(self, every: Sequence[Equation], results: Sequence[Any], kept: Collection[int]) -> None:
+        self._equations, self._results, self._kept = every, results, kept
         self._last_use = {x: at for at, each in enumerate(every) for x in equations.variables(each.invars)}
         self._last_use |= dict.fromkeys(equations.variables(results), len(every))
 
@@ -82,11 +76,7 @@ class Evaluator:
 
     def _apply(self, start: int, stop: int, values: Values) -> None:
         for at, equation in enumerate(self._equations[start:stop], start):
-            inputs = [equations.read(values, x) for x in equation.invars]
-            if at in self._lengths and equation.primitive is lax.scan_p:  # tiles may have taken its place
-                results = loops.in_stretches(equation, inputs, self._lengths[at], _is_kept)
-            else:
-                results = equations.apply(equation, inputs)
+            results = equations.apply(equation, [equations.read(values, x) for x in equation.invars])
             results = [ad_checkpoint.checkpoint_name(y, KEPT) for y in results] if at in self._kept else results
             values.update(zip(equation.outvars, results, strict=True))
             self._drop(equations.variables(equation.invars), at + 1, values)
@@ -165,10 +155,11 @@ def _checkpointed(function: Callable[..., list[Tensor]], segment: Segment) -> Ca
 def _is_saved(segment: Segment, primitive: core.Primitive, *args: Any, **params: Any) -> bool:
     replay_count.add(segment)  # JAX asks only when it takes a gradient
     is_product = segment.how is How.CHEAP_REPLAY and jax.checkpoint_policies.dots_saveable(primitive, *args, **params)
-    return is_product or _is_kept(primitive, *args, **params)
+    return is_product or is_kept(primitive, *args, **params)
 
 
-def _is_kept(primitive: core.Primitive, *args: Any, **params: Any) -> bool:
+def is_kept(primitive: core.Primitive, *args: Any, **params: Any) -> bool:
+    """Under any replay."""
     return primitive.name in choices.RANKING or _is_named_kept(primitive, *args, **params)
 
 

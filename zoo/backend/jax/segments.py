@@ -11,13 +11,13 @@ from jax.extend import core
 
 from zoo.backend import interface, keras_private
 from zoo.backend.interface import Tensor
-from zoo.backend.jax import choices, equations, loops, staging, tracing
+from zoo.backend.jax import choices, equations, last_steps, staging, stretches, tracing
 from zoo.backend.jax.costs import Describer
 from zoo.backend.jax.equations import Equation
 from zoo.backend.jax.replay import KEPT, Evaluator, Segment
 from zoo.backend.jax.rows import tiler
 from zoo.backend.jax.rows.matrix import Code
-from zoo.plan.trace import Operation, Value
+from zoo.plan.trace import Loop, Operation, Value
 
 CUTS_STEPS = False
 
@@ -37,8 +37,9 @@ class Recording:
         self.marks: list[int] = []
         self.results: list[Value] = []
         self.after_product: Callable[[], None] = lambda: None
-        self.after_loop: Callable[[int], None] = lambda _: None
+        self.expected_length: Callable[[Loop], int | None] = lambda _: None
         self.lengths: dict[int, int] = {}  # of the stretches, by the positions of their loops
+        self.sources: dict[int, list[stretches.Source]] = {}  # likewise
         self.trace: Any = None
         self.equations: list[Equation] = []
         self.positions = [0]  # among the equations, between our operations
@@ -62,18 +63,25 @@ class Recording:
         """Nothing runs before all segments are known."""
 
     def read(self, staged: staging.Staged) -> None:
-        every = loops.with_last_steps_carried(staged.equations, staged.outputs)
+        every = last_steps.carried(staged.equations, staged.outputs)
         constants, is_nested = staged.values, _current.get() is not None
         scope, describer, opened = keras_private.current_scope(), self.describer, list[Segment]()
         state = set(map(id, scope.state_mapping.values() if scope else ()))
         inputs = {x for x, value in constants.items() if isinstance(value, jax.core.Tracer) and id(value) not in state}
+        makers: dict[core.Var, Equation] = {}  # since the last marker, of what may be made again
         for equation, is_kept in zip(every, choices.among(every, constants, is_nested), strict=True):
             if equation.primitive is _marker:
                 self._note(equation, opened)
+                makers.clear()
                 continue
             self.kept |= {len(self.equations)} if is_kept else set()
             weights = [x for x in equations.variables(equation.invars) if x in constants and x not in inputs]
             own = [*map(describer.given, weights), *describer.operations(equation)] if equation.outvars else []
+            if own and equation.primitive is jax.lax.scan_p:
+                found = self.sources[len(self.equations)] = stretches.sources(equation, makers)
+                made = frozenset(describer.value(each.outvars[0]).number for source in found for each in source.path)
+                own[-1] = own[-1]._replace(loops=[loop._replace(made_in_stretches=made) for loop in own[-1].loops])
+            makers |= dict.fromkeys(() if is_kept else equation.outvars, equation)
             self.operations += [*own[:-1], *(op._replace(is_kept=is_kept) for op in own[-1:])]
             self.positions += [len(self.equations)] * len(own)
             self.equations.append(equation)
@@ -110,10 +118,12 @@ def record(code: Callable[[Recording], _T], cut: Callable[[Recording, _T], Itera
         if rows:
             every, heads = rows.rewritten(Code(every, recording.kept, staged.outputs), recording.describer.value)
         chosen = [Segment(recording.positions[a], recording.positions[b], how) for a, b, how in cut(recording, result)]
+        every = list(every)
+        for at, length in recording.lengths.items():
+            if every[at].primitive is recording.equations[at].primitive:  # unless tiles have made it needless
+                every[at] = stretches.divided(every[at], length, recording.sources.get(at, ()))
         wanted = [*staged.outputs, *(x for head in heads for x in head.leaves)]
-        found = Evaluator(every, wanted, recording.kept, recording.lengths).run(
-            [*chosen, *recording.segments], staged.values
-        )
+        found = Evaluator(every, wanted, recording.kept).run([*chosen, *recording.segments], staged.values)
         for head in heads:
             tiler.remember(head, {x: value for x, value in zip(wanted, found, strict=True) if isinstance(x, core.Var)})
         return found[: len(staged.outputs)]

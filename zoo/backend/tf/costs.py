@@ -31,7 +31,7 @@ _NEED_OUTPUT = ("Relu", "Relu6", "Elu", "Selu", "Sigmoid", "Tanh", "Softmax", "L
 _NEEDS = {
     **dict.fromkeys(_NEED_NOTHING, Needs.NOTHING),
     **dict.fromkeys(_NEED_OUTPUT, Needs.OUTPUTS),
-    **dict.fromkeys(("MaxPool", "MaxPool3D", "Max", "Min", "Pow"), Needs.BOTH),
+    **dict.fromkeys(("MaxPool", "MaxPool3D", "Max", "Min", "Pow", "CudnnRNNV3"), Needs.BOTH),
     **{"Select": Needs.CONDITION, "SelectV2": Needs.CONDITION, "Mul": Needs.FACTORS, "RealDiv": Needs.DIVISOR},
 }
 SCRATCH_BYTES = 30 * 2**20  # what a convolution's gradient unfolds at once anyway, if images are small

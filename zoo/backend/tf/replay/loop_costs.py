@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from zoo.backend.tf import costs, loops
-from zoo.backend.tf.replay import effects
+from zoo.backend.tf.replay import effects, fused
 from zoo.plan.trace import Kind, Loop, Needs, Operation
 from zoo.plan.usage import SMALLEST_BUFFER
 
@@ -24,6 +24,9 @@ def loops_in(op: tf.Operation) -> Iterator[Loop]:
     """The one that it is, or those in the functions that it calls."""
     if op.type in loops.TYPES:
         yield _described(loops.While(op))
+    elif op.type == fused.TYPE:
+        x, state, _, weights = op.inputs[:4]
+        yield fused.described(x, state, weights, op.get_attr("rnn_mode").decode(), op.get_attr("time_major"))
     for inner in (inner for graph in loops.graphs_of(op) for inner in graph.get_operations()):
         yield from (loop._replace(is_divisible=False) for loop in loops_in(inner))
 

@@ -9,9 +9,9 @@ import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
 from zoo.backend.interface import Tensor
-from zoo.backend.tf import autodiff, costs, tracing
-from zoo.backend.tf.replay import choices, eager, effects, loop_costs, stretches
-from zoo.plan.trace import Operation, Value
+from zoo.backend.tf import autodiff, costs, loops, tracing
+from zoo.backend.tf.replay import choices, eager, effects, fused, loop_costs, stretches
+from zoo.plan.trace import Loop, Operation, Value
 
 
 class Recording:
@@ -22,7 +22,7 @@ class Recording:
         self.marks: list[int] = []
         self.results: list[Value] = []
         self.after_product: Callable[[], None] = lambda: None
-        self.after_loop: Callable[[int], None] = lambda _: None
+        self.expected_length: Callable[[Loop], int | None] = lambda _: None
         self._loops: dict[int, tf.Operation] = {}  # by their index among the operations
         self._graph, self._log, self._owns_log = tracing.current_graph(), log, owns_log
         self._thread = threading.get_ident()  # the threads of a strategy's replicas share their callbacks
@@ -34,7 +34,8 @@ class Recording:
     def watching(self) -> Iterator[None]:
         op_callbacks.add_op_callback(self._observe)
         try:
-            yield
+            with fused.dividing(lambda loop: self.expected_length(loop) if self.is_current() else None):
+                yield
         finally:
             op_callbacks.remove_op_callback(self._observe)
         self._catch_up()
@@ -54,7 +55,8 @@ class Recording:
             self._log.restart(is_replayed)
 
     def divide(self, index: int, length: int) -> None:
-        stretches.divide(self._loops[index], length)
+        if (op := self._loops[index]).type in loops.TYPES:
+            stretches.divide(op, length)
 
     def _position(self) -> int:
         return len(self._log.calls) if self._log else self._graph.num_operations()
@@ -73,8 +75,10 @@ class Recording:
             return None
         is_traced, op_type = tracing.is_tracing(), tf.compat.as_str(op_type)
         if threading.get_ident() == self._thread:
-            if len(self.operations) - 1 in self._loops:  # which by now is complete, and on the tape
-                self.after_loop(len(self.operations) - 1)
+            # A loop is on the tape once another operation follows it.
+            is_after_loop = len(self.operations) - 1 in self._loops
+            if is_after_loop and (length := self.expected_length(self.operations[-1].loops[0])):
+                self.divide(len(self.operations) - 1, length)
             if is_own := self.is_current():
                 self._catch_up(outputs[0].op) if is_traced else None
                 self._follow_passes(is_traced and "gradient_tape" in outputs[0].name)

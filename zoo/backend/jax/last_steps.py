@@ -1,55 +1,22 @@
-"""A scan whose gradient replays it a stretch at a time. `zoo/plan/loops.py` has the idea."""
+"""Scans that stack a result of which only the last step's is used, as Keras's recurrent layers do.
+
+The stack and its gradient would outweigh all that a loop keeps when it is replayed through time.
+"""
 
 import collections
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from zoo.backend import replay_count
-from zoo.backend.interface import Tensor
 from zoo.backend.jax import equations
 from zoo.backend.jax.equations import Equation
 
 
-def in_stretches(scan: Equation, inputs: Sequence[Tensor], length: int, is_kept: Callable[..., bool]) -> list[Tensor]:
-    """The results of `scan`, from a scan over checkpointed stretches and one more for the steps that remain."""
-    steps, is_reversed, first = scan.params["length"], scan.params["reverse"], scan.params["num_consts"]
-    stop = first + scan.params["num_carry"]
-    constants, state, sequences = inputs[:first], list(inputs[first:stop]), inputs[stop:]
-    # With no steps left over, the sequences need not be copied.
-    near = sorted(range(length - length // 4, length + length // 4 + 1), key=lambda each: abs(each - length))
-    length = next((each for each in near if steps % each == 0), length)
-    counted = replay_count.Loop()
-
-    def is_saved(*args: Any, **params: Any) -> bool:
-        replay_count.add(counted)  # JAX asks only when it takes a gradient
-        return is_kept(*args, **params)
-
-    def stretch(size: int, state: list[Tensor], parts: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        found = equations.apply(scan, [*constants, *state, *parts], length=size)
-        return found[: len(state)], found[len(state) :]
-
-    pieces, done = list[list[Tensor]](), 0
-    for count, size in ((steps // length, length), (1, steps % length)):
-        if total := count * size:
-            start, done = steps - done - total if is_reversed else done, done + total
-            parts = [x[start : start + total].reshape(count, size, *x.shape[1:]) for x in sequences]
-            replayed = jax.checkpoint(functools.partial(stretch, size), prevent_cse=count == 1, policy=is_saved)
-            state, results = lax.scan(replayed, state, parts, count, reverse=is_reversed)
-            pieces.insert(0 if is_reversed else len(pieces), [y.reshape(total, *y.shape[2:]) for y in results])
-    return [*state, *map(jnp.concatenate, zip(*pieces, strict=True))]
-
-
-def with_last_steps_carried(every: Sequence[Equation], results: Sequence[Any]) -> list[Equation]:
-    """The same computation, in which no scan stacks a result of which only its last step's is used.
-
-    Keras's recurrent layers do that, and the stack and its gradient would outweigh all that stretches keep.
-    """
+def carried(every: Sequence[Equation], results: Sequence[Any]) -> list[Equation]:
+    """The same computation, without such stacks."""
     if not any(equation.primitive is lax.scan_p for equation in every):
         return list(every)
     users: dict[core.Var, list[Any]] = collections.defaultdict(list, {y: [None] for y in equations.variables(results)})
