@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ from zoo.backend import bytes_of, devices, keras_private, segments
 from zoo.backend.interface import Recording, Segment
 from zoo.engine import composite
 from zoo.engine.composite import Composite
+from zoo.engine.errors import KeptLayerWarning
 from zoo.engine.graph import is_foreign
 from zoo.engine.layer import Recompute
 from zoo.engine.schedule import Schedule
@@ -111,10 +113,15 @@ class Recorder:
     def divide_loops(self, schedule: Schedule) -> None:
         """Those that the schedule replays through time."""
         for part in self._passes()[0] if schedule.loops and not self._is_step else ():
-            stretches = schedule.loops.get(part.key)
-            for index, op in enumerate(self._operations(part), part.start):
-                if stretches and op.loops and op.loops[0].is_divisible:
-                    self._recording.divide(index, stretches.length_for(op.loops[0]))
+            found = {at: op.loops[0] for at, op in enumerate(self._operations(part), part.start) if op.loops}
+            if not (found and (stretches := schedule.loops.get(part.key))):
+                continue
+            if not (divisible := [at for at, loop in found.items() if loop.is_divisible]):
+                name = "/".join(part.key.path) or self.root.name
+                message = f"{name!r} is kept, not recomputed: a persistent tape, or a second tape, watches its loop."
+                warnings.warn(message, KeptLayerWarning, stacklevel=2)
+            for at in divisible:
+                self._recording.divide(at, stretches.length_for(found[at]))
 
     def called(self) -> set[Path]:
         return {call.path for visit in self._visits for call in visit.ends}

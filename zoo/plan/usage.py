@@ -120,7 +120,7 @@ def _add_loop(found: Usage, loop: Loop, xla: bool, has_gradient: bool) -> None:
     each = body.kept() + besides if has_gradient and body.saved else 0
     found.loops.append(LoopUsage(loop, each, steps_of(loop) * body.work))
     found.is_unbounded |= bool(each) and (loop.steps is None or body.is_unbounded)
-    scratch = min(2 * body.scratch, sum(op.scratch for op in loop.body))  # the kernels of several steps run at once
+    scratch = min(1.5 * body.scratch, sum(op.scratch for op in loop.body))  # a third kernel may run beside a pair
     found.scratch, found.workspace = max(found.scratch, scratch), max(found.workspace, body.workspace)
     # Its gradient needs room for one step, and for the gradients of its sequences.
     found.in_loop = max(found.in_loop, body.in_loop + sum(body.made.values()) + (1 + xla) * loop.sequences)

@@ -153,6 +153,30 @@ def test_a_budget_refuses_a_loop_of_unknown_length_by_name(compiled):
 
 
 @pytest.mark.tensorflow
+def test_a_loop_that_two_tapes_watch_is_costed_and_kept():
+    """TensorFlow puts such a loop into a function."""
+
+    class TwoTapes(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.network, self.built = model_of(layers.LSTM(32), steps=200), True
+
+        def train_step(self, x):
+            with tf.GradientTape() as tape, tf.GradientTape():
+                loss = ops.mean(self.network(x, training=True))
+            self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+            return {"loss": loss}
+
+    plain = TwoTapes()
+    plain.compile("sgd")
+    model = through_time(plain, zoo.Budget("1GiB", 32, input_shape=(200, WIDTH)), count=0)
+    assert model.plan.peak_bytes > 200 * 32 * 32 * 4 * 7
+    vars(plain)["network"] = through_time(plain.network)
+    with pytest.warns(zoo.KeptLayerWarning, match="a second tape, watches its loop"):
+        tf.function(plain.train_step).get_concrete_function(tf.TensorSpec((32, 200, WIDTH)))
+
+
+@pytest.mark.tensorflow
 def test_an_open_length_and_a_model_that_has_only_a_step():
     class Stepping(keras.Model):
         def __init__(self):

@@ -1,7 +1,7 @@
 """Reading a traced loop: how many steps it takes, and what it carries from one to the next."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -13,11 +13,15 @@ TYPES = {"While", "StatelessWhile"}
 _DIRECTIONS = {"Less": 1, "LessEqual": 1, "Greater": -1, "GreaterEqual": -1}
 
 
-def graphs_of(op: tf.Operation) -> Iterator[Any]:
+Arguments = Mapping[int, Tensor]  # for the id of each input of the functions around an operation, the caller's tensor
+
+
+def graphs_of(op: tf.Operation) -> Iterator[tuple[Any, Arguments]]:
     """The functions that it calls."""
     for value in op.node_def.attr.values() if op.type.endswith(("If", "Case", "PartitionedCall")) else ():
         for function in [value.func] if value.HasField("func") else value.list.func:
-            yield op.graph._get_function(function.name).graph
+            graph = op.graph._get_function(function.name).graph
+            yield graph, dict(zip(map(id, graph.inputs[::-1]), list(op.inputs)[::-1], strict=False))
 
 
 class While:
@@ -26,8 +30,9 @@ class While:
     Each is named by its place among those. A `TensorArray` is a list, which is one tensor of the type `variant`.
     """
 
-    def __init__(self, op: tf.Operation) -> None:
+    def __init__(self, op: tf.Operation, arguments: Arguments | None = None) -> None:
         self.op, self.inputs = op, list(op.inputs)
+        self._given = [_outermost(x, arguments or {}) for x in self.inputs]
         self.cond, self.body = (op.graph._get_function(op.get_attr(name).name).graph for name in ("cond", "body"))
         places = range(2, len(self.inputs))
         self.carried = [at for at in places if self.body.outputs[at] is not self.body.inputs[at]]
@@ -37,12 +42,16 @@ class While:
 
     def steps(self) -> int | None:
         """The most that it can take, if that is known before it runs."""
-        most = _value(self.inputs[1])
+        most = _value(self._given[1])
         return most if most is not None and most >= 0 else self._steps_while(self.cond.outputs[0])
+
+    def arguments(self) -> Arguments:
+        """Those of its body that are the same in every step."""
+        return {id(self.body.inputs[at]): x for at, x in enumerate(self._given) if at and at not in self.changing}
 
     def items(self, at: int) -> tuple[int | None, Tensor | None]:
         """For a list: its length if that is known, and a tensor like those in it."""
-        maker = _source(self.inputs[at], "TensorListSetItem").op
+        maker = _source(self._given[at], "TensorListSetItem").op
         length = _value(maker.inputs[1]) if maker.type == "TensorListReserve" else None
         if maker.type == "TensorListFromTensor" and maker.inputs[0].shape.rank:
             length = maker.inputs[0].shape[0]
@@ -86,18 +95,24 @@ class While:
         """For a number in the body or the condition: its first value, and what each step adds to it."""
         at = next((at for at, each in enumerate(graph.inputs) if each is _source(x)), None)
         if at is None or (at and at not in self.changing):
-            return _value(x if at is None else self.inputs[at]), 0
+            return _value(x if at is None else self._given[at]), 0
         update = _source(self.body.outputs[at]).op
         if graph is self.cond and update.type in ("AddV2", "Sub") and _source(update.inputs[0]) is self.body.inputs[at]:
             amount, _ = self._progress(self.body, update.inputs[1])
             if amount is not None:
-                return _value(self.inputs[at]), -amount if update.type == "Sub" else amount
+                return _value(self._given[at]), -amount if update.type == "Sub" else amount
         return None, 0
 
 
 def _source(x: Tensor, *through: str) -> Tensor:
     while x.op.type in ("Identity", *through):
         x = x.op.inputs[0]
+    return x
+
+
+def _outermost(x: Tensor, arguments: Arguments) -> Tensor:
+    while id(_source(x)) in arguments:
+        x = arguments[id(_source(x))]
     return x
 
 

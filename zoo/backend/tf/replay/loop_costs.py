@@ -10,8 +10,8 @@ from zoo.plan.trace import Kind, Loop, Needs, Operation
 from zoo.plan.usage import SMALLEST_BUFFER
 
 
-def with_loops(described: Operation, op: tf.Operation) -> Operation:
-    if not (found := tuple(loops_in(op))):
+def with_loops(described: Operation, op: tf.Operation, arguments: loops.Arguments | None = None) -> Operation:
+    if not (found := tuple(_loops_in(op, arguments or {}))):
         return described
     # A gradient reaches the weights through their handles.
     inputs = [
@@ -20,15 +20,16 @@ def with_loops(described: Operation, op: tf.Operation) -> Operation:
     return described._replace(inputs=inputs, loops=found)
 
 
-def loops_in(op: tf.Operation) -> Iterator[Loop]:
+def _loops_in(op: tf.Operation, arguments: loops.Arguments) -> Iterator[Loop]:
     """The one that it is, or those in the functions that it calls."""
     if op.type in loops.TYPES:
-        yield _described(loops.While(op))
+        yield _described(loops.While(op, arguments))
     elif op.type == fused.TYPE:
         x, state, _, weights = op.inputs[:4]
         yield fused.described(x, state, weights, op.get_attr("rnn_mode").decode(), op.get_attr("time_major"))
-    for inner in (inner for graph in loops.graphs_of(op) for inner in graph.get_operations()):
-        yield from (loop._replace(is_divisible=False) for loop in loops_in(inner))
+    for graph, own in loops.graphs_of(op):
+        known = {**arguments, **own}
+        yield from (loop._replace(is_divisible=False) for op in graph.get_operations() for loop in _loops_in(op, known))
 
 
 def _described(loop: loops.While) -> Loop:
@@ -40,10 +41,11 @@ def _described(loop: loops.While) -> Loop:
         length, item = loop.items(at)
         return 0 if item is None else (length or steps or 1) * costs.bytes_of(item)
 
+    arguments = loop.arguments()
     state = [costs.value_of(body.inputs[at]) for at in loop.state]
     return Loop(
         steps,
-        [Operation(Kind.OTHER, state, state, Needs.NOTHING), *(_operation(op) for op in ops if op.outputs)],
+        [Operation(Kind.OTHER, state, state, Needs.NOTHING), *(_operation(op, arguments) for op in ops if op.outputs)],
         state=sum(max(size(at), SMALLEST_BUFFER) for at in loop.state),
         sequences=sum(size(at) for at, x in enumerate(body.inputs) if x.dtype == tf.variant and at not in loop.carried),
         weights=sum(costs.bytes_of(op.outputs[0]) for op in ops if op.type == "ReadVariableOp"),
@@ -51,7 +53,7 @@ def _described(loop: loops.While) -> Loop:
     )
 
 
-def _operation(op: tf.Operation) -> Operation:
+def _operation(op: tf.Operation, arguments: loops.Arguments) -> Operation:
     is_strided = op.type.startswith("Conv2D") and op.get_attr("strides")[1] > 1
     found = costs.described(op.type, [*map(costs.value_of, op.inputs)], [*map(costs.value_of, op.outputs)], is_strided)
-    return with_loops(found, op)
+    return with_loops(found, op, arguments)
