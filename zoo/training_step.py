@@ -9,7 +9,7 @@ from zoo import distribute
 from zoo.backend import Gradients, Tensor, autodiff, keras_private, programs, replicas, steps, tensors
 from zoo.engine.multi_pass import MultiPassModel
 from zoo.step.spec import StepSpec
-from zoo.views.model import on_logits
+from zoo.views.model import in_step, on_logits
 
 
 class TrainingStep:
@@ -75,7 +75,7 @@ class TrainingStep:
             metrics = on_logits(model, outputs, lambda: self._metrics(y, outputs))
             return self._scale(total * replicas.share_of_loss()), {"loss": loss, **metrics}
 
-        return autodiff.gradients_of(forward, self._weights)
+        return in_step(model, lambda: autodiff.gradients_of(forward, self._weights))
 
     def _apply(self, gradients: list[Tensor]) -> None:
         if self._spec.coupled_decay:  # the optimizer divides the sum by the loss scale, so the decay is scaled too

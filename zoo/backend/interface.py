@@ -91,17 +91,47 @@ class Loop(NamedTuple):
     rows: Size  # in a tile
 
 
+class TokenLoop(NamedTuple):
+    """Work that treats each token apart. `step` gets some rows of the inputs, and which of them its sums must count.
+
+    It returns those rows of the results, and their share of the sums.
+    """
+
+    step: Callable[[Mapping[Any, Tensor], Tensor], tuple[list[Tensor], list[Tensor]]]
+    inputs: Mapping[Any, Tensor]  # each of shape (tokens, width)
+    results: Sequence[tuple[Size, str]]  # the width and the type of each
+    sums: Sequence[tuple[Sequence[Size], str]]  # the shape and the type of each
+    rows: Size  # in a tile
+    needed: Tensor | None = None  # for each token, whether it must be computed
+    groups: int = 1  # a tile takes as many tokens from each of these parts of them, which lie on different devices
+
+
+class Outcome(NamedTuple):
+    """Of a traced step: for each matrix that was found, whether it runs in tiles."""
+
+    attention: Sequence[bool] | None  # None if that is not known
+    logits: Sequence[bool]
+
+
 class Tiler(Protocol):
-    """Finds attention and logits in traced code, and has a `Loop` compute each small result of them."""
+    """Finds attention and logits in traced code, and has loops compute the small results of them."""
 
     graph: Any  # the one that it works on
+    finds_attention: bool  # and logits that no model has returned
+    finds_logits: bool
 
     def watching(self) -> contextlib.AbstractContextManager[None]: ...
 
     def paused(self) -> contextlib.AbstractContextManager[None]: ...
 
     def found(self, outputs: Sequence[Any] = ()) -> RowTiles:
-        """The matrices so far. It assumes that the logits among `outputs` will be used in tiles."""
+        """The matrices so far, and the logits among `outputs` as if they were to be used in tiles."""
+
+    def add_logits(self, outputs: Sequence[Any]) -> None:
+        """The rest of the step may use the logits among a model's outputs in tiles."""
+
+    def step(self, code: Callable[[], _T], tell: Callable[[Outcome], None]) -> tuple[_T, list[str]]:
+        """Run a whole step, with logits in tiles wherever it uses them. Also name the code that needs them whole."""
 
     def on_logits(self, outputs: Sequence[Any], code: Callable[[], _T]) -> tuple[_T, list[str]]:
         """Run code that may use the logits among `outputs` in tiles. Also name its losses and metrics that cannot."""

@@ -69,7 +69,7 @@ class Recorder:
     """
 
     def __init__(self, root: keras.Layer, schedule: Schedule, is_step: bool = False, is_dry: bool = False) -> None:
-        self.root, self._schedule, self._is_step, self.is_dry = root, schedule, is_step, is_dry
+        self.root, self._schedule, self.is_step, self.is_dry = root, schedule, is_step, is_dry
         self._calls, self._visits = [_Call(())], list[_Visit]()
         self._is_followed: list[bool] = []  # for each of Keras's open scopes
         self._counts = collections.Counter[tuple[int, Path]]()
@@ -133,7 +133,7 @@ class Recorder:
 
     def traces(self) -> list[Trace]:
         """One for each forward pass."""
-        results = () if self._is_step else self._recording.results
+        results = () if self.is_step else self._recording.results
         return [Trace(nodes, results) for parts in self._passes() if (nodes := self._nodes(parts))]
 
     def _enter(self, layer: keras.Layer | None) -> None:
@@ -199,7 +199,7 @@ class Recorder:
         operations, counts = self._recording.operations, collections.Counter[Key]()
         bounds = list(itertools.pairwise([*self._recording.marks, len(operations)]))
         passes: list[list[_Part]] = []
-        for forward in self._recording.forward_passes() if self._is_step else [range(len(operations))]:
+        for forward in self._recording.forward_passes() if self.is_step else [range(len(operations))]:
             passes.append([])
             for visit, (start, stop) in zip(self._visits, bounds, strict=True):
                 if (start := max(start, forward.start)) <= (stop := min(stop, forward.stop)):

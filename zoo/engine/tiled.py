@@ -211,13 +211,22 @@ class _Loops:
         zeros: Sequence[tuple[Sequence[Size], Any]],
         after: Sequence[Tensor],
     ) -> list[Tensor]:
-        """Its state starts as zeros of these shapes and types."""
-        # Each is spread from one value that waits for `after`, or a graph would make all loops' zeros at once. Given
-        # constants, XLA's compiler would also build them on the host.
-        values = order.firmly_after([ops.zeros(1, dtype) for _, dtype in zeros], after)
-        start = [ops.broadcast_to(value[0], shape) for value, (shape, _) in zip(values, zeros, strict=True)]
-        with order.not_before(after):  # or every loop would make what its first tile needs of no input, such as a mask
-            return windows.loop(self.grid.count, lambda index, state: body(Window(self.grid, index), state), start)
+        return loop_from_zeros(self.grid.count, lambda at, state: body(Window(self.grid, at), state), zeros, after)
+
+
+def loop_from_zeros(
+    count: Size,
+    body: Callable[[Tensor, list[Tensor]], list[Tensor]],
+    zeros: Sequence[tuple[Sequence[Size], Any]],
+    after: Sequence[Tensor],
+) -> list[Tensor]:
+    """Its state starts as zeros of these shapes and types."""
+    # Each is spread from one value that waits for `after`, or a graph would make all loops' zeros at once. Given
+    # constants, XLA's compiler would also build them on the host.
+    values = order.firmly_after([ops.zeros(1, dtype) for _, dtype in zeros], after)
+    start = [ops.broadcast_to(value[0], shape) for value, (shape, _) in zip(values, zeros, strict=True)]
+    with order.not_before(after):  # or every loop would make what its first tile needs of no input, such as a mask
+        return windows.loop(count, body, start)
 
 
 def _from_moments(norm: Norm, loops: _Loops, upstream: Tensor) -> Gradients:

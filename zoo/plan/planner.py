@@ -11,6 +11,8 @@ from zoo.plan.segments import Segment
 from zoo.plan.tiles import Tiling
 from zoo.plan.trace import Key, Trace
 
+_WORTH_TILES = 0.9  # of the peak with whole logits
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -32,6 +34,8 @@ class Plan:
 
 def plan(traces: Sequence[Trace], policy: Policy, device: Device, tiling: Tiling | None = None) -> list[Plan]:
     """One for each pass. "memory" tiles attention and logits. A budget tiles those, and images, if it must."""
+    if policy is True:
+        return [_with_logits_if_peak(trace, device, tiling) for trace in traces]
     refusals = []
     for in_tiles in (False, True) if isinstance(policy, Memory) else (policy == "memory",):
         plans, smallest = [], []
@@ -44,6 +48,13 @@ def plan(traces: Sequence[Trace], policy: Policy, device: Device, tiling: Tiling
             return plans
         refusals.append(max(smallest))
     raise NothingFits(min(refusals))
+
+
+def _with_logits_if_peak(trace: Trace, device: Device, tiling: Tiling | None) -> Plan:
+    whole = _plan(trace, True, device, tiling, in_tiles=False)
+    tiled = _plan(trace, True, device, tiling, in_tiles=True) if trace.rows and trace.rows.logits else whole
+    with_tiles, without = (each.chain.cost(each.segments).working for each in (tiled, whole))
+    return tiled if with_tiles < _WORTH_TILES * without else whole
 
 
 def _plan(trace: Trace, policy: Policy, device: Device, tiling: Tiling | None, in_tiles: bool) -> Plan:

@@ -146,7 +146,7 @@ class RowTiles:
 
     sizes: Mapping[int, float]  # the bytes of one tile
     logits: frozenset[int]
-    least_rows: int  # that a matrix of attention must exceed to be worth tiles
+    least_rows: float  # that a matrix of attention must exceed to be worth tiles
 
 
 @dataclasses.dataclass(frozen=True)

@@ -104,7 +104,7 @@ def _is_rowwise(loss: Any, metrics: Any, outputs: Any) -> bool:
         return [part(y, logits) for part in keras_training.parts_of_loss(loss, outputs).values()]
 
     def stays_in_tiles(tensors: list[Any]) -> bool:
-        with row_tiles.attention(is_dry=True) as found:
+        with row_tiles.finding(is_dry=True) as found:
             if found is None:
                 return False
             logits = segments.record(lambda _: keras.ops.matmul(*tensors[1:]), lambda *_: ())

@@ -8,7 +8,6 @@ from typing import Any
 import keras
 
 from zoo.backend import keras_private, keras_views
-from zoo.engine import row_tiles
 from zoo.engine.errors import KeptLayerWarning, UnknownCostError
 from zoo.engine.multi_pass import MultiPassModel
 from zoo.plan import report
@@ -89,6 +88,14 @@ class Checkpointed(keras_views.FrozenWithOriginal):
         """`policy`, `tiling` and `plan`, unless the model has its own: an actor-critic may well have a `policy`."""
         return getattr(self._applied, name) if name in ("policy", "tiling", "plan") else super().__getattribute__(name)
 
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        plain = super().train_step  # type: ignore[misc]
+        return in_step(self, lambda: plain(*args, **kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        plain = super().test_step  # type: ignore[misc]
+        return in_step(self, lambda: plain(*args, **kwargs), is_training=False)
+
     def compute_loss(self, x: Any = None, y: Any = None, y_pred: Any = None, *args: Any, **kwargs: Any) -> Any:
         plain = super().compute_loss  # type: ignore[misc]
         return on_logits(self, y_pred, lambda: plain(x, y, y_pred, *args, **kwargs))
@@ -150,7 +157,13 @@ class _WithPresets(Checkpointed):
 def on_logits(model: keras.Model, outputs: Any, code: Callable[[], Any]) -> Any:
     """Run a loss or a metric on the model's outputs, which it uses in tiles if the model's plan says so."""
     plans = _applied_to(model).plans
-    return row_tiles.on_logits(outputs, code, plans is not None and plans.rows_in_tiles)
+    return code() if plans is None else plans.tiles.on_logits(outputs, code)
+
+
+def in_step(model: keras.Model, code: Callable[[], Any], is_training: bool = True) -> Any:
+    """Run a whole step of the model, which uses the logits in tiles if the plan says so."""
+    plans = _applied_to(model).plans
+    return code() if plans is None else plans.tiles.in_step(model, code, is_training)
 
 
 def plain_class(model: keras.Model) -> type:

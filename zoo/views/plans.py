@@ -31,6 +31,7 @@ from zoo.step import samples
 from zoo.step.budget import Budget, BudgetError, Workload
 from zoo.step.policy import StoredPolicy
 from zoo.step.workload import memory_of
+from zoo.views.steps import StepTiles
 
 CALL, TRAIN_STEP = "call", "train_step"
 _SMALL_CALL = "call on a single tile"
@@ -54,7 +55,8 @@ class Plans:
         self._report: report.Report | None = None
         self._plans: list[Plan] = []
         self._fixed: Sequence[str] = ()  # the entry points that keep the plan of the dry run
-        self.rows_in_tiles = policy == "memory" or isinstance(policy, Budget)
+        takes_all = policy == "memory" or isinstance(policy, Budget)
+        self.tiles = StepTiles(attention=takes_all, logits=takes_all or policy is True)
         first = keras.tree.flatten(self._workload.inputs)[0] if self._workload else None
         may_tile = tiling or (first is not None and tiles.tile_for_budget(first.shape))
         has_graph = keras_private.functional_of(plain) is not None
@@ -79,7 +81,7 @@ class Plans:
             except UnknownCostError as error:  # such as a layer that runs only eagerly, or only on integers
                 action = f"{action}, since {error.reason}"
         self._report = self._report or report.Report((report.Row(self._model.name, action),))
-        return self._report
+        return self.tiles.amended(self._report)
 
     def working(self, workload: Workload) -> float:
         """The peak of a backward pass in this step."""
@@ -99,7 +101,7 @@ class Plans:
             run, schedule = functools.partial(code, *args, **kwargs), self._schedules[entry]
             if (outer := recorder.current()) and (outer.root is self._model or not schedule.runs):
                 return run()
-            with row_tiles.attention(self.rows_in_tiles) as found:
+            with row_tiles.finding(self.tiles.attention, self.tiles.logits) as found:
                 # Where a step cannot be cut as a whole, the layers that it calls are.
                 if replay.is_enabled() and segments.can_cut_a_step() if name == TRAIN_STEP else replay.is_wanted():
                     own = Recorder(layer or self._model, schedule, is_step=name == TRAIN_STEP)
@@ -108,7 +110,14 @@ class Plans:
                 with composite.following(lambda *_: in_tiles and "memory"):  # these save memory without a gradient too
                     return run()
 
-        return planned
+        @functools.wraps(code)
+        def with_logits(*args: Any, **kwargs: Any) -> Any:
+            result, outer = planned(*args, **kwargs), recorder.current()
+            if self.tiles.logits and (outer is None or outer.is_step):
+                row_tiles.add_logits(result)
+            return result
+
+        return with_logits if name == CALL or isinstance(layer, keras.Model) else planned
 
     def run_graph(self, inputs: list[Any], wrap: Callable[[Any], Any] | None) -> Any:
         """See `keras_views.with_graph_runner`."""
@@ -128,6 +137,8 @@ class Plans:
             rows = found and found.found(keras.tree.flatten(result) if name in (CALL, _SMALL_CALL) else ())
             self._plan({name: _traced(own, rows, products)}, is_dry=False)
         own.divide_loops(self._schedules[name])
+        if found:
+            found.finds_logits = self.tiles.logits
         return self._schedules[name].segments(spans)
 
     def _new_schedule(self) -> Schedule:
@@ -147,7 +158,7 @@ class Plans:
 
         def step(data: Any) -> RowTiles | None:
             outputs = None
-            with row_tiles.attention(self.rows_in_tiles, is_dry=True) as found:
+            with row_tiles.finding(self.tiles.attention, self.tiles.logits, is_dry=True) as found:
                 if isinstance(model, MultiPassModel):
                     values = model.named(data)
                     for index, each in enumerate(model.passes()):
@@ -188,8 +199,10 @@ class Plans:
         if is_dry or traced.keys() & {CALL, TRAIN_STEP}:
             self._plans, self._report = plans, self._reported(plans, memory, failures)
         if budget:
-            self.rows_in_tiles = any(plan.rows_in_tiles for plan in plans)
+            self.tiles.attention = self.tiles.logits = any(plan.rows_in_tiles for plan in plans)
             self._default = any(map(report.drops_anything, plans))  # for an entry point that the step did not show
+        if self._policy is True and CALL in traced:
+            self.tiles.logits = any(plan.rows_in_tiles for plan in plans)
         if is_dry and (budget or self._may_tile):
             self._fixed = list(traced)
         remaining = iter(plans)

@@ -1,7 +1,6 @@
 """A jaxpr as a flat list of equations, and evaluating some of them."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -20,6 +19,7 @@ _ACTIVATIONS = {
     *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "hard_tanh", "softplus", "log_sigmoid", "sparse_plus"),
     *("logaddexp", "xlogy", "xlog1py"),
 }
+_CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
 
 
 class _Call(core.Primitive):
@@ -83,20 +83,29 @@ def pruned(equations: Sequence[Equation], results: Sequence[Any]) -> list[Equati
 
 
 def apply(equation: Equation, inputs: Sequence[Tensor], **changes: Any) -> list[Tensor]:
+    """Like `bind`, with a safe derivative for a maximum or a minimum."""
+    name = equation.primitive.name
+    if name in extremes.NAMES and is_float(equation.outvars[0]):
+        return [extremes.with_safe_derivative(name, lambda *given: bind(equation, given, **changes)[0])(*inputs)]
+    return bind(equation, inputs, **changes)
+
+
+def bind(equation: Equation, inputs: Sequence[Tensor], **changes: Any) -> list[Tensor]:
     """Under the names and the source lines that it was traced with."""
     info, primitive = equation.source_info, equation.primitive
     names = source_info_util.current_name_stack() + info.name_stack
     with contextlib.ExitStack() as contexts:
         contexts.enter_context(source_info_util.user_context(info.traceback, name_stack=names))
         contexts.enter_context(equation.ctx.manager)
-        bind = functools.partial(primitive.bind, **primitive.get_bind_params({**equation.params, **changes}))
-        is_extreme = primitive.name in extremes.NAMES and is_float(equation.outvars[0])
-        results = (extremes.with_safe_derivative(primitive.name, bind) if is_extreme else bind)(*inputs)
+        results = primitive.bind(*inputs, **primitive.get_bind_params({**equation.params, **changes}))
     return list(results) if primitive.multiple_results else [results]
 
 
-def flattened(traced: core.ClosedJaxpr) -> tuple[list[Equation], list[Any], Values]:
-    """Its equations, its results and its constants. Many of `jax.numpy`'s functions are compiled, and are opened."""
+def flattened(traced: core.ClosedJaxpr, is_final: bool = False) -> tuple[list[Equation], list[Any], Values]:
+    """Its equations, its results and its constants. Many of `jax.numpy`'s functions are compiled, and are opened.
+
+    If it `is_final`, nobody will differentiate it, and so functions with derivatives of their own are opened too.
+    """
     constants: Values = {}
 
     def opened(closed: core.ClosedJaxpr, given: Sequence[Any], results: list[Any]) -> Iterator[Equation]:
@@ -109,9 +118,10 @@ def flattened(traced: core.ClosedJaxpr) -> tuple[list[Equation], list[Any], Valu
 
         constants.update(zip(named(closed.jaxpr.constvars, True), closed.consts, strict=True))
         for equation in closed.jaxpr.eqns:
-            if _is_plain_call(equation):
+            if _is_plain_call(equation) or (is_final and equation.primitive.name in _CUSTOM):
                 made: list[Any] = []
-                for inner in opened(equation.params["jaxpr"], named(equation.invars), made):
+                body = equation.params["call_jaxpr" if equation.primitive.name in _CUSTOM else "jaxpr"]
+                for inner in opened(body, named(equation.invars), made):
                     info = equation.source_info
                     yield inner.replace(
                         source_info=info.replace(name_stack=info.name_stack + inner.source_info.name_stack)

@@ -14,7 +14,7 @@ from zoo.backend.jax.programs import Program
 def activations(program: Program, batch: Sequence[keras.KerasTensor]) -> list[Activation]:
     """What a loop keeps of its steps is among its results."""
     traced = program.traced(batch).jaxpr
-    every, outputs, _ = equations.flattened(traced)
+    every, outputs, _ = equations.flattened(traced, is_final=True)
     of_batch, of_backward = set(traced.jaxpr.invars[len(program.variables) :]), set[core.Var]()  # with the update
     makers, readers, kept = dict[core.Var, Equation](), dict[core.Var, set[str]](), set[core.Var]()
     for equation in equations.pruned(every, outputs):

@@ -16,6 +16,7 @@ from zoo.backend.jax.costs import Describer
 from zoo.backend.jax.equations import Equation
 from zoo.backend.jax.replay import KEPT, Evaluator, Segment
 from zoo.backend.jax.rows import tiler
+from zoo.backend.jax.rows.heads import Head
 from zoo.backend.jax.rows.matrix import Code
 from zoo.plan.trace import Loop, Operation, Value
 
@@ -114,7 +115,7 @@ def record(code: Callable[[Recording], _T], cut: Callable[[Recording, _T], Itera
 
     def evaluate(staged: staging.Staged, result: _T) -> list[Tensor]:
         recording.read(staged)
-        every, heads = recording.equations, list[tiler.Head]()
+        every, heads = recording.equations, list[Head]()
         if rows:
             every, heads = rows.rewritten(Code(every, recording.kept, staged.outputs), recording.describer.value)
         chosen = [Segment(recording.positions[a], recording.positions[b], how) for a, b, how in cut(recording, result)]
@@ -122,11 +123,12 @@ def record(code: Callable[[Recording], _T], cut: Callable[[Recording, _T], Itera
         for at, length in recording.lengths.items():
             if every[at].primitive is recording.equations[at].primitive:  # unless tiles have made it needless
                 every[at] = stretches.divided(every[at], length, recording.sources.get(at, ()))
+        heads = heads if rows and rows.finds_logits else []
         wanted = [*staged.outputs, *(x for head in heads for x in head.leaves)]
         found = Evaluator(every, wanted, recording.kept).run([*chosen, *recording.segments], staged.values)
-        for head in heads:
-            tiler.remember(head, {x: value for x, value in zip(wanted, found, strict=True) if isinstance(x, core.Var)})
-        return found[: len(staged.outputs)]
+        values = {x: value for x, value in zip(wanted, found, strict=True) if isinstance(x, core.Var)}
+        logits = {id(head.logits): tiler.logits_of(head, values) for head in heads}
+        return [logits.get(id(y), value) for y, value in zip(staged.outputs, found, strict=False)]
 
     return staging.staged(traced, evaluate)
 

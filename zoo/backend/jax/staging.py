@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+from jax.extend import core
 
 from zoo.backend import keras_private
 from zoo.backend.interface import Tensor
@@ -20,9 +21,10 @@ class Staged:
     outputs: list[Any]  # the tensors that the code returned, and then those that it stored somewhere
     returned: int  # how many are of the first kind
     values: Values  # of the tensors that it took from outside
+    traced: core.ClosedJaxpr
 
 
-def staged(code: Callable[[], _T], evaluate: Callable[[Staged, _T], list[Tensor]]) -> _T:
+def staged(code: Callable[[], _T], evaluate: Callable[[Staged, _T], list[Tensor]], is_final: bool = False) -> _T:
     """The result of `code`, with the tensors that `evaluate` gives for the outputs of its equations."""
     escaped, result = dict[int, Tensor](), list[Any]()
     holders = [result, code, keras_private.current_scope()]
@@ -42,8 +44,10 @@ def staged(code: Callable[[], _T], evaluate: Callable[[Staged, _T], list[Tensor]
         escapes.replace(holders, note)
         return list(escaped.values())
 
-    every, outputs, values = equations.flattened(jax.make_jaxpr(traced)())
-    evaluated = dict(zip(escaped, evaluate(Staged(every, outputs, result.pop(), values), result[0]), strict=True))
+    every, outputs, values = equations.flattened(closed := jax.make_jaxpr(traced)(), is_final)
+    evaluated = dict(
+        zip(escaped, evaluate(Staged(every, outputs, result.pop(), values, closed), result[0]), strict=True)
+    )
     for key, x in escaped.items():
         if (mask := keras_private.get_keras_mask(x)) is not None:
             keras_private.set_keras_mask(evaluated[key], evaluated.get(id(mask), mask))

@@ -22,6 +22,10 @@ def take(x: Tensor, starts: Sequence[Size], lengths: Sequence[Size]) -> Tensor:
     return lax.dynamic_slice(x, _corner(x, starts), [x.shape[0], *lengths, *x.shape[1 + len(starts) :]])
 
 
+def pick(x: Tensor, places: Tensor) -> Tensor:
+    return jnp.take_along_axis(x, jnp.expand_dims(places, tuple(range(2, x.ndim))), 1, mode="clip")
+
+
 def add(total: Tensor, window: Tensor, starts: Sequence[Size]) -> Tensor:
     corner = _corner(total, starts)
     part = lax.dynamic_slice(total, corner, window.shape) + window.astype(total.dtype)

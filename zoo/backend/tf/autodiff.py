@@ -157,10 +157,14 @@ def either(usual: Tensor, other: Tensor, takes_other: Callable[[set[int]], bool]
     return output
 
 
-def _sources() -> set[int]:
-    """A tape does not tell a gradient function its sources, so we read them from its call."""
+def backward_pass() -> Sequence[Any] | None:
+    """The sources of the gradient that a tape is taking now. It does not tell them, so we read them from its call."""
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is imperative_grad.__code__)
-    return next((set(map(id, frame.f_locals["sources"])) for frame in frames), set())
+    return next((frame.f_locals["sources"] for frame in frames), None)
+
+
+def _sources() -> set[int]:
+    return set(map(id, backward_pass() or ()))
 
 
 @probe("a gradient with respect to attention's weights or the logits would be lost")

@@ -30,7 +30,7 @@ def barrier(tensors: Sequence[Tensor], after: Sequence[Tensor | None] = (), firm
     every loop's inputs, and every random mask, at once. A `firm` barrier holds there too, at the price of real copies.
     Ask `needs_firm` for that while the code is being traced.
     """
-    held = [i for i, x in enumerate(tensors) if can_wait(x)] if is_tracing() and not _in_pfor() else []
+    held = [i for i, x in enumerate(tensors) if can_wait(x)] if is_tracing() and not in_pfor() else []
     copies: dict[int, Tensor] = {}
     if held:
         waited = [g.values if isinstance(g, tf.IndexedSlices) else g for g in after if g is not None]
@@ -78,6 +78,22 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def as_compiled_now(action: Callable[[], None]) -> Callable[[], None]:
+    """For the end of this trace, when its graph has forgotten whether it is `in_xla`."""
+    graph = tf.compat.v1.get_default_graph()
+    context = graph._get_control_flow_context()
+
+    def run() -> None:
+        before = graph._get_control_flow_context()
+        graph._set_control_flow_context(context)
+        try:
+            action()
+        finally:
+            graph._set_control_flow_context(before)
+
+    return run
+
+
 def depending_on_xla(without: Callable[[], Tensor], under: Callable[[], Tensor]) -> Tensor:
     """One of two ways to the same result. What is traced outside XLA may be compiled later, and so holds both."""
     if in_xla() or not is_tracing():
@@ -103,7 +119,7 @@ def in_xla_loop() -> bool:
     return _in_loop()
 
 
-def _in_pfor() -> bool:
+def in_pfor() -> bool:
     """`tape.jacobian` and `tf.vectorized_map` cannot vectorise a barrier."""
     return "loop_body" in tf.get_current_name_scope()
 

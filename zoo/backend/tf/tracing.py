@@ -64,14 +64,14 @@ def here() -> Callable[[], contextlib.AbstractContextManager[None]]:
     def back() -> Iterator[None]:
         is_here = graph is current_graph()
         scope = contextlib.nullcontext() if is_here else tf.init_scope() if graph is None else graph.as_default()
-        with scope, _tapes(is_stopped):
+        with scope, tapes(is_stopped):
             yield
 
     return back
 
 
 @contextlib.contextmanager
-def _tapes(is_stopped: bool) -> Iterator[None]:
+def tapes(is_stopped: bool) -> Iterator[None]:
     switches = pywrap_tfe.TFE_Py_TapeSetRestartOnThread, pywrap_tfe.TFE_Py_TapeSetStopOnThread
     before = pywrap_tfe.TFE_Py_TapeSetIsStopped()
     switches[is_stopped]()
@@ -84,7 +84,7 @@ def _tapes(is_stopped: bool) -> Iterator[None]:
 def dry_run(code: Callable[[Any], _T], inputs: Any) -> _T:
     """Trace into a graph that is thrown away. The code may take gradients of its own."""
     # `init_scope` pauses every tape, future ones too.
-    with tf.init_scope(), tf.__internal__.FuncGraph("scratch").as_default(), _tapes(is_stopped=False):
+    with tf.init_scope(), tf.__internal__.FuncGraph("scratch").as_default(), tapes(is_stopped=False):
         return code(keras.tree.map_structure(_placeholder, inputs))
 
 

@@ -42,6 +42,11 @@ def take(x: Tensor, starts: Sequence[Size], lengths: Sequence[Size]) -> Tensor:
     return window
 
 
+def pick(x: Tensor, places: Tensor) -> Tensor:
+    """`x[i, places[i]]` for each `i`."""
+    return tf.gather(x, places, batch_dims=1)
+
+
 def channels(x: Tensor, start: int, count: int) -> Tensor:
     """A slice of the last axis; a count of -1 takes the rest. On a CPU this is faster than `x[..., start:stop]`."""
     before = len(x.shape) - 1

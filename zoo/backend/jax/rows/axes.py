@@ -74,6 +74,15 @@ def on_tile(equation: Equation, layout: Layout, count: int, inputs: Sequence[Ten
     return equations.apply(equation, inputs, **changes)
 
 
+def is_elementwise(equation: Equation) -> bool:
+    return equation.primitive.name in _ELEMENTWISE
+
+
+def depth(product: Equation) -> int:
+    """The number of terms in each of its sums."""
+    return math.prod(product.invars[0].aval.shape[axis] for axis in product.params["dimension_numbers"][0][0])
+
+
 def _elementwise(equation: Equation, axis: int) -> Axes | None:
     shape, shapes = equation.outvars[0].aval.shape, [x.aval.shape for x in equation.invars]
     if any(len(own) not in (0, len(shape)) for own in shapes):  # a bitcast to another width
@@ -120,6 +129,17 @@ def _gather(equation: Equation, axis: int) -> Axes | None:
     return [paired.get(of_indices), of_indices]
 
 
+def _scatter(equation: Equation, axis: int) -> Axes | None:
+    """The gradient of a gather within each row."""
+    numbers = equation.params["dimension_numbers"]
+    paired = dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True))
+    return (
+        [axis, paired[axis], _without(equation, numbers.update_window_dims, 2)[paired[axis]]]
+        if axis in paired
+        else None
+    )
+
+
 def _if_whole(equation: Equation, axis: int) -> Axes | None:
     return [axis] if equation.invars[0].aval.shape[axis] == equation.outvars[0].aval.shape[axis] else None
 
@@ -133,6 +153,7 @@ _RULES: dict[str, Callable[[Equation, int], Axes | None]] = {
     "gather": _gather,
     "pad": lambda equation, axis: None if any(equation.params["padding_config"][axis]) else [axis],
     "rev": lambda equation, axis: None if axis in equation.params["dimensions"] else [axis],
+    "scatter-add": _scatter,
     "squeeze": lambda equation, axis: [_without(equation, equation.params["dimensions"])[axis]],
     "transpose": lambda equation, axis: [equation.params["permutation"][axis]],
 }

@@ -116,6 +116,8 @@ class Matrix:
             (self._sums if is_sum else self.needing_whole).extend([equation] * bool(matrices))
             return
         columns = next(filter(None, (_layout_of_result(equation, {x: self._columns_of(x)}) for x in matrices)), None)
+        if equation.primitive.name in ("concatenate", "pad") and matrices:  # more columns, such as a sink's
+            columns = self._columns_of(matrices[0])
         self.places |= dict.fromkeys(equation.outvars, Place(rows, columns and columns.axis))
         # A loop ends with the product of attention's weights and values, or with a choice such as an argmax.
         is_end = equation.primitive.name == "dot_general" or not all(map(equations.is_float, equation.outvars))

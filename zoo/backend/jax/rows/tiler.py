@@ -5,7 +5,8 @@ logits are a model's output, which a product with a kernel makes. Either one goe
 apart, and ends in one that sums its columns away. We put a loop in that one's place, which computes its result from the
 small tensors. Nothing then uses the matrix, so XLA never computes it. If other code does, it costs only memory.
 
-The loss is traced after the model's call has returned. So we remember how that call made its logits.
+A model's `train_step` is traced as a whole, and `fusion.py` then finds all that it does with the logits. Elsewhere, as
+in a user's own `jax.grad`, we see only the loss that is handed to us. So we remember how the model made its logits.
 """
 
 import contextlib
@@ -16,43 +17,48 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax import ad_checkpoint
 from jax.extend import core
 
 from zoo.backend import row_sizes
-from zoo.backend.interface import Loop, Tensor
+from zoo.backend.interface import Loop, Outcome, Tensor, TokenLoop
 from zoo.backend.jax import choices, equations, fused, staging, tracing
 from zoo.backend.jax.equations import Equation, Values
 from zoo.backend.jax.replay import Evaluator
-from zoo.backend.jax.rows import axes
+from zoo.backend.jax.rows import axes, heads
 from zoo.backend.jax.rows.axes import Layout
+from zoo.backend.jax.rows.fusion import Fusion
+from zoo.backend.jax.rows.heads import Head
 from zoo.backend.jax.rows.matrix import Code, Matrix, looped
 from zoo.backend.jax.rows.subgraph import Subgraph
 from zoo.plan.trace import RowTiles, Value
 
 _T = TypeVar("_T")
+UNTRACED = Outcome(None, ())  # `jax.grad` traces the attention all the same
 _PAUSED = "zoo_own_tiles"
 _current = contextvars.ContextVar["Tiler | None"]("tiler", default=None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Head:
-    """The equations that make logits, from the product on."""
+@dataclasses.dataclass
+class _Step:
+    """One that is being traced as a whole."""
 
-    logits: core.Var
-    equations: Sequence[Equation]
-    leaves: Sequence[core.Var]
-    depth: int
+    trace: Any = None
+    attention: list[bool] = dataclasses.field(default_factory=list)  # see `Outcome`
+    logits: list[bool] = dataclasses.field(default_factory=list)  # those inside its loops and functions
 
 
+_step = contextvars.ContextVar[_Step | None]("step", default=None)
 # For the logits of the functions that are being traced, by their ids: themselves, their head, and its leaves' values.
 _heads: dict[int, tuple[Tensor, Head, Values]] = {}
 
 
 class Tiler:
-    """Works on the recordings that begin in the trace in which it is made. `run` turns a `Loop` into its result."""
+    """Works on the recordings that begin in the trace in which it is made. The two functions run the two kinds of loop."""
 
-    def __init__(self, run: Callable[[Loop], Tensor]) -> None:
-        self.graph, self._run = tracing.current_graph(), run
+    def __init__(self, run: Callable[[Loop], Tensor], run_tokens: Callable[[TokenLoop], list[Tensor]]) -> None:
+        self.graph, self._run, self._run_tokens = tracing.current_graph(), run, run_tokens
+        self.finds_attention = self.finds_logits = False
         self._attention: dict[int, float] = {}  # the bytes of a tile of each matrix, by the number of its value
         self._logits: dict[int, float] = {}
         self._in_tiles: set[int] = set()
@@ -80,7 +86,9 @@ class Tiler:
     def found(self, outputs: Sequence[Any] = ()) -> RowTiles:
         """It assumes that the logits among `outputs` will be used in tiles."""
         logits = self._logits if outputs else {}
-        return RowTiles(self._attention | logits, frozenset(logits), row_sizes.ATTENTION_ROWS)
+        return RowTiles(
+            self._attention | logits, frozenset(logits), row_sizes.ATTENTION_ROWS if self.finds_attention else math.inf
+        )
 
     def is_in_tiles(self, logits: Tensor) -> bool:
         return id(logits) in self._in_tiles
@@ -88,21 +96,69 @@ class Tiler:
     def rewritten(self, code: Code, value_of: Callable[[Any], Value]) -> tuple[list[Equation], list[Head]]:
         """The equations with attention in tiles, each in its old place; and the heads of the logits that they make."""
         loops, matrices = dict[int, Equation](), dict[core.Var, int]()
-        for equation in (each for each in code.equations if _PAUSED not in str(each.source_info.name_stack)):
+        for equation in (
+            each for each in code.equations if self.finds_attention and _PAUSED not in str(each.source_info.name_stack)
+        ):
             own, large = self._of_fused(code, equation) or self._of_attention(code, equation) or ({}, {})
             loops, matrices = own | loops, large | matrices
         every = equations.pruned([loops.get(at, each) for at, each in enumerate(code.equations)], code.outputs)
-        for x in matrices.keys() - {y for equation in every for y in equation.outvars}:
+        live = {y for equation in every for y in equation.outvars}
+        if step := _step.get():
+            step.attention += [x not in live for x in matrices if code.makers[x].primitive.name == "exp"]
+            step.attention += [True for at in loops if fused.with_bias(code.equations[at])]
+        for x in matrices.keys() - live:
             self._attention[value_of(x).number] = _tile_bytes(x, matrices[x], is_logits=False)
-        heads = [head for y in code.outputs if (head := _head_of(code, y))]
-        for head in heads:
+        found = [head for y in code.outputs if (head := heads.head_of(code, y))]
+        for head in found:
             shape = head.logits.aval.shape
             whole = (y for each in head.equations for y in each.outvars if y.aval.size == math.prod(shape))
             self._logits |= {value_of(y).number: _tile_bytes(y, shape[-2], is_logits=True) for y in whole}
-        return every, heads
+        return every, found
+
+    def add_logits(self, outputs: Sequence[Any]) -> None:
+        """The recording of a model's call has marked them."""
+
+    def step(self, code: Callable[[], _T], tell: Callable[[Outcome], None]) -> tuple[_T, list[str]]:
+        step, needing_whole, in_tiles = _Step(), list[Equation](), list[bool]()
+
+        def traced() -> _T:
+            step.trace = tracing.current_graph()
+            return code()
+
+        def evaluate(staged: staging.Staged, _: Any) -> list[Tensor]:
+            def plain(*given: Tensor) -> list[Tensor]:
+                return jax.core.eval_jaxpr(staged.traced.jaxpr, given)
+
+            every = equations.pruned(staged.equations, staged.outputs)
+            logits = [*heads.marked(staged.equations), *(heads.normalised(every) if self.finds_attention else ())]
+            products = heads.products_of(staged.equations, logits) & {y for each in every for y in each.outvars}
+            found = Fusion(every, staged.outputs, products, self._run_tokens)
+            needing_whole.extend(found.needing_whole)
+            in_tiles.extend([*(y in found.tiled for y in products), *step.logits])
+            if not found.tiled:
+                return plain(*staged.traced.consts)
+
+            def tiled(*given: Tensor) -> list[Tensor]:  # the step's own constants are the first of the values
+                values = staged.values | dict(zip(staged.values, given, strict=False))
+                return Evaluator(found.equations, staged.outputs, ()).run((), values)
+
+            if staged.traced.effects:
+                return tiled(*staged.traced.consts)
+            # A derivative of the step, say with respect to a sample weight of zero, needs what the loops leave out.
+            run = jax.custom_jvp(tiled)
+            run.defjvp(lambda given, tangents: jax.jvp(plain, given, tangents))
+            return run(*staged.traced.consts)
+
+        token = _step.set(step)
+        try:
+            result = staging.staged(traced, evaluate, is_final=True) if self.finds_logits else code()
+        finally:
+            _step.reset(token)
+        tell(Outcome(step.attention, in_tiles))
+        return result, list(dict.fromkeys(map(_name_of, needing_whole)))
 
     def on_logits(self, outputs: Sequence[Any], code: Callable[[], _T]) -> tuple[_T, list[str]]:
-        known = {id(y): _heads[id(y)] for y in outputs if id(y) in _heads}
+        known = {id(y): _heads[id(y)] for y in outputs if id(y) in _heads and not _is_in_step()}
         needing_whole: list[str] = []
 
         def evaluate(staged: staging.Staged, _: Any) -> list[Tensor]:
@@ -111,6 +167,8 @@ class Tiler:
                     whole = self._use_in_tiles(staged, x, *known[id(value)][1:])
                     needing_whole.extend(map(_name_of, whole))
                     self._in_tiles.update(() if whole else [id(value)])
+                    if step := _step.get():
+                        step.logits.append(not whole)
             return Evaluator(staged.equations, staged.outputs, ()).run((), staged.values)
 
         return staging.staged(code, evaluate) if known else code(), list(dict.fromkeys(needing_whole))
@@ -140,7 +198,7 @@ class Tiler:
         own = ([at for at, pair in enumerate(sources) if pair[side] is None] for side in (0, 1))
         longest = [max(each, key=shape.__getitem__) for each in own if each]
         for rows, columns in (longest, longest[::-1]) if longest[1:] else ():
-            if shape[rows] > row_sizes.ATTENTION_ROWS and shape[columns] > _depth(equation):
+            if shape[rows] > row_sizes.ATTENTION_ROWS and shape[columns] > axes.depth(equation):
                 matrix = Matrix(code, scores, Layout(rows, shape[rows]), columns)
                 large = [x for x, place in matrix.places.items() if place.columns is not None]
                 if any(code.makers[x].primitive.name == "exp" for x in large) and (loops := matrix.in_tiles(self._run)):
@@ -172,20 +230,32 @@ def active() -> Tiler | None:
 
 def why_whole(logits: Sequence[Any]) -> str | None:
     """Why a loss cannot use them in tiles, whatever it does."""
-    if any(id(y) in _heads for y in logits) or not any(_is_large(getattr(y, "shape", ())) for y in logits):
+    if (
+        _is_in_step()
+        or any(id(y) in _heads for y in logits)
+        or not any(heads.is_large(getattr(y, "shape", ())) for y in logits)
+    ):
         return None
     return 'here. On JAX it needs the very output of a model under "memory", inside jax.jit.'
 
 
-def _is_large(shape: Sequence[int]) -> bool:
-    return len(shape) > 1 and shape[-1] >= row_sizes.LEAST_VOCABULARY and math.prod(shape) > row_sizes.LOGITS_IN_TILE
+def logits_of(head: Head, values: Mapping[core.Var, Tensor]) -> Tensor:
+    """Made from these values of its leaves outside all segments, where a step's loop can find its equations."""
+    made = leaves = {x: values[x] for x in head.leaves}
+    for equation in head.equations:
+        results = equations.bind(equation, [equations.read(made, x) for x in equation.invars])
+        made = made | dict(zip(equation.outvars, results, strict=True))
+    ad_checkpoint.checkpoint_name(made[head.logits], heads.MARK)
+    if not head.is_quantised:
+        _remember(head, made[head.logits], leaves)
+    return made[head.logits]
 
 
-def remember(head: Head, values: Mapping[core.Var, Tensor]) -> None:
-    """For the logits among these values, and for what they are once a gradient around the model's call is taken."""
-    for key in [key for key, (logits, *_) in _heads.items() if not logits._trace.is_valid()]:
+def _remember(head: Head, logits: Tensor, leaves: Values) -> None:
+    """For these logits, and for what they are once a gradient around the model's call is taken."""
+    for key in [key for key, (old, *_) in _heads.items() if not old._trace.is_valid()]:
         del _heads[key]
-    logits, leaves, found = values[head.logits], {x: values[x] for x in head.leaves}, {}
+    found = {}
     while isinstance(logits, jax.core.Tracer):
         found[id(logits)], trace = (logits, head, leaves), logits._trace
         if not _has_primal(logits):  # so we are in `jax.jit`. Otherwise the logits exist already
@@ -195,27 +265,16 @@ def remember(head: Head, values: Mapping[core.Var, Tensor]) -> None:
         leaves = {key: x.primal if _has_primal(x) and x._trace is trace else x for key, x in leaves.items()}
 
 
+def _is_in_step() -> bool:
+    """Whether the equations that are traced now go to a step's own list, and not into a loop or a function in it."""
+    trace, step = tracing.current_graph(), _step.get()
+    while type(trace).__name__ in ("LinearizeTrace", "JVPTrace"):
+        trace = trace.parent_trace
+    return step is not None and trace is not None and step.trace is trace
+
+
 def _has_primal(x: Tensor) -> bool:
     return type(x).__name__ in ("LinearizeTracer", "JVPTracer")
-
-
-def _head_of(code: Code, y: core.Var) -> Head | None:
-    """If it is the result of a projection onto a large vocabulary."""
-    shape: Sequence[int] = getattr(y.aval, "shape", ())
-    if not _is_large(shape):
-        return None
-    layout, columns = Layout(len(shape) - 2, shape[-2]), shape[-1]
-    large = Subgraph(y, layout, code.makers, lambda x, own: code.is_large(x, own, columns)).inside
-    products = [code.makers[x] for x in large if code.makers[x].primitive.name == "dot_general"]
-    if len(products) != 1 or columns <= 2 * _depth(products[0]) or y in code.kept:
-        return None
-    later = set(products[0].outvars)  # with each row's statistics, if the model ends in a softmax
-    for equation in code.equations[code.positions[products[0].outvars[0]] :]:
-        later.update(() if later.isdisjoint(equations.variables(equation.invars)) else equation.outvars)
-    found = Subgraph(y, layout, code.makers, lambda x, _: x not in code.kept and (x in large or x in later))
-    made = [code.equations[at] for at in sorted({code.positions[x] for x in found.inside})]
-    leaves = equations.inputs_of(made)
-    return Head(y, made, leaves, _depth(products[0])) if later.isdisjoint(leaves) else None
 
 
 def _with_masks(code: Code, matrices: Sequence[core.Var], rows: int, columns: int) -> set[core.Var]:
@@ -233,12 +292,8 @@ def _tile_bytes(x: core.Var, length: int, is_logits: bool) -> float:
     return row_sizes.values_in_tile(x.aval.shape, length, is_logits) * x.aval.dtype.itemsize
 
 
-def _depth(product: Equation) -> int:
-    """The number of terms in each of its sums."""
-    return math.prod(product.invars[0].aval.shape[axis] for axis in product.params["dimension_numbers"][0][0])
-
-
 def _name_of(equation: Equation) -> str:
     """Keras opens a scope for each loss, and none for a metric."""
-    scopes = [name for name in str(equation.source_info.name_stack).split("/") if name not in ("", "compile_loss")]
+    stack = equation.source_info.name_stack.stack
+    scopes = [each.name for each in stack if type(each).__name__ == "Scope" and each.name != "compile_loss"]
     return f"The loss {scopes[0]!r}" if scopes else "The code of the loss or the metrics"

@@ -90,6 +90,11 @@ def saved(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
     return (lambda: tensors) if log is None else eager.saved([tf.convert_to_tensor(x) for x in tensors], log)
 
 
+def when_finished(action: Callable[[], None]) -> None:
+    """Have the graph that is being traced call this once it is complete, with its replays."""
+    _Traced.of_graph().actions.append(action)
+
+
 def _position() -> int:
     return tf.compat.v1.get_default_graph().num_operations()
 
@@ -127,6 +132,7 @@ class _Traced(list[Tensor]):
         self.segments: list[Segment] = []
         self.open: list[Segment] = []
         self.loops: list[int] = []  # their positions
+        self.actions: list[Callable[[], None]] = []
 
     @classmethod
     def of_graph(cls) -> "_Traced":
@@ -148,6 +154,12 @@ class _Traced(list[Tensor]):
         self.graph._add_scope_exit_callback(self._finish)  # by then, reads and writes of variables are in order
 
     def _finish(self) -> None:
+        if self.segments:
+            self._add_replays()
+        for action in self.actions:
+            action()
+
+    def _add_replays(self) -> None:
         for each in self.segments:
             each.firm |= any(each.start <= loop < each.stop for loop in self.loops)
         forward = ForwardGraph(self.graph, [each for each in self.segments if each.how is not How.TAIL])

@@ -132,6 +132,11 @@ def _cumsum(op: tf.Operation) -> Signature | None:
     return None if axis is None else Signature([labels], labels, mixed=[labels[axis[0]]])
 
 
+def _concat(op: tf.Operation) -> Signature | None:
+    labels, axis = _axes(op.outputs[0]), _constant(op.inputs[-1])
+    return None if axis is None else Signature([labels] * (len(op.inputs) - 1), labels, mixed=[labels[axis[0]]])
+
+
 def _matmul(op: tf.Operation) -> Signature:
     y = op.outputs[0]
     batch, inputs = _axes(y)[:-2], []
@@ -259,6 +264,7 @@ _RULES: dict[str, Callable[[tf.Operation], Signature | None]] = {
     **dict.fromkeys(("SparseSoftmaxCrossEntropyWithLogits", "InTopKV2"), lambda _: Signature([[0, 1], [0]], [0])),
     "SoftmaxCrossEntropyWithLogits": lambda _: Signature([[0, 1], [0, 1]], [0]),
     "BroadcastTo": _broadcast_to,
+    "ConcatV2": _concat,
     "Cumsum": _cumsum,
     "Einsum": _einsum,
     "ExpandDims": _expand_dims,

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from zoo.backend.interface import Size, Tensor
 from zoo.backend.tf import windows
-from zoo.backend.tf.rows import axes
+from zoo.backend.tf.rows import axes, quantised
 
 _DEEPEST = 64  # operations to follow. No matrix goes through more, and an unrolled loop would exhaust the stack
 
@@ -23,6 +23,10 @@ class Shapes:
         self._is_tiled = is_tiled
         self._sizes: dict[tuple[int, int], Size] = {}
         self.signature = functools.cache(axes.signature)
+        self._gradients = functools.cache(lambda op: quantised.gradient_of(op.outputs[0]))
+
+    def gradient(self, x: Tensor) -> quantised.Gradient | None:
+        return self._gradients(x.op)
 
     def of(self, x: Tensor) -> list[Size]:
         return [self.size(x, axis) for axis in range(x.shape.rank)]
@@ -36,6 +40,8 @@ class Shapes:
 
     def _derived(self, x: Tensor, axis: int, depth: int) -> Size:
         op, signature = x.op, self.signature(x.op)
+        if quantised.is_custom(x):
+            return self.size(op.inputs[0], axis, depth)
         if signature is None or x.value_index or depth > _DEEPEST:
             return tf.shape(x)[axis]
         if op.type in axes.SHAPE_INPUT:
@@ -55,5 +61,7 @@ class Shapes:
         ]
         if not found:
             return tf.shape(x)[axis]
+        if op.type == "ConcatV2" and label in signature.mixed:
+            return sum(found)
         size = functools.reduce(windows.most, {id(each): each for each in found}.values())
         return size if (cut := signature.cut(label)) == slice(None) else tf.size(tf.range(size)[cut])

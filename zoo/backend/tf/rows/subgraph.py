@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -10,7 +10,7 @@ import tensorflow as tf
 from zoo.backend.interface import Size, Tensor
 from zoo.backend.tf import autodiff, windows
 from zoo.backend.tf.replay.choices import Choices
-from zoo.backend.tf.rows import axes, philox
+from zoo.backend.tf.rows import axes, philox, quantised
 from zoo.backend.tf.rows.shapes import Shapes
 
 
@@ -34,6 +34,12 @@ class Tile(NamedTuple):
     count: Size
     leaves: Mapping[int, Tensor]  # what stands for each of the subgraph's leaves, by position
     cut: int | None = None  # the position of a leaf that comes with only the tile's rows
+    is_flat: bool = False  # its rows are tokens of any examples, which stand as one example
+
+    def shape(self, sizes: Sequence[Size], layout: Layout) -> list[Size]:
+        """Of its part of a tensor."""
+        rows = layout.rows or 0
+        return [*[1] * rows, self.count, *sizes[rows + 1 :]] if self.is_flat else of_tile(sizes, layout, self.count)
 
 
 class _Node(NamedTuple):
@@ -46,6 +52,9 @@ class Subgraph:
 
     It stops at *leaves*: tensors that lack one of the two, such as the queries and the keys, or whose rows we cannot
     compute apart. A tile slices the leaves that have rows, and repeats the operations in between on those slices.
+
+    If the operations treat the examples apart too, and a row's position plays no part, it `is_tokenwise`: a tile can
+    then hold any rows of any examples.
     """
 
     def __init__(self, result: Tensor, layout: Layout, shapes: Shapes) -> None:
@@ -57,8 +66,11 @@ class Subgraph:
         self.ops: dict[tf.Operation, None] = {}  # that a tile repeats, in order
         self._result, self._shapes, self._nodes = result, shapes, list[_Node]()
         self._is_sliced = False  # whether some tensor has more rows than the result
-        self._seen: dict[tuple[Any, ...], int] = {}
+        self._seen: dict[Hashable, int] = {}
         self._uses: list[int] = []  # the position of a leaf, for each way in which it is used
+        self.is_tokenwise = True
+        self.given: dict[Hashable, tuple[Tensor, Layout]] = {}  # each way in which a leaf is used, by its key
+        self.operands: set[Hashable] = set()  # the keys of all products' operands with rows
         self._add(result, layout)
 
     def rows(self, tile: Tile) -> Tensor:
@@ -66,6 +78,31 @@ class Subgraph:
         for node in self._nodes:
             values.append(node.make(tile, [values[position] for position in node.inputs]))
         return values[-1]
+
+    @property
+    def by_token(self) -> list[Hashable]:
+        return [key for key, (_, layout) in self.given.items() if layout.rows is not None]
+
+    def for_tokens(self, examples: Size, length: Size) -> dict[Hashable, Tensor]:
+        """The leaves, of which those with rows get the shape (tokens, width)."""
+        return {
+            key: autodiff.copy(x) if layout.rows is None else _by_token(x, layout, examples, length)
+            for key, (x, layout) in self.given.items()
+        }
+
+    def on_tokens(self, given: Mapping[Hashable, Tensor], count: Size, made: dict[Hashable, Tensor]) -> Tensor:
+        """From `count` rows of those. It shares the tensors in `made` with the subgraphs that agree with it."""
+        tile, keys = Tile(0, count, {}, is_flat=True), list(self._seen)
+        for key, node in zip(keys, self._nodes, strict=True):
+            if key not in made:
+                made[key] = node.make(tile, [given[key]] if key in self.given else [made[keys[at]] for at in node.inputs])
+        return made[keys[-1]]
+
+    def agrees_with(self, other: "Subgraph") -> bool:
+        return all((key in self.given) == (key in other.given) for key in self._seen.keys() & other._seen.keys())
+
+    def has_type(self, dtype: tf.DType) -> bool:
+        return any(y.dtype == dtype for op in self.ops for y in (*op.inputs, *op.outputs))
 
     @property
     def holds_noise(self) -> bool:
@@ -84,8 +121,8 @@ class Subgraph:
         return self._uses.count(self.operand[0]) == 1 and not self._is_sliced
 
     def _add(self, x: Tensor, layout: Layout) -> int:
-        key = (id(x), layout.rows, layout.columns, *map(_key, (layout.period, layout.offset, layout.last)))
-        if key not in self._seen:
+        if (key := _use(x, layout)) not in self._seen:
+            self.is_tokenwise &= (layout.rows or 0) < (2 if layout.period is None else 1)
             node = (
                 self._computed(x, layout)
                 if layout.is_matrix or x is self._result or self._is_of_row(x, layout)
@@ -110,15 +147,18 @@ class Subgraph:
         if x.op.type == "Const" and layout.rows is None and x.shape.rank < 2:  # an axis or a size must stay a constant
             return _Node(lambda *_: autodiff.repeat(x.op, [], {})[0])
         self.whole += [x] * layout.is_matrix
+        self.given[_use(x, layout)] = x, layout
         if not any(x is leaf for leaf in self.leaves):
             self.leaves.append(x)
         position = self._position(x)
         self._uses.append(position)
         if layout.rows is None:
-            return _Node(lambda tile, _: tile.leaves[position])
-        size = windows.sizes(x)[layout.rows]
+            return _Node(lambda tile, given: given[0] if tile.is_flat else tile.leaves[position])
+        size = (sizes := windows.sizes(x))[layout.rows]
 
-        def sliced(tile: Tile, _: list[Tensor]) -> Tensor:
+        def sliced(tile: Tile, given: list[Tensor]) -> Tensor:
+            if tile.is_flat:
+                return tf.reshape(given[0], tile.shape(sizes, layout))
             if tile.cut == position:
                 return tile.leaves[position]
             indices = _positions(tile, layout)
@@ -135,6 +175,8 @@ class Subgraph:
 
     def _computed(self, x: Tensor, layout: Layout) -> _Node | None:
         op, signature = x.op, self._shapes.signature(x.op)
+        if quantised.is_custom(x):
+            return self._quantised(x, layout)
         if signature is None or (x.value_index and op.type != "TopKV2"):
             return None
         if x is not self._result and not _is_on_tape_as_usual(op):  # the tapes may not have seen the result yet
@@ -146,11 +188,12 @@ class Subgraph:
             return self._noise(x, layout)
         if (layouts := self._layouts_of_inputs(x, signature, layout)) is None:
             return None
+        self.is_tokenwise &= _keeps_examples_apart(x, signature, layout, layouts)
         if op.type in axes.SHAPE_INPUT:
             number, sizes = 1 - axes.SHAPE_INPUT[op.type], self._shapes.of(x)
             shaped = {"Fill": tf.broadcast_to, "BroadcastTo": tf.broadcast_to, "Reshape": tf.reshape}[op.type]
             source = self._add(op.inputs[number], layouts[number])
-            return _Node(lambda tile, values: shaped(values[0], of_tile(sizes, layout, tile.count)), [source])
+            return _Node(lambda tile, values: shaped(values[0], tile.shape(sizes, layout)), [source])
         if signature.index is not None:
             index, kept = list(signature.index), [at for at, e in enumerate(signature.index) if not isinstance(e, int)]
             index[kept[layout.rows]] = index[kept[layout.rows]] and slice(None)
@@ -168,9 +211,12 @@ class Subgraph:
             return None
         inputs = [self._add(*pair) for pair in zip(sources, layouts, strict=True)]
         is_outer = len(layouts) == 2 and layout.is_matrix and not any(each.is_matrix for each in layouts)
-        if op.type in axes.PRODUCTS and is_outer and self.product is None:
+        if op.type in axes.PRODUCTS and is_outer:
             number = int(layouts[0].rows is None)
-            self.product, self.operand = op, (self._position(sources[number]), layouts[number])
+            self.operands.add(_use(sources[number], layouts[number]))
+            if self.product is None:
+                self.product, self.operand = op, (self._position(sources[number]), layouts[number])
+        self.is_tokenwise &= not is_band
         shape = [None if axis == layout.rows else size for axis, size in enumerate(x.shape)]
         own = self._within(x, layout) if is_band else layout
 
@@ -178,10 +224,26 @@ class Subgraph:
             if is_band:
                 return _band(_positions(tile, own), *values)
             result = values[0] if op.type == "EnsureShape" else autodiff.repeat(op, values, attrs)[x.value_index]
-            result.set_shape(shape)
+            result.set_shape(tile._replace(count=None).shape(shape, layout) if tile.is_flat else shape)
             return result
 
         return _Node(make, inputs)
+
+    def _quantised(self, x: Tensor, layout: Layout) -> _Node | None:
+        is_last = (layout.rows, layout.columns) == (x.shape.rank - 2, x.shape.rank - 1)
+        if not is_last or (gradient := self._shapes.gradient(x)) is None:
+            return None
+        if autodiff.is_watched(x) != autodiff.is_watched(*filter(autodiff.is_differentiable, x.op.inputs)):
+            return None
+        of_source = dataclasses.replace(layout, columns=None)
+        uses = (x.op.inputs[0], layout), (gradient.source, of_source), (gradient.kernel, Layout(None, None))
+
+        def make(_: Tile, values: list[Tensor]) -> Tensor:
+            value, source, kernel = values
+            shape = windows.sizes(source)
+            return autodiff.attach(value, [source], tuple, lambda _, dy: [gradient.of_rows(dy, kernel, shape)])
+
+        return _Node(make, [self._add(*use) for use in uses])
 
     def _layouts_of_inputs(self, x: Tensor, signature: axes.Signature, layout: Layout) -> list[Layout] | None:
         op, source = x.op, x.op.inputs[-1 if x.op.type == "Fill" else 0]
@@ -226,7 +288,7 @@ class Subgraph:
             return None
         if op.get_attr("exclusive") or op.get_attr("reverse"):
             return None
-        own = self._within(x, layout)
+        own, self.is_tokenwise = self._within(x, layout), False
 
         def make(tile: Tile, values: list[Tensor]) -> Tensor:
             along = [-1 if axis == layout.rows else 1 for axis in range(x.shape.rank)]
@@ -241,6 +303,7 @@ class Subgraph:
             return None
         if not philox.can_start_anywhere(int(algorithm), x.dtype):
             return None
+        self.is_tokenwise = False
 
         def make(tile: Tile, values: list[Tensor]) -> Tensor:
             whole, first = around(sizes, axis, sizes[axis]), tile.first + layout.offset
@@ -272,6 +335,37 @@ def around(sizes: Sequence[Size], axis: int, length: Size) -> list[Size]:
 def same(a: Size | None, b: Size | None) -> bool:
     """Whether two sizes are known to be equal."""
     return _key(a) == _key(b)
+
+
+def _use(x: Tensor, layout: Layout) -> Hashable:
+    return id(x), layout.rows, layout.columns, *map(_key, (layout.period, layout.offset, layout.last))
+
+
+def _keeps_examples_apart(x: Tensor, signature: axes.Signature, layout: Layout, layouts: Sequence[Layout]) -> bool:
+    """Whether the operation treats the axis before the rows as it does the rows, and its inputs have both or neither."""
+    if x.op.type == "Reshape":
+        return layouts[0].rows == x.op.inputs[0].shape.rank - 2 and layout.rows == x.shape.rank - 2
+    if not layout.rows:
+        return not any(each.rows for each in layouts)
+    example = signature.output[0]
+    for source, labels, own in zip(x.op.inputs, signature.inputs, layouts, strict=False):
+        if own.rows is None and example in labels and source.shape[labels.index(example)] != 1:
+            return False
+        if own.rows is not None and not ([*labels[: own.rows]] == [example] or (not own.rows and x.shape[0] == 1)):
+            return False
+    return example not in signature.mixed and signature.cut(example) == slice(None)
+
+
+def _by_token(x: Tensor, layout: Layout, examples: Size, length: Size) -> Tensor:
+    """An axis of open size may turn out to have one row or one example, which is broadcast."""
+    sizes, axis = windows.sizes(x), layout.rows or 0
+    shape = around(sizes, axis, sizes[axis] if layout.period is None else layout.period)
+    x = tf.reshape(x, shape)
+    if layout.last is not None:
+        last = windows.least(layout.last, shape[1] - 1)
+        first = windows.least(layout.offset, last)
+        x = x[:, first : windows.least(first + length, last + 1)]
+    return tf.reshape(tf.broadcast_to(x, [examples, length, shape[2]]), [examples * length, shape[2]])
 
 
 def _key(size: Size | None) -> Any:

@@ -1,10 +1,11 @@
 """Finds the large matrices in code as it is traced, and has each small result of them computed in tiles.
 
 There are two such matrices. The scores of attention are recognised by their softmax, which follows a product of two
-activations. The logits are pointed out to us. Either one is made from small tensors, goes through operations that treat
-its rows apart, and ends in an operation that sums its columns away: the product with the values, the cross-entropy, or
-the argmax of an accuracy. We give that last operation's callers another result, which a loop computes from the small
-tensors. Nothing then uses the matrix, so the graph never computes it.
+activations. The logits are a model's output, or are recognised by what a loss does to them. Either one is made from
+small tensors, goes through operations that treat its rows apart, and ends in an operation that sums its columns away:
+the product with the values, the cross-entropy, or the argmax of an accuracy. We give that last operation's callers
+another result, which a loop computes from the small tensors. Nothing then uses the matrix, so the graph never computes
+it. The results of the same logits share one loop (`fusion.py`).
 
 The user's Python runs once, as always. If it also uses the matrix in a way that we do not know, the matrix is computed
 after all, and that costs only memory.
@@ -12,6 +13,7 @@ after all, and that costs only memory.
 
 import contextlib
 import dataclasses
+import functools
 import math
 import threading
 import traceback
@@ -22,24 +24,29 @@ import keras
 import tensorflow as tf
 
 from zoo.backend import row_sizes
-from zoo.backend.interface import Loop, Size, Tensor
+from zoo.backend.interface import Loop, Outcome, Size, Tensor, TokenLoop
 from zoo.backend.tf import autodiff, tracing, windows
-from zoo.backend.tf.rows import axes
+from zoo.backend.tf.replay import segments
+from zoo.backend.tf.rows import axes, fusion
 from zoo.backend.tf.rows.shapes import Shapes
 from zoo.backend.tf.rows.subgraph import Layout, Subgraph, Tile, around, of_tile, reshaped
 from zoo.plan.trace import RowTiles, nominal
 
 _T = TypeVar("_T")
 _IN_TWO_STEPS = {"Sum", "Mean", "All", "Any"}  # over the columns and then over other axes, with the same gradient
+UNTRACED = Outcome((), ())
+_ON_LOGITS = {"Softmax", "LogSoftmax", "Max", "SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"}
 
 
 class Tiler:
-    """Works on the graph and the thread in which it is made. `run` turns a `Loop` into its result."""
+    """Works on the graph and the thread in which it is made. The two functions run the two kinds of loop."""
 
-    def __init__(self, run: Callable[[Loop], Tensor]) -> None:
+    def __init__(self, run: Callable[[Loop], Tensor], run_tokens: Callable[[TokenLoop], list[Tensor]]) -> None:
         self.graph, self._thread, self._run = tracing.current_graph(), threading.get_ident(), run
         self._needing_whole: list[str] | None = None  # the losses and metrics that do, while `on_logits` runs
-        self.is_paused = False
+        self._fusion = fusion.Fusion(run_tokens)
+        self.is_paused = self.finds_attention = self.finds_logits = False
+        self._origins: dict[int, list[Tensor]] = {}  # for some rows of logits that were made anew: those logits
         self._layouts: dict[int, Layout] = {}  # of the matrices, by id
         self._matrices: list[Tensor] = []
         self._logits: set[int] = set()
@@ -64,9 +71,23 @@ class Tiler:
         finally:
             self.is_paused = before
 
+    def step(self, code: Callable[[], _T], tell: Callable[[Outcome], None]) -> tuple[_T, list[str]]:
+        def outcome() -> None:
+            live = fusion.live_operations(self.graph)
+            attention = [x for x in self._matrices if id(x) not in self._logits and x.op.type == "Softmax"]
+            logits = [x for x in self._matrices if id(x) in self._logits and x.op.type in axes.PRODUCTS]
+            tell(Outcome(*([x.op not in live for x in each] for each in (attention, logits))))
+
+        self._fusion.is_step = True
+        result = self._naming(code)
+        segments.when_finished(outcome)
+        return result
+
     def on_logits(self, outputs: Sequence[Any], code: Callable[[], _T]) -> tuple[_T, list[str]]:
-        if not sum(map(self._add_logits, outputs)):
-            return code(), []
+        self.add_logits(outputs)
+        return self._naming(code)
+
+    def _naming(self, code: Callable[[], _T]) -> tuple[_T, list[str]]:
         before, names = self._needing_whole, list[str]()
         try:
             self._needing_whole = names
@@ -74,40 +95,39 @@ class Tiler:
         finally:
             self._needing_whole = before
 
-    def _add_logits(self, x: Any) -> bool:
-        """If `x` is the result of a projection onto a large vocabulary, what follows uses it in tiles."""
+    def add_logits(self, outputs: Sequence[Any]) -> None:
+        for x in outputs if self.finds_logits else ():
+            self._add(self._head(x), is_logits=True)
+
+    def _head(self, x: Any) -> list[tuple[Tensor, Layout]]:
+        """The matrices that lead to `x`, if it is the result of a projection onto a large vocabulary."""
         if not isinstance(x, tf.Tensor) or getattr(x, "graph", None) is not self.graph or (x.shape.rank or 0) < 2:
-            return False
-        if (x.shape[-1] or 0) < row_sizes.LEAST_VOCABULARY:
-            return False
-        with self.paused():
-            found = Subgraph(x, Layout(x.shape.rank - 2, x.shape.rank - 1), self._shapes)
-        if found.product is None or found.holds_noise or x.shape[-1] <= 2 * _depth(found.product):
-            return False
+            return []
+        if (x.shape[-1] or 0) < row_sizes.LEAST_VOCABULARY or id(x) in self._layouts:
+            return []
         if x.shape.is_fully_defined() and math.prod(x.shape) <= row_sizes.LOGITS_IN_TILE:
-            return False
-        self._add(found.matrices)
-        self._logits.update(id(each) for each, _ in found.matrices)
-        return True
+            return []
+        with self.paused():
+            found = Subgraph(x, self._layout_of_logits(x), self._shapes)
+        is_head = found.product is not None and not found.holds_noise and x.shape[-1] > 2 * _depth(found.product)
+        return found.matrices if is_head else []
+
+    def _layout_of_logits(self, x: Tensor) -> Layout:
+        """A cross-entropy puts the rows of all examples along one axis."""
+        rank, source = x.shape.rank, x.op.inputs[0] if x.op.type == "Reshape" else x
+        if rank == 2 and (source.shape.rank or 0) > 2 and source.shape[-1] == x.shape[-1]:
+            return Layout(0, 1, self._shapes.size(source, source.shape.rank - 2))
+        return Layout(rank - 2, rank - 1)
 
     def is_in_tiles(self, logits: Tensor) -> bool:
         return id(logits) in self._layouts and id(logits) not in self._whole
 
     def found(self, outputs: Sequence[Any] = ()) -> RowTiles:
-        """It assumes that the logits among `outputs` will be used in tiles."""
-        before = self._tile_bytes()
-        for output in outputs:
-            self._add_logits(output)
-        sizes = self._tile_bytes()
-        return RowTiles(sizes, frozenset(sizes.keys() - before.keys()), row_sizes.ATTENTION_ROWS)
-
-    def _tile_bytes(self) -> dict[int, float]:
-        """The matrices that are never computed, by the numbers of their values, each with the size of a tile of it."""
-        sizes = {}
-        for x in (x for x in self._matrices if id(x) not in self._whole):
-            shape = nominal(x.shape)
-            sizes[x._id] = row_sizes.values_in_tile(shape, shape[-2], id(x) in self._logits) * x.dtype.size
-        return sizes
+        expected = [x for output in outputs for x, _ in self._head(output)]
+        matrices = [x for x in (*self._matrices, *expected) if id(x) not in self._whole]
+        logits = {x._id for x in (*expected, *(x for x in matrices if id(x) in self._logits))}
+        sizes = {x._id: _tile_bytes(x, x._id in logits) for x in matrices}
+        return RowTiles(sizes, frozenset(logits), row_sizes.ATTENTION_ROWS if self.finds_attention else math.inf)
 
     def _replacement(self, op: tf.Operation) -> list[Tensor] | None:
         if self.is_paused or op.graph is not self.graph or threading.get_ident() != self._thread:
@@ -118,14 +138,28 @@ class Tiler:
             # We cannot tell yet whether this is a matrix, but an operation must be older than those that use it.
             op.without_input = tf.cast(tf.stack(self._shapes.of(op.inputs[0])), op.outputs[0].dtype)
             return None
-        numbers = [number for number, x in enumerate(op.inputs) if id(x) in self._layouts]
-        if not numbers and op.type != "Softmax":
-            return None
-        with self.paused():
-            if numbers:
+        if self.finds_attention and op.type in _ON_LOGITS and id(op.inputs[0]) not in self._layouts:
+            with self.paused():
+                if op.type == "Softmax":
+                    self._add_attention(op.outputs[0])
+                if id(op.outputs[0]) in self._layouts:
+                    return None
+                self._add_normalised(op)
+        if numbers := [number for number, x in enumerate(op.inputs) if id(x) in self._layouts]:
+            with self.paused():
                 return self._follow(op, numbers[0])
-            self._add_attention(op.outputs[0])
         return None
+
+    def _add_normalised(self, op: tf.Operation) -> None:
+        """Its input may be logits that no model has returned. A quantised layer takes the maximum of absolute values."""
+        x, signature = op.inputs[0], self._shapes.signature(op)
+        if not (self._fusion.is_step and self.finds_logits and signature) or x.op.type == "Abs":
+            return
+        if op.type == "Max" and set(signature.inputs[0]) - set(signature.output) != {x.shape.rank - 1}:
+            return
+        found = self._head(x)
+        if not any(_is_attention(y.op) for y, _ in found if y.op.type in axes.PRODUCTS):
+            self._add(found, is_logits=True)
 
     def _add_attention(self, weights: Tensor) -> None:
         rank = weights.shape.rank or 0
@@ -139,24 +173,28 @@ class Tiler:
             scores.update(x.op for source in x.op.inputs if source.op in scores)
         users = {user for x, _ in found.matrices if x.op in scores for user in x.consumers()}
         if all(user in found.ops or user.type in ("Shape", "OnesLike", "ZerosLike") for user in users):
-            self._add(found.matrices)
+            self._add(found.matrices, is_logits=False)
 
-    def _add(self, matrices: Sequence[tuple[Tensor, Layout]]) -> None:
+    def _add(self, matrices: Sequence[tuple[Tensor, Layout]], is_logits: bool) -> None:
         for x, layout in matrices:
             if id(x) not in self._layouts:
                 self._layouts[id(x)] = dataclasses.replace(layout, offset=0, last=None)
                 self._matrices.append(x)
+                self._logits.update([id(x)] * is_logits)
 
     def _follow(self, op: tf.Operation, number: int) -> list[Tensor] | None:
         """For an operation whose input of this number is a matrix. Its result is a matrix too, or is made in tiles."""
         signature, layout = self._shapes.signature(op), self._layouts[id(op.inputs[number])]
-        results = None
-        if signature is not None and not autodiff.in_own_kernel.get() and not autodiff.has_tangents(*op.inputs):
+        results, is_logits = None, id(op.inputs[number]) in self._logits
+        is_usual = not autodiff.in_own_kernel.get() and not autodiff.has_tangents(*op.inputs)
+        if is_usual and is_logits and not number and _picks_rows(op, layout):
+            results = self._picked(op, layout)
+        elif is_usual and signature is not None:
             labels, y = signature.inputs[number], op.outputs[0]
             summed = [axis for axis, label in enumerate(labels) if label not in signature.output]
             after = self._layout_of_result(op, signature, number)
             if after is not None and after.is_matrix:
-                self._add([(y, after)])
+                self._add([(y, after)], is_logits)
                 return None
             is_exact = op.type in _IN_TWO_STEPS and not (op.type == "Mean" and y.dtype.is_integer)
             if is_exact and layout.columns in summed and summed[1:]:
@@ -179,6 +217,37 @@ class Tiler:
             return None
         kept = signature.output.index(columns) if columns in signature.output else None
         return Layout(signature.output.index(rows), kept, layout.period)
+
+    def _picked(self, op: tf.Operation, layout: Layout) -> list[Tensor] | None:
+        """Some rows of the logits are the logits of those rows of their leaves."""
+        x = op.inputs[0]
+        found, sizes = Subgraph(x, layout, self._shapes), self._shapes.of(x)
+        if not found.is_tokenwise or found.product is None or found.whole:
+            return None
+        examples, length, _ = around(sizes, layout.rows or 0, sizes[-2] if layout.period is None else layout.period)
+        numbers = tf.reshape(tf.range(examples * length), [*sizes[:-1], 1])
+        [picked] = autodiff.repeat(
+            op, [numbers, *op.inputs[1:]], {"Tparams": tf.compat.v1.AttrValue(type=tf.int32.as_datatype_enum)}
+        )
+        places, leaves = tf.reshape(picked, [-1]), found.for_tokens(examples, length)
+        leaves |= {key: windows.pick(leaves[key][None], places[None])[0] for key in found.by_token}
+        rows = found.on_tokens(leaves, windows.sizes(places)[0], {})
+        rows = tf.reshape(rows, [*windows.sizes(picked)[:-1], x.shape[-1]])
+        rows.set_shape(op.outputs[0].shape)
+        matrices = self._behind(found.matrices)
+        result = autodiff.either(rows, autodiff.repeat(op, op.inputs, {})[0], self._is_whole(matrices))
+        self._add(Subgraph(result, Layout(rows.shape.rank - 2, rows.shape.rank - 1), self._shapes).matrices, True)
+        self._origins[id(result)] = matrices
+        _take_off_tape(op)
+        return [result]
+
+    def _behind(self, matrices: Sequence[tuple[Tensor, Layout]]) -> list[Tensor]:
+        """Those that can have a gradient, and the logits whose rows they are."""
+        return [y for x, _ in matrices for y in (x, *self._origins.get(id(x), ())) if autodiff.is_differentiable(y)]
+
+    def _is_whole(self, matrices: Sequence[Tensor]) -> Callable[[set[int]], bool]:
+        """If a gradient is asked with respect to a matrix, or it exists anyway, the backward pass goes through it."""
+        return lambda asked: any(id(x) in self._whole or id(x) in asked for x in matrices)
 
     def _in_two_steps(self, op: tf.Operation, layout: Layout) -> list[Tensor] | None:
         axis = tf.constant([layout.columns], op.inputs[1].dtype)
@@ -206,17 +275,37 @@ class Tiler:
         return [*results, *op.outputs[count:]]
 
     def _result(self, found: Subgraph, original: Tensor, layout: Layout) -> Tensor:
-        self._add(found.matrices)
+        is_logits = any(id(x) in self._logits for x, _ in found.matrices)
+        self._add(found.matrices, is_logits)
         assert layout.rows is not None
         sizes = self._shapes.of(original)
-        length = sizes[layout.rows] if layout.period is None else layout.period
-        outer, _, inner = shape = around(sizes, layout.rows, length)
+        examples, length, width = shape = around(
+            sizes, layout.rows, sizes[layout.rows] if layout.period is None else layout.period
+        )
+        if is_logits and found.is_tokenwise and found.product is not None and not _is_attention(found.product):
+            columns = functools.reduce(
+                windows.most,
+                (self._shapes.size(x, own.columns or 0) for x, own in found.matrices if x.op.type in axes.PRODUCTS),
+            )
+            rows = row_sizes.rows_in_tile(columns, 1, _depth(found.product), windows.most)
+            made = self._fusion.result(
+                fusion.Result(found, width, original.dtype, rows), found.for_tokens(examples, length)
+            )
+        else:
+            made = tf.cast(self._run(self._loop(found, shape, original.dtype)), original.dtype)
+        result = tf.reshape(made, sizes)
+        result.set_shape(original.shape)
+        return autodiff.either(result, original, self._is_whole(self._behind(found.matrices)))
+
+    def _loop(self, found: Subgraph, shape: Sequence[Size], dtype: tf.DType) -> Loop:
+        """Each of its tiles has the same rows of all examples."""
+        outer, length, inner = shape
         shared, cut, x = dict(enumerate(found.leaves)), None, tf.zeros([1, length, 1], tf.int32)
         if found.operand is not None and found.can_cut_operand():
             cut, own = found.operand
             whole, axis = windows.sizes(shared[cut]), own.rows or 0
             x = tf.reshape(shared.pop(cut), around(whole, axis, whole[axis] if own.period is None else own.period))
-        dtype = tf.int32 if original.dtype == tf.bool else original.dtype
+        dtype = tf.int32 if dtype == tf.bool else dtype
 
         def step(leaves: Mapping[Any, Tensor], first: Tensor) -> Tensor:
             count = windows.sizes(window := leaves[None])[1]
@@ -224,14 +313,7 @@ class Tiler:
                 leaves = {**leaves, cut: tf.reshape(window, of_tile(whole, own, count))}
             return tf.reshape(tf.cast(found.rows(Tile(first, count, leaves, cut)), dtype), [outer, count, inner])
 
-        loop = Loop(step, {None: x}, shared, shape, dtype.name, self._rows_in_tile(found, length))
-        result = tf.reshape(tf.cast(self._run(loop), original.dtype), sizes)
-        result.set_shape(original.shape)
-        matrices = [x for x, _ in found.matrices if autodiff.is_differentiable(x)]
-        # If a gradient is asked with respect to the matrix, or it exists anyway, the backward pass goes through it.
-        return autodiff.either(
-            result, original, lambda asked: any(id(x) in self._whole or id(x) in asked for x in matrices)
-        )
+        return Loop(step, {None: x}, shared, shape, dtype.name, self._rows_in_tile(found, length))
 
     def _rows_in_tile(self, found: Subgraph, length: Size) -> Size:
         matrix, layout = found.matrices[-1]
@@ -243,7 +325,9 @@ class Tiler:
 
     def _needs_whole(self, op: tf.Operation) -> None:
         stack = [x for x in op.inputs if id(x) in self._layouts]
-        if self._needing_whole is not None and any(map(autodiff.is_differentiable, stack)):
+        if self._needing_whole is not None and any(
+            autodiff.is_differentiable(x) and id(x) in self._logits for x in stack
+        ):
             self._needing_whole.append(_running())
         while stack:
             if id(x := stack.pop()) in self._layouts and id(x) not in self._whole:
@@ -262,6 +346,22 @@ def _running() -> str:
         if isinstance(owner := frame.f_locals.get("self"), keras.Loss | keras.Metric):
             return f"The {'loss' if isinstance(owner, keras.Loss) else 'metric'} {owner.name!r}"
     return "The code of the loss or the metrics"
+
+
+def _tile_bytes(x: Tensor, is_logits: bool) -> float:
+    shape = nominal(x.shape)
+    return row_sizes.values_in_tile(shape, shape[-2], is_logits) * x.dtype.size
+
+
+def _picks_rows(op: tf.Operation, layout: Layout) -> bool:
+    """Whether it gathers whole rows, as `tf.boolean_mask` does."""
+    rank = op.inputs[0].shape.rank
+    if (layout.rows, layout.columns) != (rank - 2, rank - 1) or (op.outputs[0].shape.rank or 0) < 2:
+        return False
+    if op.type == "GatherNd":
+        return op.inputs[1].shape[-1] == rank - 1
+    axis = tf.get_static_value(op.inputs[2]) if op.type == "GatherV2" else None
+    return axis is not None and axis % rank == layout.rows and not autodiff.has_own_gradient(op)
 
 
 def _is_attention(product: tf.Operation | None) -> bool:
