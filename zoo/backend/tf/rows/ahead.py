@@ -51,7 +51,7 @@ class Ahead:
             return x
         if id(x) not in self._copies:
             if id(x) in self._results:
-                self._copies[id(x)] = self.copy(x.op.inputs[0].op.inputs[0])
+                self._copies[id(x)] = self.copy(x.op.inputs[0])
             else:
                 self._copies[id(x)] = autodiff.repeat(x.op, [*map(self.copy, x.op.inputs)], {})[x.value_index]
         return self._copies[id(x)]

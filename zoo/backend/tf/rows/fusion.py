@@ -21,6 +21,7 @@ from zoo.backend.tf.replay.forward_graph import ancestors
 from zoo.backend.tf.rows.ahead import Ahead, descendants
 from zoo.backend.tf.rows.subgraph import Subgraph
 
+_SCOPE = "logits/"
 Leaves = Mapping[Hashable, Tensor]  # by the keys of `Subgraph.given`
 
 
@@ -96,10 +97,10 @@ class Fusion:
             return [*map(found.get, range(len(given)))]
 
         if keys and self._can_defer():
-            with stop_recording():
-                zeros = [tf.zeros(windows.sizes(leaves[key]), leaves[key].dtype) for key in keys]
             inputs = [*leaves.values(), upstream]
-            made = [_stub(x, inputs, functools.partial(through, key)) for key, x in zip(keys, zeros, strict=True)]
+            with tf.name_scope(_SCOPE):  # a replay would wait for zeros that it took for a gradient
+                zeros = {key: tf.zeros(windows.sizes(leaves[key]), leaves[key].dtype) for key in keys}
+                made = [_stub(x, inputs, functools.partial(through, key)) for key, x in zeros.items()]
             self._defer(job, made)
         else:
             made = self._loop([job], None)[0] if keys else []
@@ -123,7 +124,7 @@ class Fusion:
                 if _can_share(group, job) and _joins(group, job, live):
                     group.append(job)
                     waiting.remove(job)
-            with tf.device(group[0].stubs[0].device), tf.name_scope("logits/"):
+            with tf.device(group[0].stubs[0].device), tf.name_scope(_SCOPE):
                 self._replace(group, trusts_factors)
 
     def _replace(self, jobs: Sequence[_Job], trusts_factors: bool) -> None:
@@ -153,7 +154,7 @@ class Fusion:
                 if job.is_scaled:
                     scale = stub.op.inputs[-1]
                     value = tf.cast(tf.cast(value, scale.dtype) * scale, value.dtype)
-                stub.op.inputs[0].op._update_input(0, value)
+                stub.op._update_input(0, tf.stop_gradient(value))
 
     def _loop(self, jobs: Sequence[_Job], needed: Tensor | None) -> list[list[Tensor]]:
         """For each job, its result or its gradients. Of jobs in one backward pass, the first gets a leaf's sum."""

@@ -320,7 +320,8 @@ def reshaped(x: Tensor, layout: Layout, other: Tensor, shapes: Shapes) -> Layout
     if (layout.rows, layout.columns) != (x.shape.rank - 2, x.shape.rank - 1) or other.shape.rank < 2:
         return None
     rows, length = other.shape.rank - 2, shapes.size(x, x.shape.rank - 2) if layout.period is None else layout.period
-    if same(size := shapes.size(other, rows), length):
+    is_single = layout.period is None and all(size == 1 for size in (*x.shape[:-2], *other.shape[:-2]))
+    if same(size := shapes.size(other, rows), length) or is_single:
         return Layout(rows, rows + 1, None, layout.offset, layout.last)
     is_multiple = rows == 0 or (isinstance(size, int) and isinstance(length, int) and size % length == 0)
     return Layout(rows, rows + 1, length, layout.offset, layout.last) if is_multiple else None

@@ -26,7 +26,7 @@ import tensorflow as tf
 from zoo.backend import row_sizes
 from zoo.backend.interface import Loop, Outcome, Size, Tensor, TokenLoop
 from zoo.backend.tf import autodiff, tracing, windows
-from zoo.backend.tf.replay import segments
+from zoo.backend.tf.replay import operations, segments
 from zoo.backend.tf.rows import axes, fusion
 from zoo.backend.tf.rows.shapes import Shapes
 from zoo.backend.tf.rows.subgraph import Layout, Subgraph, Tile, around, of_tile, reshaped
@@ -172,7 +172,7 @@ class Tiler:
         for x, _ in found.matrices:
             scores.update(x.op for source in x.op.inputs if source.op in scores)
         users = {user for x, _ in found.matrices if x.op in scores for user in x.consumers()}
-        if all(user in found.ops or user.type in ("Shape", "OnesLike", "ZerosLike") for user in users):
+        if all(user in found.ops or _reads_no_value(user) for user in users):
             self._add(found.matrices, is_logits=False)
 
     def _add(self, matrices: Sequence[tuple[Tensor, Layout]], is_logits: bool) -> None:
@@ -362,6 +362,12 @@ def _picks_rows(op: tf.Operation, layout: Layout) -> bool:
         return op.inputs[1].shape[-1] == rank - 1
     axis = tf.get_static_value(op.inputs[2]) if op.type == "GatherV2" else None
     return axis is not None and axis % rank == layout.rows and not autodiff.has_own_gradient(op)
+
+
+def _reads_no_value(op: tf.Operation) -> bool:
+    """Nor does a slice that is taken only for its shape."""
+    is_unread = op.type == "StridedSlice" and all(map(_reads_no_value, op.outputs[0].consumers()))
+    return is_unread or operations.reads_no_value(op.type)
 
 
 def _is_attention(product: tf.Operation | None) -> bool:
