@@ -7,20 +7,26 @@ from zoo.backend.interface import Size
 
 ATTENTION_ROWS = 128  # of each head in a tile, at least. That is about as large as the queries
 LEAST_VOCABULARY = 1024
-# A tile of logits has this many values, or an eighth as many as the projection if that is more. Each tile adds to the
-# projection's gradient, so with fewer rows that sum would take longer than the products.
-LOGITS_IN_TILE = 2**23  # a tile of attention has at least half as many, since smaller products are slow
-_SHARE_OF_PROJECTION = 8
+LOGITS_IN_TILE = 2**23  # values, at least. A tile of attention has half as many, since smaller products are slow
+# Each tile reads the whole kernel, so it has at least an eighth as many values as that.
+_SHARE_OF_KERNEL = 8
+# Each also adds to a trained kernel's gradient. With fewer rows than this, moving the kernel takes as long as a
+# product with it. The gradient and a tile's share of it are two kernels' worth, and no tile is made larger than those.
+_ROWS_IF_TRAINED = 256
 
 
-def rows_in_tile(columns: Size, across: Size, depth: int | None, most: Callable[[Size, Size], Size] = max) -> Size:
+def rows_in_tile(
+    columns: Size, across: Size, depth: int | None, most: Callable[[Size, Size], Size] = max, is_trained: bool = False
+) -> Size:
     """`across` counts the examples and heads. `depth` is the width that logits are made from, or None for attention."""
     if depth is None:
         return most(LOGITS_IN_TILE // 2 // across // most(columns, 1), ATTENTION_ROWS)
-    return most(most(LOGITS_IN_TILE // columns, depth // _SHARE_OF_PROJECTION) // across, 1)
+    least = max(depth // _SHARE_OF_KERNEL, min(_ROWS_IF_TRAINED, 2 * depth) * is_trained)
+    return most(most(LOGITS_IN_TILE // columns, least) // across, 1)
 
 
-def values_in_tile(shape: Sequence[int], length: int, is_logits: bool) -> float:
-    """Roughly, for a matrix of this shape with `length` rows."""
-    of_attention = max(math.prod(shape) / length * ATTENTION_ROWS, LOGITS_IN_TILE / 2)
-    return min(LOGITS_IN_TILE if is_logits else of_attention, math.prod(shape))
+def values_in_tile(shape: Sequence[int], length: int, depth: int | None) -> float:
+    """Roughly, for a matrix of this shape with `length` rows. A head counts as trained."""
+    if depth is None:
+        return min(max(math.prod(shape) / length * ATTENTION_ROWS, LOGITS_IN_TILE / 2), math.prod(shape))
+    return min(rows_in_tile(max(shape[-1], 1), 1, depth, is_trained=True) * shape[-1], math.prod(shape))

@@ -190,9 +190,8 @@ class _Loop:
             found = tile.results(ends)
             return [found[y].reshape(len(is_own), -1) for _, y in of_tokens], [found[y] for y in sums]
 
-        rows = min(
-            row_sizes.rows_in_tile(each.outvars[0].aval.shape[-1], 1, axes.depth(each)) for each in self._products
-        )
+        columns, depth = self._products[0].outvars[0].aval.shape[-1], max(map(axes.depth, self._products))
+        rows = row_sizes.rows_in_tile(columns, 1, depth, is_trained=bool(sums))
         results = [(own.width(y), y.aval.dtype.name) for own, y in of_tokens]
         loop = TokenLoop(
             step, inputs, results, [(y.aval.shape, y.aval.dtype.name) for y in sums], rows, needed, _shards(count)

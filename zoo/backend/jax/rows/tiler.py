@@ -107,12 +107,12 @@ class Tiler:
             step.attention += [x not in live for x in matrices if code.makers[x].primitive.name == "exp"]
             step.attention += [True for at in loops if fused.with_bias(code.equations[at])]
         for x in matrices.keys() - live:
-            self._attention[value_of(x).number] = _tile_bytes(x, matrices[x], is_logits=False)
+            self._attention[value_of(x).number] = _tile_bytes(x, matrices[x], None)
         found = [head for y in code.outputs if (head := heads.head_of(code, y))]
         for head in found:
             shape = head.logits.aval.shape
             whole = (y for each in head.equations for y in each.outvars if y.aval.size == math.prod(shape))
-            self._logits |= {value_of(y).number: _tile_bytes(y, shape[-2], is_logits=True) for y in whole}
+            self._logits |= {value_of(y).number: _tile_bytes(y, shape[-2], head.depth) for y in whole}
         return every, found
 
     def add_logits(self, outputs: Sequence[Any]) -> None:
@@ -288,8 +288,8 @@ def _with_masks(code: Code, matrices: Sequence[core.Var], rows: int, columns: in
     return found
 
 
-def _tile_bytes(x: core.Var, length: int, is_logits: bool) -> float:
-    return row_sizes.values_in_tile(x.aval.shape, length, is_logits) * x.aval.dtype.itemsize
+def _tile_bytes(x: core.Var, length: int, depth: int | None) -> float:
+    return row_sizes.values_in_tile(x.aval.shape, length, depth) * x.aval.dtype.itemsize
 
 
 def _name_of(equation: Equation) -> str:

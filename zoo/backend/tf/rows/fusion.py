@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.record import stop_recording
 
+from zoo.backend import row_sizes
 from zoo.backend.interface import Gradients, Size, Tensor, TokenLoop
 from zoo.backend.tf import autodiff, order, tracing, windows
 from zoo.backend.tf.replay import segments
@@ -32,7 +33,8 @@ class Result:
     subgraph: Subgraph
     width: Size
     dtype: tf.DType
-    rows: Size  # in a tile
+    columns: Size  # of its logits
+    depth: int  # the width that those are made from
 
 
 @dataclasses.dataclass(eq=False)
@@ -193,7 +195,8 @@ class Fusion:
         results = [(job.result.width, job.result.dtype.name) for job in forward]
         results += [(windows.sizes(leaves[key])[1], leaves[key].dtype.name) for _, key in of_tokens]
         sums = [(windows.sizes(leaves[key]), leaves[key].dtype.name) for _, key in summed]
-        rows = functools.reduce(windows.least, (job.result.rows for job in jobs))
+        own = jobs[0].result
+        rows = row_sizes.rows_in_tile(own.columns, 1, own.depth, windows.most, is_trained=bool(summed))
         made = dict(
             zip(
                 [*forward, *of_tokens, *summed],

@@ -95,7 +95,9 @@ class Subgraph:
         tile, keys = Tile(0, count, {}, is_flat=True), list(self._seen)
         for key, node in zip(keys, self._nodes, strict=True):
             if key not in made:
-                made[key] = node.make(tile, [given[key]] if key in self.given else [made[keys[at]] for at in node.inputs])
+                made[key] = node.make(
+                    tile, [given[key]] if key in self.given else [made[keys[at]] for at in node.inputs]
+                )
         return made[keys[-1]]
 
     def agrees_with(self, other: "Subgraph") -> bool:

@@ -13,7 +13,6 @@ after all, and that costs only memory.
 
 import contextlib
 import dataclasses
-import functools
 import math
 import threading
 import traceback
@@ -49,7 +48,7 @@ class Tiler:
         self._origins: dict[int, list[Tensor]] = {}  # for some rows of logits that were made anew: those logits
         self._layouts: dict[int, Layout] = {}  # of the matrices, by id
         self._matrices: list[Tensor] = []
-        self._logits: set[int] = set()
+        self._logits: dict[int, int] = {}  # those of them that are, each with the width that it is made from
         self._whole: set[int] = set()  # those that are computed after all
         self._shapes = Shapes(lambda x: id(x) in self._layouts)
 
@@ -97,20 +96,20 @@ class Tiler:
 
     def add_logits(self, outputs: Sequence[Any]) -> None:
         for x in outputs if self.finds_logits else ():
-            self._add(self._head(x), is_logits=True)
+            self._add(*self._head(x))
 
-    def _head(self, x: Any) -> list[tuple[Tensor, Layout]]:
-        """The matrices that lead to `x`, if it is the result of a projection onto a large vocabulary."""
+    def _head(self, x: Any) -> tuple[list[tuple[Tensor, Layout]], int]:
+        """If `x` is the result of a projection onto a large vocabulary: the matrices that lead to it, and its depth."""
         if not isinstance(x, tf.Tensor) or getattr(x, "graph", None) is not self.graph or (x.shape.rank or 0) < 2:
-            return []
-        if (x.shape[-1] or 0) < row_sizes.LEAST_VOCABULARY or id(x) in self._layouts:
-            return []
-        if x.shape.is_fully_defined() and math.prod(x.shape) <= row_sizes.LOGITS_IN_TILE:
-            return []
+            return [], 0
+        is_small = x.shape.is_fully_defined() and math.prod(x.shape) <= row_sizes.LOGITS_IN_TILE
+        if is_small or (x.shape[-1] or 0) < row_sizes.LEAST_VOCABULARY or id(x) in self._layouts:
+            return [], 0
         with self.paused():
             found = Subgraph(x, self._layout_of_logits(x), self._shapes)
-        is_head = found.product is not None and not found.holds_noise and x.shape[-1] > 2 * _depth(found.product)
-        return found.matrices if is_head else []
+        if found.product is None or found.holds_noise or x.shape[-1] <= 2 * _depth(found.product):
+            return [], 0
+        return found.matrices, _depth(found.product)
 
     def _layout_of_logits(self, x: Tensor) -> Layout:
         """A cross-entropy puts the rows of all examples along one axis."""
@@ -123,10 +122,10 @@ class Tiler:
         return id(logits) in self._layouts and id(logits) not in self._whole
 
     def found(self, outputs: Sequence[Any] = ()) -> RowTiles:
-        expected = [x for output in outputs for x, _ in self._head(output)]
-        matrices = [x for x in (*self._matrices, *expected) if id(x) not in self._whole]
-        logits = {x._id for x in (*expected, *(x for x in matrices if id(x) in self._logits))}
-        sizes = {x._id: _tile_bytes(x, x._id in logits) for x in matrices}
+        depths = {x._id: (x, self._logits.get(id(x))) for x in self._matrices if id(x) not in self._whole}
+        depths |= {x._id: (x, depth) for matrices, depth in map(self._head, outputs) for x, _ in matrices}
+        sizes = {number: _tile_bytes(*each) for number, each in depths.items()}
+        logits = {number for number, (_, depth) in depths.items() if depth is not None}
         return RowTiles(sizes, frozenset(logits), row_sizes.ATTENTION_ROWS if self.finds_attention else math.inf)
 
     def _replacement(self, op: tf.Operation) -> list[Tensor] | None:
@@ -157,9 +156,9 @@ class Tiler:
             return
         if op.type == "Max" and set(signature.inputs[0]) - set(signature.output) != {x.shape.rank - 1}:
             return
-        found = self._head(x)
+        found, depth = self._head(x)
         if not any(_is_attention(y.op) for y, _ in found if y.op.type in axes.PRODUCTS):
-            self._add(found, is_logits=True)
+            self._add(found, depth)
 
     def _add_attention(self, weights: Tensor) -> None:
         rank = weights.shape.rank or 0
@@ -173,28 +172,28 @@ class Tiler:
             scores.update(x.op for source in x.op.inputs if source.op in scores)
         users = {user for x, _ in found.matrices if x.op in scores for user in x.consumers()}
         if all(user in found.ops or _reads_no_value(user) for user in users):
-            self._add(found.matrices, is_logits=False)
+            self._add(found.matrices, None)
 
-    def _add(self, matrices: Sequence[tuple[Tensor, Layout]], is_logits: bool) -> None:
+    def _add(self, matrices: Sequence[tuple[Tensor, Layout]], depth: int | None) -> None:
         for x, layout in matrices:
             if id(x) not in self._layouts:
                 self._layouts[id(x)] = dataclasses.replace(layout, offset=0, last=None)
                 self._matrices.append(x)
-                self._logits.update([id(x)] * is_logits)
+                self._logits |= {} if depth is None else {id(x): depth}
 
     def _follow(self, op: tf.Operation, number: int) -> list[Tensor] | None:
         """For an operation whose input of this number is a matrix. Its result is a matrix too, or is made in tiles."""
         signature, layout = self._shapes.signature(op), self._layouts[id(op.inputs[number])]
-        results, is_logits = None, id(op.inputs[number]) in self._logits
+        results, depth = None, self._logits.get(id(op.inputs[number]))
         is_usual = not autodiff.in_own_kernel.get() and not autodiff.has_tangents(*op.inputs)
-        if is_usual and is_logits and not number and _picks_rows(op, layout):
+        if is_usual and depth is not None and not number and _picks_rows(op, layout):
             results = self._picked(op, layout)
         elif is_usual and signature is not None:
             labels, y = signature.inputs[number], op.outputs[0]
             summed = [axis for axis, label in enumerate(labels) if label not in signature.output]
             after = self._layout_of_result(op, signature, number)
             if after is not None and after.is_matrix:
-                self._add([(y, after)], is_logits)
+                self._add([(y, after)], depth)
                 return None
             is_exact = op.type in _IN_TWO_STEPS and not (op.type == "Mean" and y.dtype.is_integer)
             if is_exact and layout.columns in summed and summed[1:]:
@@ -236,7 +235,10 @@ class Tiler:
         rows.set_shape(op.outputs[0].shape)
         matrices = self._behind(found.matrices)
         result = autodiff.either(rows, autodiff.repeat(op, op.inputs, {})[0], self._is_whole(matrices))
-        self._add(Subgraph(result, Layout(rows.shape.rank - 2, rows.shape.rank - 1), self._shapes).matrices, True)
+        self._add(
+            Subgraph(result, Layout(rows.shape.rank - 2, rows.shape.rank - 1), self._shapes).matrices,
+            self._logits[id(x)],
+        )
         self._origins[id(result)] = matrices
         _take_off_tape(op)
         return [result]
@@ -275,22 +277,15 @@ class Tiler:
         return [*results, *op.outputs[count:]]
 
     def _result(self, found: Subgraph, original: Tensor, layout: Layout) -> Tensor:
-        is_logits = any(id(x) in self._logits for x, _ in found.matrices)
-        self._add(found.matrices, is_logits)
+        depth = max((self._logits[id(x)] for x, _ in found.matrices if id(x) in self._logits), default=None)
+        self._add(found.matrices, depth)
         assert layout.rows is not None
         sizes = self._shapes.of(original)
-        examples, length, width = shape = around(
-            sizes, layout.rows, sizes[layout.rows] if layout.period is None else layout.period
-        )
-        if is_logits and found.is_tokenwise and found.product is not None and not _is_attention(found.product):
-            columns = functools.reduce(
-                windows.most,
-                (self._shapes.size(x, own.columns or 0) for x, own in found.matrices if x.op.type in axes.PRODUCTS),
-            )
-            rows = row_sizes.rows_in_tile(columns, 1, _depth(found.product), windows.most)
-            made = self._fusion.result(
-                fusion.Result(found, width, original.dtype, rows), found.for_tokens(examples, length)
-            )
+        shape = around(sizes, layout.rows, sizes[layout.rows] if layout.period is None else layout.period)
+        if depth is not None and found.is_tokenwise and found.product is not None and not _is_attention(found.product):
+            columns = next(self._shapes.size(x, own.columns or 0) for x, own in found.matrices if x.op is found.product)
+            own = fusion.Result(found, shape[2], original.dtype, columns, depth)
+            made = self._fusion.result(own, found.for_tokens(*shape[:2]))
         else:
             made = tf.cast(self._run(self._loop(found, shape, original.dtype)), original.dtype)
         result = tf.reshape(made, sizes)
@@ -348,9 +343,9 @@ def _running() -> str:
     return "The code of the loss or the metrics"
 
 
-def _tile_bytes(x: Tensor, is_logits: bool) -> float:
+def _tile_bytes(x: Tensor, depth: int | None) -> float:
     shape = nominal(x.shape)
-    return row_sizes.values_in_tile(shape, shape[-2], is_logits) * x.dtype.size
+    return row_sizes.values_in_tile(shape, shape[-2], depth) * x.dtype.size
 
 
 def _picks_rows(op: tf.Operation, layout: Layout) -> bool:
