@@ -72,7 +72,7 @@ class Case:
         outputs = self._outputs[growth]
         shapes = [tuple(y.shape) for y in network.of_each_head(outputs)]
         y = network.per_output([head.targets(shape) for head, shape in zip(network.heads, shapes, strict=True)])
-        weights = network.per_output([np.abs(d.normal(*shape[:-1])) for shape in shapes])
+        weights = network.per_output([np.maximum(np.abs(d.normal(*shape[:-1])) - 0.4, 0) for shape in shapes])
         return (x, y, weights) if self._is_weighted else (x, y)
 
     def _move_weights(self):
@@ -83,6 +83,8 @@ class Case:
         for head in self.network.heads:
             kernel = next(each.kernel for each in head.part.layers if hasattr(each, "kernel"))
             kernel.assign(kernel.numpy() * head.gain)
+            if head.quantised:
+                head.part.layers[0].quantize(head.quantised)
 
     def compile(self, model):
         heads, per_output = self.network.heads, self.network.per_output

@@ -1,6 +1,7 @@
 """The ends of a model, each with a loss, metrics and targets that suit it."""
 
 import dataclasses
+import random
 from collections.abc import Callable
 
 import keras
@@ -8,6 +9,7 @@ import numpy as np
 from keras import layers, losses, ops
 
 from tests.differential import images
+from tests.differential.backend import backend
 from tests.differential.draw import VOCABULARY
 from tests.differential.parts import SAME, Part, chain, layer, op
 
@@ -19,6 +21,7 @@ class Head:
     metrics: list[str]
     targets: Callable  # from the shape of the output
     gain: float = 1  # on the last kernel. A large one makes the model confident, and mostly wrong
+    quantised: str | None = None  # to this type, once it has its weights
 
 
 def _picked(y, logits):
@@ -47,6 +50,36 @@ _OF_LOGITS = {
 }
 
 
+def _of_next_rows(y, logits):
+    """The last row is taken twice."""
+    length = ops.shape(logits)[-2]
+    return _entropy(y, ops.take(logits, ops.minimum(ops.arange(length) + 1, length - 1), axis=-2))
+
+
+def _of_some_rows(y, logits):
+    """As the backend's users drop them, before the loss."""
+    labels, rows = backend.rows_where(y > 7, y, logits)
+    return ops.sum(_entropy(labels, rows)) / 16
+
+
+# A loop cannot know the gradient of the first beforehand, and the others have rows that count for nothing.
+_OF_TUNING = {
+    "a preference": lambda y, z: (own := _entropy(y, z)) * ops.sigmoid(ops.mean(own, -1, keepdims=True) - 3),
+    "a masked logarithm": lambda y, z: ops.where(y > 7, ops.log(_entropy(y, z) + 0.1), 0),
+    "a masked ratio": lambda y, z: ops.cast(y > 7, z.dtype) * (ops.max(ops.softmax(z), -1) ** -0.5),
+    "of gathered rows": _of_next_rows,
+    "of the rows that are left": _of_some_rows,
+}
+
+
+def _tuned(d, plain):
+    """As in fine-tuning. It has a generator of its own, so that it does not change the rest of a seed's model."""
+    own, [projection] = random.Random(repr(d.random.getstate())), plain.part.layers
+    name, projection.trainable = own.choice([*_OF_TUNING, *[None] * 5]), own.random() < 0.6
+    quantised = own.choice(["int8", "int4", None]) if d.precision == "float32" else None
+    return dataclasses.replace(plain, loss=(name, _OF_TUNING[name]) if name else plain.loss, quantised=quantised)
+
+
 def _pooling(d):
     if d.rank == 2:
         return SAME
@@ -73,7 +106,8 @@ def head(d):
         name = d.pick(*list(_OF_LOGITS)[: None if is_dense and d.rank == 3 else -1])
         top_k = ["sparse_top_k_categorical_accuracy"] * (d.precision == "float32")  # its kernel has no other type
         metrics = d.some(["sparse_categorical_accuracy", *top_k], 0, 1)
-        return Head(chain(pool, _projection(d, VOCABULARY, None)), (name, _OF_LOGITS[name]()), metrics, labels)
+        plain = Head(chain(pool, _projection(d, VOCABULARY, None)), (name, _OF_LOGITS[name]()), metrics, labels)
+        return _tuned(d, plain) if is_dense and d.rank == 3 else plain
 
     def softmax():
         part, name = chain(pool, _projection(d, d.pick(3, VOCABULARY), "softmax")), "categorical_crossentropy"

@@ -100,6 +100,7 @@ class Network:
         lines += [f"stage {number}: {stage}" for number, stage in enumerate(self.stages)]
         for head, tap in zip(self.heads, self._taps, strict=False):
             lines.append(f"head on stage {tap}: {head.part}, gain {head.gain}, {head.loss[0]}, metrics {head.metrics}")
+            lines[-1] += f", in {head.quantised}" if head.quantised else ""
         return "\n".join(lines)
 
     def per_output(self, values):

@@ -40,6 +40,11 @@ def outputs_of(model, x):
         return jax.eval_shape(model, x)
 
 
+def rows_where(mask, *tensors):
+    """Their number must be known, so it is the first dozen."""
+    return [x[jnp.nonzero(mask, size=12)] for x in tensors]
+
+
 def as_reference():
     """Under XLA, JAX's own maximum can lose its gradient, since it looks for the operand that equals the result."""
 

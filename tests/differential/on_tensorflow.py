@@ -31,6 +31,10 @@ def outputs_of(model, x):
     return model(tf.nest.map_structure(tf.convert_to_tensor, x))
 
 
+def rows_where(mask, *tensors):
+    return [tf.boolean_mask(x, mask) for x in tensors]
+
+
 as_reference = contextlib.nullcontext
 
 

@@ -112,7 +112,7 @@ class Recorder:
 
     def divide_loops(self, schedule: Schedule) -> None:
         """Those that the schedule replays through time."""
-        for part in self._passes()[0] if schedule.loops and not self._is_step else ():
+        for part in self._passes()[0] if schedule.loops and not self.is_step else ():
             found = {at: op.loops[0] for at, op in enumerate(self._operations(part), part.start) if op.loops}
             if not (found and (stretches := schedule.loops.get(part.key))):
                 continue
@@ -170,7 +170,7 @@ class Recorder:
 
     def _expected_length(self, loop: Loop) -> int | None:
         """Without a plan yet, every loop that gains by it is divided."""
-        if self.is_dry or not (loop.is_divisible and (self._is_step or loop.is_fused)):
+        if self.is_dry or not (loop.is_divisible and (self.is_step or loop.is_fused)):
             return None
         schedule, key = self._schedule, self._visits[-1].key
         stretches = next((own for node, own in schedule.loops.items() if node._replace(part=0) == key), None)

@@ -101,6 +101,14 @@ def bind(equation: Equation, inputs: Sequence[Tensor], **changes: Any) -> list[T
     return list(results) if primitive.multiple_results else [results]
 
 
+def evaluated(equations: Sequence[Equation], results: Sequence[Any], given: Values) -> list[Tensor]:
+    """Exactly as they stand."""
+    values = dict(given)
+    for equation in equations:
+        values.update(zip(equation.outvars, bind(equation, [read(values, x) for x in equation.invars]), strict=True))
+    return [jnp.asarray(read(values, y)) for y in results]
+
+
 def flattened(traced: core.ClosedJaxpr, is_final: bool = False) -> tuple[list[Equation], list[Any], Values]:
     """Its equations, its results and its constants. Many of `jax.numpy`'s functions are compiled, and are opened.
 

@@ -23,7 +23,7 @@ from zoo.backend.jax import choices, equations, order
 from zoo.backend.jax.equations import Equation, Values
 from zoo.backend.jax.rows import axes, counted, tokens
 from zoo.backend.jax.rows.region import End, Region
-from zoo.backend.jax.rows.tokens import Tokens, Use
+from zoo.backend.jax.rows.tile import Tile
 
 Run = Callable[[TokenLoop], list[Tensor]]
 
@@ -31,7 +31,9 @@ Run = Callable[[TokenLoop], list[Tensor]]
 class Fusion:
     """`equations` has loops in place of the matrices that the `tiled` products make."""
 
-    def __init__(self, every: Sequence[Equation], outputs: Sequence[Any], products: Collection[core.Var], run: Run):
+    def __init__(
+        self, every: Sequence[Equation], outputs: Sequence[Any], products: Collection[core.Var], run: Run
+    ) -> None:
         self.equations, self.tiled, self.needing_whole = list(every), set(products), list[Equation]()
         self._outputs, self._run = equations.variables(outputs), run
         while self.tiled:
@@ -134,18 +136,19 @@ class _Loop:
 
     def equations(self) -> list[Equation]:
         """The loop's own, and one to scale each result for which it took ones."""
-        ends, found = self._ends, list[Equation]()
-        inputs = equations.variables([*(use[0] for end in ends for use in end.leaves if use != end.late), *self._reads])
-        outputs = [equations.like(y.aval, y.aval.shape) if end.late else y for end in ends for y in end.results]
-        for (end, y), unscaled in zip(((end, y) for end in ends for y in end.results), outputs, strict=True):
-            if end.late:
-                found.append(
-                    equations.calling(functools.partial(_scaled, end, y), end.equation, [unscaled, end.late[0]], [y])
-                )
+        ends, results = self._ends, [(end, y) for end in self._ends for y in end.results]
+        leaves = (use[0] for end in ends for use in end.leaves if use != end.late)
+        inputs = equations.variables([*leaves, *self._reads])
+        outputs = [equations.like(y.aval, y.aval.shape) if end.late else y for end, y in results]
+        found = [
+            equations.calling(functools.partial(_scaled, end, y), end.equation, [unscaled, end.late[0]], [y])
+            for (end, y), unscaled in zip(results, outputs, strict=True)
+            if end.late
+        ]
 
         def loop(*given: Tensor) -> list[Tensor]:
             made = self._results(dict(zip(inputs, given, strict=True)))
-            return [end.tokens.whole(made[y], y) if end.tokens else made[y] for end in ends for y in end.results]
+            return [end.tokens.whole(made[y], y) if end.tokens else made[y] for end, y in results]
 
         return [equations.calling(loop, self._products[0], inputs, outputs), *found]
 
@@ -153,7 +156,8 @@ class _Loop:
         needs = {end: self._needed(end, values) for end in self._ends}
         of_all = [end for end, needed in needs.items() if needed is None]
         # A metric without weights also needs the tokens that the loss ignores, but it needs no gradient there.
-        if len(of_all) == len(needs) or any(end.tokens is None or end.late for end in of_all):
+        is_masked = any(self._masks.values())
+        if of_all and (not is_masked or any(end.tokens is None or end.late for end in of_all)):
             return self._over(self._ends, values, None)
         needed = functools.reduce(jnp.logical_or, (each for each in needs.values() if each is not None))
         found = self._over(self._ends, values, needed)
@@ -184,7 +188,7 @@ class _Loop:
         sums = [end.results[0] for end in ends if not end.tokens]
 
         def step(parts: Mapping[Any, Tensor], is_own: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            tile = _Tile(parts[None][:, 0], is_own, _compared(self._region, ends))
+            tile = Tile(parts[None][:, 0], is_own, _compared(self._region, ends))
             for x, own in leaves:
                 tile.give((x, own), values[x], parts.get((x, own)))
             found = tile.results(ends)
@@ -197,56 +201,6 @@ class _Loop:
             step, inputs, results, [(y.aval.shape, y.aval.dtype.name) for y in sums], rows, needed, _shards(count)
         )
         return dict(zip([*(y for _, y in of_tokens), *sums], self._run(loop), strict=True))
-
-
-class _Tile:
-    """Has the tokens of these `numbers`. Its sums count those that are its own."""
-
-    def __init__(self, numbers: Tensor, is_own: Tensor, compared: Collection[core.Var]) -> None:
-        self._numbers, self._is_own, self._compared, self._given = numbers, is_own, compared, dict[Use, Tensor]()
-
-    def give(self, use: Use, whole: Tensor, rows: Tensor | None) -> None:
-        x, own = use
-        if own is not None and rows is None:
-            rows = own.flat(whole)[jnp.maximum(self._positions(own), 0)]
-        self._given[use] = whole if own is None or rows is None else rows.reshape(-1, *own.of_one(x))
-
-    def results(self, ends: Sequence[End]) -> Values:
-        found, made = dict[core.Var, Tensor](), self._given
-        for end in ends:
-            if end.late and end.late[1]:
-                made[end.late] = jnp.ones(
-                    (len(self._numbers), *end.late[1].of_one(end.late[0])), end.late[0].aval.dtype
-                )
-            for use, (equation, uses) in end.steps.items():
-                if use not in made and use[1]:
-                    made[use] = self._computed(equation, use[1], uses)[equation.outvars.index(use[0])]
-                    made[use] = order.computed_once(made[use]) if use[0] in self._compared else made[use]
-            if end.tokens:
-                found |= zip(end.results, self._computed(end.equation, end.tokens, end.uses), strict=True)
-            else:
-                counts = self._is_own & (self._positions(end.uses[0][1]) >= 0)
-                found[end.results[0]] = tokens.summed(end.equation, self._inputs(end.uses), counts)
-        return found
-
-    def _computed(self, equation: Equation, own: Tokens, uses: Sequence[Use]) -> list[Tensor]:
-        given = self._inputs(uses)
-        results = tokens.on_tile(equation, own, uses, given, len(self._numbers))
-        is_padded = equation.primitive.name == "pad" and uses[0][1] not in (own, None)
-        return [tokens.masked(self._positions(uses[0][1]) >= 0, results[0], given[1])] if is_padded else results
-
-    def _inputs(self, uses: Sequence[Use]) -> list[Tensor]:
-        found = [self._given[x, own] if isinstance(x, core.Var) else x.val for x, own in uses]
-        pairs = zip(found, uses, strict=True)
-        return [
-            value
-            if isinstance(x, core.Var) or own is None
-            else jnp.broadcast_to(value, (len(self._numbers), *own.of_one(x)))
-            for value, (x, own) in pairs
-        ]
-
-    def _positions(self, own: Any) -> Tensor:
-        return self._numbers if own.is_in_order else jnp.asarray(own.positions)[self._numbers]
 
 
 def _share(one: End, other: End) -> bool:

@@ -27,6 +27,12 @@ class Head:
     depth: int
     is_quantised: bool  # its product has a gradient of its own
 
+    def making(self, logits: core.Var) -> list[Equation]:
+        """Its equations, with another variable for their result."""
+        return [
+            each.replace(outvars=[logits if y is self.logits else y for y in each.outvars]) for each in self.equations
+        ]
+
 
 def is_large(shape: Sequence[int]) -> bool:
     return len(shape) > 1 and shape[-1] >= row_sizes.LEAST_VOCABULARY and math.prod(shape) > row_sizes.LOGITS_IN_TILE

@@ -59,6 +59,10 @@ class Region:
         equation, own = self.makers[y], self.tokens.get(y)
         if self.is_matrix(y) or not (own or y in self._sums) or not any(map(self.is_matrix, equation.invars)):
             return None
+        return self.leading_to(y)
+
+    def leading_to(self, y: core.Var) -> End:
+        equation, own = self.makers[y], self.tokens.get(y)
         uses = self._uses(equation, own) if own else list(zip(equation.invars, self._sums[y], strict=True))
         end = End(equation, own, uses or (), {}, {}, self.stages[y] - (own is None))
         for use in end.uses:

@@ -30,7 +30,9 @@ from zoo.backend.jax.rows.axes import Layout
 from zoo.backend.jax.rows.fusion import Fusion
 from zoo.backend.jax.rows.heads import Head
 from zoo.backend.jax.rows.matrix import Code, Matrix, looped
+from zoo.backend.jax.rows.region import Region
 from zoo.backend.jax.rows.subgraph import Subgraph
+from zoo.backend.jax.rows.tile import picked
 from zoo.plan.trace import RowTiles, Value
 
 _T = TypeVar("_T")
@@ -54,7 +56,7 @@ _heads: dict[int, tuple[Tensor, Head, Values]] = {}
 
 
 class Tiler:
-    """Works on the recordings that begin in the trace in which it is made. The two functions run the two kinds of loop."""
+    """Works on the recordings that begin in the trace in which it is made. It runs loops by the two functions."""
 
     def __init__(self, run: Callable[[Loop], Tensor], run_tokens: Callable[[TokenLoop], list[Tensor]]) -> None:
         self.graph, self._run, self._run_tokens = tracing.current_graph(), run, run_tokens
@@ -140,7 +142,7 @@ class Tiler:
 
             def tiled(*given: Tensor) -> list[Tensor]:  # the step's own constants are the first of the values
                 values = staged.values | dict(zip(staged.values, given, strict=False))
-                return Evaluator(found.equations, staged.outputs, ()).run((), values)
+                return equations.evaluated(found.equations, staged.outputs, values)
 
             if staged.traced.effects:
                 return tiled(*staged.traced.consts)
@@ -158,26 +160,28 @@ class Tiler:
         return result, list(dict.fromkeys(map(_name_of, needing_whole)))
 
     def on_logits(self, outputs: Sequence[Any], code: Callable[[], _T]) -> tuple[_T, list[str]]:
-        known = {id(y): _heads[id(y)] for y in outputs if id(y) in _heads and not _is_in_step()}
-        needing_whole: list[str] = []
+        known = {id(y): _heads[id(y)] for y in outputs if id(y) in _heads}
+        needing_whole, in_step = list[str](), _is_in_step()
 
         def evaluate(staged: staging.Staged, _: Any) -> list[Tensor]:
             for x, value in list(staged.values.items()):
-                if id(value) in known:
+                if id(value) in known and in_step:
+                    _pick_rows_first(staged, x, *known[id(value)][1:])
+                elif id(value) in known:
                     whole = self._use_in_tiles(staged, x, *known[id(value)][1:])
                     needing_whole.extend(map(_name_of, whole))
                     self._in_tiles.update(() if whole else [id(value)])
                     if step := _step.get():
                         step.logits.append(not whole)
+            if in_step:  # a safe derivative for a maximum would hide the logits from the step's loop
+                return equations.evaluated(staged.equations, staged.outputs, staged.values)
             return Evaluator(staged.equations, staged.outputs, ()).run((), staged.values)
 
         return staging.staged(code, evaluate) if known else code(), list(dict.fromkeys(needing_whole))
 
     def _use_in_tiles(self, staged: staging.Staged, logits: core.Var, head: Head, leaves: Values) -> list[Equation]:
         """Returns the equations that need the whole logits. Only if there are none, it changes `staged`."""
-        made = [
-            each.replace(outvars=[logits if y is head.logits else y for y in each.outvars]) for each in head.equations
-        ]
+        made = head.making(logits)
         every = equations.pruned([*made, *staged.equations], staged.outputs)
         kept = [at for at, is_kept in enumerate(choices.among(every, [*leaves, *staged.values], False)) if is_kept]
         if logits not in (code := Code(every, kept, staged.outputs)).makers:
@@ -223,6 +227,15 @@ class Tiler:
         return {code.positions[result]: looped(equation, [subgraph], self._run, rows)}, masks
 
 
+def _pick_rows_first(staged: staging.Staged, logits: core.Var, head: Head, leaves: Values) -> None:
+    """Where a loss drops rows of the logits, it gets the logits of the others."""
+    made = head.making(logits)
+    if products := heads.products_of(made, [logits]):
+        region = Region([*made, *staged.equations], products)
+        every = [picked(region, each) or each for each in staged.equations]
+        staged.equations, staged.values = equations.pruned(every, staged.outputs), staged.values | leaves
+
+
 def active() -> Tiler | None:
     found = _current.get()
     return found if found is not None and found.graph is tracing.current_graph() else None
@@ -241,14 +254,12 @@ def why_whole(logits: Sequence[Any]) -> str | None:
 
 def logits_of(head: Head, values: Mapping[core.Var, Tensor]) -> Tensor:
     """Made from these values of its leaves outside all segments, where a step's loop can find its equations."""
-    made = leaves = {x: values[x] for x in head.leaves}
-    for equation in head.equations:
-        results = equations.bind(equation, [equations.read(made, x) for x in equation.invars])
-        made = made | dict(zip(equation.outvars, results, strict=True))
-    ad_checkpoint.checkpoint_name(made[head.logits], heads.MARK)
+    leaves = {x: values[x] for x in head.leaves}
+    [logits] = equations.evaluated(head.equations, [head.logits], leaves)
+    ad_checkpoint.checkpoint_name(logits, heads.MARK)
     if not head.is_quantised:
-        _remember(head, made[head.logits], leaves)
-    return made[head.logits]
+        _remember(head, logits, leaves)
+    return logits
 
 
 def _remember(head: Head, logits: Tensor, leaves: Values) -> None:

@@ -28,7 +28,7 @@ class Gradient(NamedTuple):
 
 
 def is_custom(x: Tensor) -> bool:
-    """Whether it is the first result of a `tf.custom_gradient`, and so has the value of that operation's first input."""
+    """Whether it is the first result of a `tf.custom_gradient`, which has the value of its first input."""
     return x.op.type == "IdentityN" and not x.value_index and "_gradient_op_type" in x.op.node_def.attr
 
 

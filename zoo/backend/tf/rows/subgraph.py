@@ -345,7 +345,7 @@ def _use(x: Tensor, layout: Layout) -> Hashable:
 
 
 def _keeps_examples_apart(x: Tensor, signature: axes.Signature, layout: Layout, layouts: Sequence[Layout]) -> bool:
-    """Whether the operation treats the axis before the rows as it does the rows, and its inputs have both or neither."""
+    """Whether the operation treats the axis before the rows as it does those, and each input has both or neither."""
     if x.op.type == "Reshape":
         return layouts[0].rows == x.op.inputs[0].shape.rank - 2 and layout.rows == x.shape.rank - 2
     if not layout.rows:

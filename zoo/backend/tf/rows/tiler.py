@@ -150,7 +150,7 @@ class Tiler:
         return None
 
     def _add_normalised(self, op: tf.Operation) -> None:
-        """Its input may be logits that no model has returned. A quantised layer takes the maximum of absolute values."""
+        """Its input may be logits that no model has returned. A maximum of absolute values only quantises."""
         x, signature = op.inputs[0], self._shapes.signature(op)
         if not (self._fusion.is_step and self.finds_logits and signature) or x.op.type == "Abs":
             return
