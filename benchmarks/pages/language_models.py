@@ -47,6 +47,7 @@ class Task:
     tokens: np.ndarray  # (steps, batch, length + 1)
     optimizer: Callable[[], keras.Optimizer] = lambda: keras.optimizers.SGD(RATE)
     is_weighted: bool = True
+    prompt: float = 0  # the share of each text, at its start, whose weights are zero
 
     def compiled(self, policy: bool | str) -> keras.Model:
         keras.utils.set_random_seed(0)
@@ -59,6 +60,7 @@ class Task:
         weights = (
             np.random.default_rng(0).random(y.shape, "float32") if self.is_weighted else np.ones_like(y, "float32")
         )
+        weights[..., : round(self.prompt * y.shape[-1])] = 0
         return {"token_ids": x, "padding_mask": np.ones_like(x)} if len(model.inputs) > 1 else x, y, weights
 
     def fit(self, policy: bool | str) -> Fit:
@@ -96,8 +98,8 @@ def _flat(model: keras.Model) -> np.ndarray:
     return np.concatenate([weight.numpy().ravel() for weight in model.trainable_weights])
 
 
-def _random_tokens(length: int, vocabulary: int, steps: int = 4) -> np.ndarray:
-    return np.random.default_rng(0).integers(0, vocabulary, (steps, 1, length + 1), dtype="int32")
+def _random_tokens(length: int, vocabulary: int, steps: int = 4, batch: int = 1) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, vocabulary, (steps, batch, length + 1), dtype="int32")
 
 
 def _against_plain(task: Task, policy: bool | str, own: Fit, plain: Fit) -> Row:
@@ -122,26 +124,42 @@ def _with_lora() -> keras.Model:
 def language_models() -> Iterator[Part]:
     """Language models under `fit`.
 
-    Four steps at batch 1 on random tokens, in float32 and graph mode, with sample weights and a weighted accuracy. Each
-    model has four blocks of width 256, and is in `benchmarks/stock.py`. The decoder is of stock Keras layers, with
-    2,048 tokens, a vocabulary of 32,000 and SGD. KerasHub's Gemma has 1,024 tokens, a vocabulary of 256,000, LoRA of
-    rank 4 and Adam.
+    Four steps on random tokens, in float32 and graph mode, with sample weights and a weighted accuracy. The models are
+    in `benchmarks/stock.py`, and train with SGD at batch 1 unless it says otherwise.
+
+    - The decoder is of stock Keras layers: four blocks of width 256, 2,048 tokens and a vocabulary of 32,000.
+    - "Nearly all head" is one such block of width 128, with 1,024 tokens and a vocabulary of 64,000.
+    - KerasHub's Gemma has four blocks of width 256, 1,024 tokens, a vocabulary of 256,000, LoRA of rank 4 and Adam.
+      With a prompt, the first three quarters of the targets have a weight of zero.
+    - KerasHub's Llama has two blocks of width 384, a batch of 4 texts of 256 tokens, and a vocabulary of 100,000.
+      The rule for the size of a tile was chosen without it, and without distilgpt2.
 
     The peak is that of this CPU's allocator, and "beyond weights" leaves out the weights and the optimizer's state.
     The H100's figure is **a compiler's plan for the same step, not a run**. The last three columns are differences from
     the plain run: the largest in any step's loss, that in the accuracy, and the relative one in the weights' change.
     """
+    decoder = Task(lambda: stock.language_model(2048, 32_000), _random_tokens(2048, 32_000))
+    gemma = Task(_with_lora, _random_tokens(1024, 256_000), keras.optimizers.Adam)
     tasks = {
-        "Decoder": Task(lambda: stock.language_model(2048, 32_000), _random_tokens(2048, 32_000)),
-        "Gemma": Task(_with_lora, _random_tokens(1024, 256_000), keras.optimizers.Adam),
+        "Decoder": decoder,
+        "Nearly all head": Task(lambda: stock.language_model(1024, 64_000, 1, 128), _random_tokens(1024, 64_000)),
+        "Gemma": gemma,
+        "Gemma with a prompt": dataclasses.replace(gemma, prompt=0.75),
+        "Llama": Task(lambda: stock.hub_decoder("Llama", 100_000, 2, 384), _random_tokens(256, 100_000, batch=4)),
     }
 
     def measure(name: str) -> list[Row]:
-        policies: list[bool | str] = [False, True, "memory"]
+        policies: list[bool | str] = [False, *[True] * (name in ("Decoder", "Gemma")), "memory"]
         fits = {policy: tasks[name].fit(policy) for policy in policies}
         return [{"Model": name, **_against_plain(tasks[name], p, own, fits[False])} for p, own in fits.items()]
 
-    return ((name, functools.partial(measure, name)) for name in tasks)
+    def spread() -> list[Row]:
+        peaks = sorted(dataclasses.replace(decoder, tokens=decoder.tokens[:2]).fit("memory").peak for _ in range(10))
+        found = f"{mib(peaks[0])} to {mib(peaks[-1])}"
+        return [{"Model": "Decoder, ten runs of two steps", "Policy": "`'memory'`", "Peak, MiB": found}]
+
+    yield from ((name, functools.partial(measure, name)) for name in tasks)
+    yield "spread", spread
 
 
 @page("language-model-length")
@@ -170,7 +188,7 @@ def length() -> Iterator[Part]:
 def distilgpt2(data: Path) -> Iterator[Part]:
     """Fine-tuning pretrained distilgpt2.
 
-    Fifty steps of SGD at batch 1, each on the next 512 tokens of the film reviews in SST-2's `dev.tsv` and then
+    Sixteen steps of SGD at batch 1, each on the next 512 tokens of the film reviews in SST-2's `dev.tsv` and then
     `test.tsv` (Socher et al., 2013), in float32. Dropout is off, so that both libraries compute the same function.
     The zoo's rows are KerasHub's model under `fit`, with the columns of [the language models](language-models.md).
     The loss's difference is always from the plain Keras run. transformers has its default attention, which holds no
@@ -189,7 +207,7 @@ def distilgpt2(data: Path) -> Iterator[Part]:
         rows = [row for lines in texts for row in csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)]
         tokenizer = keras_hub.tokenizers.Tokenizer.from_preset(f"hf://{GPT2}")
         tokens = np.concatenate(tokenizer([row["sentence"] for row in rows])).astype("int32")
-        task = Task(build, tokens[: 50 * 513].reshape(50, 1, 513), is_weighted=False)
+        task = Task(build, tokens[: 16 * 513].reshape(16, 1, 513), is_weighted=False)
         policies: list[bool | str] = [False, "memory"]
         fits = {policy: task.fit(policy) for policy in policies}
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import zoo
+from tests.pretrained_gpt2 import small_distilgpt2
 from zoo.backend import replay_count
 
 pytestmark = [pytest.mark.keras_hub, pytest.mark.filterwarnings("error::zoo.KeptLayerWarning")]
@@ -16,10 +17,8 @@ TEXTS = [
 
 
 def test_distilgpt2_with_lora_follows_the_plain_loss_curve():
-    import keras_hub
-
     keras.utils.set_random_seed(0)
-    plain = keras_hub.models.CausalLM.from_preset("hf://distilbert/distilgpt2")
+    plain = small_distilgpt2()
     preprocessor, plain.preprocessor = plain.preprocessor, None
     x, y, weights = keras.tree.map_structure(np.asarray, preprocessor(TEXTS, sequence_length=192))
     plain.backbone.enable_lora(4)
@@ -29,10 +28,9 @@ def test_distilgpt2_with_lora_follows_the_plain_loss_curve():
         for variable, value in zip(variables, start, strict=True):
             variable.assign(value)
         entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(keras.optimizers.Adam(3e-3), entropy, weighted_metrics=None)
+        model.compile(keras.optimizers.Adam(3e-2), entropy, weighted_metrics=None)
         with replay_count.counting() as replayed:
             curves.append(model.fit(x, y, sample_weight=weights, epochs=6, shuffle=False, verbose=0).history["loss"])
-    print(curves)
     assert replayed and "attention in tiles" in str(model.plan) and "logits in tiles" in str(model.plan)
     assert curves[0][-1] < 0.95 * curves[0][0]
     np.testing.assert_allclose(curves[1], curves[0], rtol=1e-3)

@@ -18,7 +18,7 @@ import zoo
 from tests.networks import assert_close, normal, outputs_and_gradients, precision
 from tests.on_jax.steps import assert_trains_alike, step_of
 from zoo.backend import row_sizes
-from zoo.backend.jax import equations, fused
+from zoo.backend.jax import equations, fused, steps
 from zoo.backend.jax.rows import axes, threefry
 from zoo.backend.jax.rows.axes import Layout
 from zoo.backend.jax.rows.subgraph import Subgraph
@@ -119,6 +119,35 @@ def test_what_needs_the_whole_logits_says_so(policy, loss, message):
         assert_close(step(weights), own_step(plain, loss)[0](weights))
 
 
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_the_head_costs_the_products_of_the_plain_step(is_trained):
+    def products(jaxpr):
+        live = [each for each in equations.pruned(jaxpr.eqns, jaxpr.outvars) if each.outvars]
+        shapes = [[x.aval.shape for x in (*e.invars, *e.outvars)] for e in live if e.primitive.name == "dot_general"]
+        inner = (products(body) for each in live for body in core.jaxprs_in_params(each.params))
+        return sum(any(VOCABULARY in shape for shape in each) for each in shapes) + sum(inner)
+
+    plain = language_model(layers.Dense(8))
+    plain.layers[-1].trainable = is_trained
+    model = zoo.checkpoint(plain, "memory")
+    assert_trains_alike(plain, model, TOKENS, TOKENS, loss=LOSSES["picked"], metrics=["sparse_categorical_accuracy"])
+    assert products(step_of(model, (TOKENS, TOKENS)).jaxpr.jaxpr) == 2 + is_trained
+
+
+def test_a_steps_derivative_with_respect_to_a_sample_weight_of_zero():
+    def derivative(model):
+        model.compile("sgd", ENTROPY)
+        model._symbolic_build(data_batch=(TOKENS, TOKENS))
+        state = tuple([v.value for v in each] for each in steps._state_of(model, "train_step"))
+        size = lambda weight: jnp.sum(model.train_step(state, (TOKENS, TOKENS, weight))[1][0][-2] ** 2)  # noqa: E731
+        return jax.grad(jax.jit(size))(jnp.zeros(TOKENS.shape))
+
+    plain = language_model(layers.Dense(8))
+    expected = derivative(plain)
+    np.testing.assert_allclose(derivative(zoo.checkpoint(plain, "memory")), expected, 0, 1e-4 * np.abs(expected).max())
+    assert expected.any()
+
+
 INDICES = np.random.default_rng(0).integers(0, 4, (6, 4, 4))
 RULES = {
     "elementwise": lambda x: jnp.where(x > x[:1], x, x[:, :1] * x[..., :1]),
@@ -134,6 +163,7 @@ RULES = {
     "a dynamic slice": lambda x: lax.dynamic_slice(x, (2, 1, 3), (3, 4, 4)),
     "a product": lambda x: jnp.einsum("bij,bkj->bki", x, x),
     "a gather in rows": lambda x: jnp.take_along_axis(x, INDICES, 2),
+    "a scatter in rows": lambda x: jax.grad(lambda x: jnp.sum(jnp.take_along_axis(x, INDICES, 2) ** 2))(x),
     "a gather of rows": lambda x: x[:, INDICES[0, 0]],
     "padding and joining": lambda x: jnp.concatenate([jnp.pad(x, [(0, 0), (1, 0), (0, 0)]), x], 1),
     "a rolled axis": lambda x: jnp.roll(x, 1, 1) + jnp.split(x, 2, 2)[1].sum(2, keepdims=True),

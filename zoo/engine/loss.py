@@ -1,4 +1,4 @@
-"""`zoo.tiled_loss`: what "memory" does for the loss of `fit`, for a training step of your own."""
+"""`zoo.tiled_loss`: what "memory" does in a model's `train_step`, for a training loop of your own."""
 
 import warnings
 from typing import Any

@@ -3,9 +3,11 @@
 Such tokens can be taken in any order. So those that are needed move to the front, and the loop stops after them.
 """
 
+from collections.abc import Sequence
+
 from keras import ops
 
-from zoo.backend import Tensor, replay_count, windows
+from zoo.backend import Size, Tensor, replay_count, windows
 from zoo.backend.interface import TokenLoop
 from zoo.engine.grid import Axis
 from zoo.engine.tiled import loop_from_zeros
@@ -37,6 +39,7 @@ def run(loop: TokenLoop) -> list[Tensor]:
             *(total + ops.cast(y, total.dtype) for total, y in zip(state[len(results) :], sums, strict=True)),
         ]
 
+    zeros: list[tuple[Sequence[Size], str]]
     zeros = [([groups, count * tile, width], "int32" if dtype == "bool" else dtype) for width, dtype in loop.results]
     # In 16 bits, a sum over hundreds of tiles would lose the later ones.
     zeros += [(shape, "float32" if dtype.endswith("float16") else dtype) for shape, dtype in loop.sums]

@@ -1,19 +1,24 @@
 """Where a measured peak goes, and what to try when it is too high."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Sequence
 
 import keras
 
-from zoo.backend import bytes_of, inventory, keras_private
+from zoo.backend import bytes_of, inventory, keras_private, keras_training
 from zoo.backend.interface import Activation
 from zoo.memory.step import TracedStep
 from zoo.units import format_bytes
 from zoo.views.model import is_streamed, policy_of
 
 _NAMED = 3  # of the largest tensors
+_LORA_RANK = 8
+_LEANER = (keras.optimizers.Lion, keras.optimizers.Adafactor, keras.optimizers.SGD)
 _ADVICE = {
+    "optimizer": "Most of it is the optimizer's state and the weights that it trains, which no policy changes. "
+    "That state would be:",
     "weights": "Most of it grows with the weights, which no policy changes. Freeze some layers, or take an optimizer "
     "with less state.",
     "batch": "Most of it is the batch itself. Feed it in a smaller type, such as uint8, or take a smaller one.",
@@ -56,6 +61,7 @@ class Breakdown:
     working: int  # gradients, replays and the kernels' scratch space
     largest: tuple[LargeTensor, ...]  # of the forward pass, one for each layer
     advice: str
+    remedies: dict[str, int]  # if the optimizer's state is the cause: its bytes with LoRA, and with leaner optimizers
 
     def __repr__(self) -> str:
         parts = {
@@ -67,7 +73,8 @@ class Breakdown:
             "gradients, replays and scratch space": self.working,
         }
         lines = [f"{format_bytes(size):>10}  {name}" for name, size in parts.items() if size]
-        return "\n".join([*lines, "The largest tensors:", *(f"  {each}" for each in self.largest), self.advice])
+        lines += ["The largest tensors:", *(f"  {each}" for each in self.largest), self.advice]
+        return "\n".join([*lines, *(f"{format_bytes(size):>10}  with {name}" for name, size in self.remedies.items())])
 
 
 def break_down(model: keras.Model, step: TracedStep, batch_size: int, peak_bytes: int) -> Breakdown:
@@ -95,11 +102,24 @@ def break_down(model: keras.Model, step: TracedStep, batch_size: int, peak_bytes
         "loss": loss,
         "working": rest - loss - kept - gradients,
     }
-    advice = _advice(model, step, max(causes, key=causes.__getitem__))
-    sizes = (weights, step.held_bytes - weights, batch, kept, loss, rest - loss - kept)
-    return Breakdown(
-        *sizes, _largest(found, [name for x in found for name in x.scopes if not is_outside(name)], names), advice
-    )
+    cause, state = max(causes, key=causes.__getitem__), step.held_bytes - weights
+    remedies = _remedies(model, state) if cause == "weights" and 2 * state > weights else {}
+    largest = _largest(found, [name for x in found for name in x.scopes if not is_outside(name)], names)
+    advice = _advice(model, step, "optimizer" if remedies else cause)
+    return Breakdown(weights, state, batch, kept, loss, rest - loss - kept, largest, advice, remedies)
+
+
+def _remedies(model: keras.Model, state: int) -> dict[str, int]:
+    """Those that Keras has, and that would leave at most two thirds of this state."""
+    trained, found = model.trainable_weights, dict[str, int]()
+    adaptable = (layer for layer in keras_private.sublayers(model) if getattr(layer, "lora_enabled", True) is False)
+    kernels = {id(w): w for layer in adaptable for w in layer.trainable_weights if len(w.shape) > 1}.values()
+    if factors := sum(bytes_of(w) * _LORA_RANK * (1 / w.shape[-1] + 1 / math.prod(w.shape[:-1])) for w in kernels):
+        name = f"`enable_lora({_LORA_RANK})` on every layer that has it, and all else frozen"
+        found[name] = round(state * factors / sum(map(bytes_of, trained)))
+    for kind in _LEANER if trained else ():
+        found[kind.__name__] = sum(map(bytes_of, keras_training.state_for(kind(), trained)))
+    return {name: size for name, size in found.items() if 3 * size <= 2 * state}
 
 
 def _advice(model: keras.Model, step: TracedStep, cause: str) -> str:

@@ -9,7 +9,7 @@ from keras import layers, losses, metrics, ops
 import zoo
 from benchmarks.pages.meter import fit_peak
 from benchmarks.stock import language_model
-from tests.tiles import LENGTH, VOCABULARY, assert_close, from_same_state, logits, small_tiles, traced  # noqa: F401
+from tests.tiles import LENGTH, VOCABULARY, assert_close, computed, from_same_state, logits, small_tiles, traced  # noqa: F401
 from zoo.backend import allocator, bytes_of
 from zoo.blocks.layers import Dense
 
@@ -80,6 +80,10 @@ def shifted(y, scores):
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(y[:, 1:], "int32"), scores[:, :-1]))
 
 
+def dropping(y, scores):
+    return entropy()(tf.boolean_mask(y[:, 1:], y[:, 1:] > 0), tf.boolean_mask(scores[:, :-1], y[:, 1:] > 0))
+
+
 def by_hand(y, scores):
     picked = ops.take_along_axis(ops.log_softmax(scores), ops.cast(y, "int32")[..., None], axis=-1)[..., 0]
     return 0.1 * ops.logsumexp(scores, axis=-1) ** 2 + ops.mean(scores[:, 1:] ** 2) - picked
@@ -95,6 +99,8 @@ LOSSES = {
         lambda y, z: tf.reduce_mean(tf.slice(z, [0, 1, 0], [-1, tf.shape(z)[1] - 1, 9]) ** 2)
     ),
     "by hand": lambda: by_hand,
+    "a temperature for each example": lambda: lambda y, z: entropy()(y, z / tf.cast(y[:, :1, None] + 1, z.dtype)),
+    "without the ignored rows": lambda: dropping,
 }
 
 
@@ -113,6 +119,45 @@ def test_xla_and_mixed_precision(dtype, xla):
 
     tolerance = 2e-5 if dtype == "float32" else 1e-2
     assert not logits(compare(model_with(dtype=dtype), settings, xla=xla, open_axes=1, tolerance=tolerance))
+
+
+def test_dropped_rows_under_xla():
+    assert not logits(compare(model_with("flattening"), lambda: {"loss": dropping}, batch()[:2], xla=True))
+
+
+def products(function):
+    """How many products with the head's kernel a traced step holds in its loops, after TensorFlow has pruned it."""
+    bodies = [y.op.get_attr("body").name for y in computed(function) if y.op.type.endswith("While")]
+    graphs = (function.graph._get_function(name).cached_definition for name in set(bodies))
+    return sum("MatMul" in node.op for graph in graphs for node in graph.node_def)
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_the_head_costs_the_products_of_the_plain_step(is_trained):
+    plain = model_with()
+    plain.layers[-1].trainable = is_trained
+    assert products(compare(plain, lambda: {"loss": entropy(), "weighted_metrics": ["accuracy"]})) == 2 + is_trained
+
+
+def test_gradients_from_outside_the_trace_of_second_order_and_of_the_logits():
+    """A sample weight of zero has a gradient, for which its row is needed."""
+    model, (x, y, weight) = model_with("flattening"), batch()
+    kernel, weight = model.layers[-1].kernel, tf.round(weight)
+
+    def results(apply):
+        @tf.function
+        def inner(weight):
+            with tf.GradientTape(persistent=True) as tape:
+                loss = apply(entropy(), y, scores := model(x), weight)
+            return loss + tf.reduce_sum(tape.gradient(loss, kernel) ** 2), tape.gradient(loss, scores)
+
+        with tf.GradientTape() as tape:
+            tape.watch(weight)
+            total, of_logits = inner(weight)
+        return total, of_logits, tape.gradient(total, [weight, *model.trainable_weights])
+
+    plain = lambda loss, *arguments: loss(*arguments)  # noqa: E731
+    assert_close(*from_same_state(model, lambda: results(zoo.tiled_loss), lambda: results(plain)))
 
 
 def test_evaluate_is_tiled_and_a_call_still_returns_logits():

@@ -94,6 +94,22 @@ def test_the_peak_is_explained(build, batch_size, part, advice):
     assert advice in str(report)
 
 
+def test_each_remedy_for_the_optimizers_state_takes_what_the_report_says():
+    parts = [layers.Embedding(300, 128), layers.EinsumDense("ab,bcd->acd", (4, 64)), layers.Dense(200)]
+    model = keras.Sequential([keras.Input((), dtype="int32"), *parts])
+    report = zoo.profile(model, 1, optimizer="adam", steps=1).breakdown
+    assert "Most of it is the optimizer's state" in str(report) and "with Adafactor" in str(report)
+    lora, *leaner = report.remedies
+    optimizers = {name: getattr(keras.optimizers, name)() for name in leaner} | {lora: keras.optimizers.Adam()}
+    assert leaner == ["Lion", "Adafactor", "SGD"]
+    for name, optimizer in optimizers.items():
+        for layer in parts if name == lora else ():
+            layer.enable_lora(8)
+        optimizer.build([weight for weight in model.trainable_weights if name != lora or "lora" in weight.name])
+        state = sum(variable.numpy().nbytes for variable in optimizer.variables)
+        assert report.remedies[name] == pytest.approx(state, abs=32)
+
+
 def test_the_advice_is_not_to_do_what_was_done():
     parts = [layers.Conv2D(16, 1), layers.Activation("tanh"), layers.Conv2D(1, 1, name="last")]
     plain = keras.Sequential([keras.Input((64, 64, 1)), *parts])

@@ -239,6 +239,7 @@ ALONG_AN_AXIS = {
     "ArgMin": lambda o, x, axis: tf.expand_dims(tf.argmin(x, axis), axis),
     "Softmax": lambda o, x, axis: _last(x, axis, tf.nn.softmax),
     "LogSoftmax": lambda o, x, axis: _last(x, axis, tf.nn.log_softmax),
+    "ConcatV2": lambda o, x, axis: tf.concat([x[o.index(axis, slice(2, None))], x[o.index(axis, slice(2))]], axis - 3),
     "Cumsum": lambda o, x, axis: tf.cumsum(x, axis - 3),
     "Cumsum, backwards": lambda o, x, axis: tf.cumsum(x, axis, exclusive=True, reverse=True),
     "GatherV2": lambda o, x, axis: tf.gather(x, tf.reverse(tf.range(o.size(axis)), [0]), axis=axis),

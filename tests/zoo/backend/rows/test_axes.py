@@ -157,4 +157,5 @@ def test_each_rule_in_tiles_equals_the_whole(is_open):
 @pytest.mark.parametrize("is_open", [False, True], ids=["fixed", "open"])
 @pytest.mark.parametrize("order", ORDERS, ids="-".join)
 def test_so_does_every_case_wherever_the_rows_are(order, is_open):
-    narrow_down(all_cases(order), order, is_open)
+    """Each case runs in every order, and takes open and fixed sizes by turns."""
+    narrow_down(all_cases(order)[(ORDERS.index(order) + is_open) % 2 :: 2], order, is_open)

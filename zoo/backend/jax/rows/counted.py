@@ -77,7 +77,7 @@ def guarded(product: Equation, known: int) -> Equation:
     return equations.calling(multiply, product, product.invars, product.outvars)
 
 
-def support(end: End, by_token: Callable[[Use], Tensor]) -> Tensor | None:
+def support(end: End, values: Values) -> Tensor | None:
     """For each token, whether its part of the result may be other than zero, as far as some factors show that."""
     found: dict[Use, Any] = {}
 
@@ -86,8 +86,7 @@ def support(end: End, by_token: Callable[[Use], Tensor]) -> Tensor | None:
         if not isinstance(x, core.Var):
             return None if x.val != 0 else False
         if use in end.leaves:
-            is_factor = own is not None and own.width(x) == 1 and use != end.late
-            return by_token(use)[:, 0] != 0 if is_factor else None
+            return own.by_token(values[x])[:, 0] != 0 if own and own.width(x) == 1 and use != end.late else None
         return found[use]
 
     def of_equation(equation: Equation, uses: Sequence[Use]) -> Any:

@@ -171,7 +171,7 @@ class _Loop:
     def _needed(self, end: End, values: Values) -> Tensor | None:
         own = end.tokens or end.uses[0][1]
         assert own is not None
-        parts = [counted.support(end, lambda use: use[1].by_token(values[use[0]]))]
+        parts = [counted.support(end, values)]
         if None not in (masks := [self._masks[y] for y in end.results]):
             parts.append(
                 functools.reduce(jnp.logical_or, (own.by_token(mask(values)).any(1) for mask in masks if mask))

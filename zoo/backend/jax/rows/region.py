@@ -118,8 +118,7 @@ class Region:
 
     def _divided(self, equation: Equation) -> Iterator[Equation]:
         """A reduction of a matrix's columns and of some tokens is done within each token first."""
-        name, x = equation.primitive.name, equation.invars[0] if equation.invars else None
-        if name in _IN_TWO_STEPS and self.is_matrix(x):
+        if equation.primitive.name in _IN_TWO_STEPS and self.is_matrix(x := equation.invars[0]):
             within = tuple(axis for axis in equation.params["axes"] if axis not in self.tokens[x].axes)
             across = [axis for axis in equation.params["axes"] if axis not in within]
             if across and math.prod(x.aval.shape[axis] for axis in within) > self._narrow:

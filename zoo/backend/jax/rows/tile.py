@@ -68,8 +68,9 @@ class Tile:
 
 def picked(region: Region, equation: Equation) -> Equation | None:
     """If it gathers whole rows of logits, one that makes only those rows. A step's loop can take them from there."""
-    x = equation.invars[0] if equation.primitive.name == "gather" else None
-    if not region.is_matrix(x) or x.aval.ndim - 1 in (own := region.tokens[x]).axes:
+    if equation.primitive.name != "gather" or not region.is_matrix(x := equation.invars[0]):
+        return None
+    if x.aval.ndim - 1 in (own := region.tokens[x]).axes:
         return None
     y, numbers, sizes = equation.outvars[0], equation.params["dimension_numbers"], equation.params["slice_sizes"]
     columns, last = x.aval.shape[-1], x.aval.ndim - 1

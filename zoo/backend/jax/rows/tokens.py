@@ -114,11 +114,11 @@ def of_result(equation: Equation, known: dict[core.Var, Tokens], seen: Collectio
         )
         return next((each for each in wider if _sliced(each, sizes, cuts) == tokens), None)
     number = next(number for number, each in enumerate(equation.invars) if each is x)
-    sources = (axes.of_inputs(equation, Layout(axis, size)) for axis, size in enumerate(y.shape) if size)
-    targets = {
-        own[number].axis: axis for axis, own in enumerate(sources) if own and own[number] and not own[number].offset
-    }
-    if not targets.keys() >= set(tokens.axes) or 0 in y.shape:
+    if 0 in y.shape:
+        return None
+    sources = (axes.of_inputs(equation, Layout(axis, size)) for axis, size in enumerate(y.shape))
+    targets = {source.axis: axis for axis, own in enumerate(sources) if own and (source := own[number])}
+    if not targets.keys() >= set(tokens.axes):
         return None
     found = Tokens(tuple(targets[axis] for axis in tokens.axes), tokens.places)
     pairs = zip(equation.invars, of_inputs(equation, found) or [None] * len(equation.invars), strict=True)
