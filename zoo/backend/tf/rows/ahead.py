@@ -75,9 +75,10 @@ class Ahead:
         numbers = [number for number, each in enumerate(op.inputs) if each is x]
         if len(op.outputs) != 1 or self._knows(y := op.outputs[0]) is None or autodiff.has_own_gradient(op):
             return None
-        if op.type == "GatherV2" and x.shape.rank == 1 and self.knows(op.inputs[1]):
-            indices = tf.reshape(self.copy(op.inputs[1]), [-1])
-            return tf.math.unsorted_segment_sum(tf.ones_like(indices), indices, tf.size(self.copy(x))) > 0
+        if op.type == "GatherV2" and tf.get_static_value(op.inputs[2]) == 0 and self.knows(op.inputs[1]):
+            indices, shape = tf.reshape(self.copy(op.inputs[1]), [-1]), tf.shape(self.copy(x))
+            is_taken = tf.math.unsorted_segment_sum(tf.ones_like(indices), indices, shape[0]) > 0
+            return tf.reshape(tf.broadcast_to(is_taken[:, None], [shape[0], tf.reduce_prod(shape[1:])]), [-1])
         if op.type not in _RESHAPES and not _is_elementwise(op):
             return None
         found, own = self.counted(y, trusts_factors, depth), None

@@ -65,7 +65,7 @@ class Subgraph:
         self.whole: list[Tensor] = []  # the leaves that are matrices themselves, such as a mask that the user gives
         self.ops: dict[tf.Operation, None] = {}  # that a tile repeats, in order
         self._result, self._shapes, self._nodes = result, shapes, list[_Node]()
-        self._is_sliced = False  # whether some tensor has more rows than the result
+        self.is_sliced = False  # whether some tensor has more rows than the result
         self._seen: dict[Hashable, int] = {}
         self._uses: list[int] = []  # the position of a leaf, for each way in which it is used
         self.is_tokenwise = True
@@ -120,7 +120,7 @@ class Subgraph:
         """Whether a tile needs nothing of the product's operand but its own rows."""
         if self.operand is None:
             return False
-        return self._uses.count(self.operand[0]) == 1 and not self._is_sliced
+        return self._uses.count(self.operand[0]) == 1 and not self.is_sliced
 
     def _add(self, x: Tensor, layout: Layout) -> int:
         if (key := _use(x, layout)) not in self._seen:
@@ -259,7 +259,7 @@ class Subgraph:
         if cut != slice(None):
             if layout.period is not None:
                 return None
-            self._is_sliced = True
+            self.is_sliced = True
             start, size = cut.start or 0, self._shapes.size(source, signature.inputs[0].index(rows))
             start = start if start >= 0 else windows.most(size + start, 0)
             within: Any = self._within(x, layout).last

@@ -26,7 +26,7 @@ from zoo.backend import row_sizes
 from zoo.backend.interface import Loop, Outcome, Size, Tensor, TokenLoop
 from zoo.backend.tf import autodiff, tracing, windows
 from zoo.backend.tf.replay import operations, segments
-from zoo.backend.tf.rows import axes, fusion
+from zoo.backend.tf.rows import axes, fusion, picking
 from zoo.backend.tf.rows.shapes import Shapes
 from zoo.backend.tf.rows.subgraph import Layout, Subgraph, Tile, around, of_tile, reshaped
 from zoo.plan.trace import RowTiles, nominal
@@ -46,6 +46,7 @@ class Tiler:
         self._fusion = fusion.Fusion(run_tokens)
         self.is_paused = self.finds_attention = self.finds_logits = False
         self._origins: dict[int, list[Tensor]] = {}  # for some rows of logits that were made anew: those logits
+        self._masked: dict[int, picking.Masked] = {}  # for those of them that a mask chose
         self._layouts: dict[int, Layout] = {}  # of the matrices, by id
         self._matrices: list[Tensor] = []
         self._logits: dict[int, int] = {}  # those of them that are, each with the width that it is made from
@@ -186,7 +187,7 @@ class Tiler:
         signature, layout = self._shapes.signature(op), self._layouts[id(op.inputs[number])]
         results, depth = None, self._logits.get(id(op.inputs[number]))
         is_usual = not autodiff.in_own_kernel.get() and not autodiff.has_tangents(*op.inputs)
-        if is_usual and depth is not None and not number and _picks_rows(op, layout):
+        if is_usual and depth is not None and not number and picking.picks_rows(op, layout):
             results = self._picked(op, layout)
         elif is_usual and signature is not None:
             labels, y = signature.inputs[number], op.outputs[0]
@@ -218,21 +219,10 @@ class Tiler:
         return Layout(signature.output.index(rows), kept, layout.period)
 
     def _picked(self, op: tf.Operation, layout: Layout) -> list[Tensor] | None:
-        """Some rows of the logits are the logits of those rows of their leaves."""
-        x = op.inputs[0]
-        found, sizes = Subgraph(x, layout, self._shapes), self._shapes.of(x)
+        found = Subgraph(x := op.inputs[0], layout, self._shapes)
         if not found.is_tokenwise or found.product is None or found.whole:
             return None
-        examples, length, _ = around(sizes, layout.rows or 0, sizes[-2] if layout.period is None else layout.period)
-        numbers = tf.reshape(tf.range(examples * length), [*sizes[:-1], 1])
-        [picked] = autodiff.repeat(
-            op, [numbers, *op.inputs[1:]], {"Tparams": tf.compat.v1.AttrValue(type=tf.int32.as_datatype_enum)}
-        )
-        places, leaves = tf.reshape(picked, [-1]), found.for_tokens(examples, length)
-        leaves |= {key: windows.pick(leaves[key][None], places[None])[0] for key in found.by_token}
-        rows = found.on_tokens(leaves, windows.sizes(places)[0], {})
-        rows = tf.reshape(rows, [*windows.sizes(picked)[:-1], x.shape[-1]])
-        rows.set_shape(op.outputs[0].shape)
+        rows, masked = picking.picked(op, found, layout, self._shapes.of(x))
         matrices = self._behind(found.matrices)
         result = autodiff.either(rows, autodiff.repeat(op, op.inputs, {})[0], self._is_whole(matrices))
         self._add(
@@ -240,6 +230,7 @@ class Tiler:
             self._logits[id(x)],
         )
         self._origins[id(result)] = matrices
+        self._masked |= {id(result): masked} if masked else {}
         _take_off_tape(op)
         return [result]
 
@@ -285,7 +276,11 @@ class Tiler:
         if depth is not None and found.is_tokenwise and found.product is not None and not _is_attention(found.product):
             columns = next(self._shapes.size(x, own.columns or 0) for x, own in found.matrices if x.op is found.product)
             own = fusion.Result(found, shape[2], original.dtype, columns, depth)
-            made = self._fusion.result(own, found.for_tokens(*shape[:2]))
+            masks = [] if found.is_sliced else [self._masked[id(x)] for x, _ in found.matrices if id(x) in self._masked]
+            if masks:
+                made, sizes = masks[0].result(found, lambda leaves: self._fusion.result(own, leaves)), [-1, *sizes[1:]]
+            else:
+                made = self._fusion.result(own, found.for_tokens(*shape[:2]))
         else:
             made = tf.cast(self._run(self._loop(found, shape, original.dtype)), original.dtype)
         result = tf.reshape(made, sizes)
@@ -346,17 +341,6 @@ def _running() -> str:
 def _tile_bytes(x: Tensor, depth: int | None) -> float:
     shape = nominal(x.shape)
     return row_sizes.values_in_tile(shape, shape[-2], depth) * x.dtype.size
-
-
-def _picks_rows(op: tf.Operation, layout: Layout) -> bool:
-    """Whether it gathers whole rows, as `tf.boolean_mask` does."""
-    rank = op.inputs[0].shape.rank
-    if (layout.rows, layout.columns) != (rank - 2, rank - 1) or (op.outputs[0].shape.rank or 0) < 2:
-        return False
-    if op.type == "GatherNd":
-        return op.inputs[1].shape[-1] == rank - 1
-    axis = tf.get_static_value(op.inputs[2]) if op.type == "GatherV2" else None
-    return axis is not None and axis % rank == layout.rows and not autodiff.has_own_gradient(op)
 
 
 def _reads_no_value(op: tf.Operation) -> bool:
