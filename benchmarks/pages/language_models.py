@@ -27,6 +27,7 @@ from zoo.memory import machine
 
 GPT2 = "distilbert/distilgpt2"
 RATE = 0.002
+_PLAN = "H100 plan, MiB"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,16 +103,29 @@ def _random_tokens(length: int, vocabulary: int, steps: int = 4, batch: int = 1)
     return np.random.default_rng(0).integers(0, vocabulary, (steps, batch, length + 1), dtype="int32")
 
 
-def _against_plain(task: Task, policy: bool | str, own: Fit, plain: Fit) -> Row:
+def _planned(task: Task, policy: bool | str, **names: str) -> list[Row]:
+    """A part of its own, since it needs no quiet machine."""
     planned, versions = task.on_h100(policy)
+    return [{**names, "Policy": f"`{policy!r}`", _PLAN: mib(planned), VERSIONS: versions}]
+
+
+def _with_plans(rows: list[Row]) -> list[Row]:
+    def name(row: Row) -> tuple[Any, ...]:
+        return row.get("Model"), row.get("Library"), row["Policy"]
+
+    planned = {name(row): row for row in rows if "Peak, MiB" not in row}
+    return [row | planned.get(name(row), {}) for row in rows if "Peak, MiB" in row]
+
+
+def _against_plain(policy: bool | str, own: Fit, plain: Fit) -> Row:
     row = {"Policy": f"`{policy!r}`", "Peak, MiB": mib(own.peak), "Beyond weights": mib(own.peak - own.held)}
-    row |= {"H100 plan, MiB": mib(planned), "Time": f"{own.seconds / plain.seconds:.2f}×"}
+    row |= {_PLAN: "", "Time": f"{own.seconds / plain.seconds:.2f}×"}
     errors = {
         "Loss": f"{np.abs(np.subtract(own.losses, plain.losses)).max():.0e}",
         "Accuracy": f"{abs(own.accuracy - plain.accuracy):.0e}",
         "Weights": f"{np.linalg.norm(own.changes - plain.changes) / np.linalg.norm(plain.changes):.0e}",
     }
-    return {**row, **(errors if policy else {}), VERSIONS: versions}
+    return {**row, **(errors if policy else {})}
 
 
 def _with_lora() -> keras.Model:
@@ -120,7 +134,7 @@ def _with_lora() -> keras.Model:
     return model
 
 
-@page("language-models")
+@page("language-models", finish=_with_plans)
 def language_models() -> Iterator[Part]:
     """Language models under `fit`.
 
@@ -148,10 +162,12 @@ def language_models() -> Iterator[Part]:
         "Llama": Task(lambda: stock.hub_decoder("Llama", 100_000, 2, 384), _random_tokens(256, 100_000, batch=4)),
     }
 
+    def policies(name: str) -> list[bool | str]:
+        return [False, *[True] * (name in ("Decoder", "Gemma")), "memory"]
+
     def measure(name: str) -> list[Row]:
-        policies: list[bool | str] = [False, *[True] * (name in ("Decoder", "Gemma")), "memory"]
-        fits = {policy: tasks[name].fit(policy) for policy in policies}
-        return [{"Model": name, **_against_plain(tasks[name], p, own, fits[False])} for p, own in fits.items()]
+        fits = {policy: tasks[name].fit(policy) for policy in policies(name)}
+        return [{"Model": name, **_against_plain(p, own, fits[False])} for p, own in fits.items()]
 
     def spread() -> list[Row]:
         peaks = sorted(dataclasses.replace(decoder, tokens=decoder.tokens[:2]).fit("memory").peak for _ in range(10))
@@ -160,6 +176,10 @@ def language_models() -> Iterator[Part]:
 
     yield from ((name, functools.partial(measure, name)) for name in tasks)
     yield "spread", spread
+    for name in ("Decoder", "Gemma"):
+        yield from (
+            (f"{name}-{p}-H100", functools.partial(_planned, tasks[name], p, Model=name)) for p in policies(name)
+        )
 
 
 @page("language-model-length")
@@ -184,7 +204,7 @@ def length() -> Iterator[Part]:
     return ((f"{name}-{n}", functools.partial(measure, name, n)) for name in ("Decoder", "Llama") for n in lengths)
 
 
-@page("distilgpt2", data="SST-2's folder in GLUE's layout")
+@page("distilgpt2", data="SST-2's folder in GLUE's layout", finish=_with_plans)
 def distilgpt2(data: Path) -> Iterator[Part]:
     """Fine-tuning pretrained distilgpt2.
 
@@ -196,26 +216,26 @@ def distilgpt2(data: Path) -> Iterator[Part]:
     not a run**.
     """
 
+    import keras_hub
+
+    policies: list[bool | str] = [False, "memory"]
+
+    def build() -> keras.Model:
+        return keras_hub.models.GPT2CausalLM(keras_hub.models.Backbone.from_preset(f"hf://{GPT2}", dropout=0.0))
+
     def measure() -> list[Row]:
-        import keras_hub
-
-        def build() -> keras.Model:
-            backbone = keras_hub.models.Backbone.from_preset(f"hf://{GPT2}", dropout=0.0)
-            return keras_hub.models.GPT2CausalLM(backbone)
-
         texts = [(data / name).read_text(encoding="utf-8").splitlines() for name in ("dev.tsv", "test.tsv")]
         rows = [row for lines in texts for row in csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)]
         tokenizer = keras_hub.tokenizers.Tokenizer.from_preset(f"hf://{GPT2}")
         tokens = np.concatenate(tokenizer([row["sentence"] for row in rows])).astype("int32")
         task = Task(build, tokens[: 16 * 513].reshape(16, 1, 513), is_weighted=False)
-        policies: list[bool | str] = [False, "memory"]
         fits = {policy: task.fit(policy) for policy in policies}
 
         def course(losses: list[float], seconds: float) -> Row:
             return {"Step, s": f"{seconds:.2f}", "First and last loss": f"{losses[0]:.4f}, {losses[-1]:.4f}"}
 
         result = [
-            {"Library": "Keras", **_against_plain(task, policy, own, fits[False]), **course(own.losses, own.seconds)}
+            {"Library": "Keras", **_against_plain(policy, own, fits[False]), **course(own.losses, own.seconds)}
             for policy, own in fits.items()
         ]
         with tempfile.TemporaryDirectory() as folder:
@@ -230,3 +250,5 @@ def distilgpt2(data: Path) -> Iterator[Part]:
         return result
 
     yield "run", measure
+    task = Task(build, _random_tokens(512, 50_000), is_weighted=False)
+    yield from ((f"{p}-H100", functools.partial(_planned, task, p, Library="Keras")) for p in policies)

@@ -92,7 +92,9 @@ LOSSES = {
     "shifted": lambda y, z: ENTROPY(y[:, 1:], z[:, :-1]),
     "flattened": lambda y, z: ENTROPY(y.reshape(-1), z.reshape(-1, VOCABULARY)),
     "a mean of everything": lambda y, z: jnp.mean(jnp.tanh(z) ** 2),
-    "picked": lambda y, z: jnp.mean(jax.nn.logsumexp(z, -1) - jnp.take_along_axis(z, y[..., None], -1)[..., 0]),
+    "picked": lambda y, z: jnp.mean(
+        jax.nn.logsumexp(z, -1) - jnp.take_along_axis(z, y[..., None].astype(int), -1)[..., 0]
+    ),
 }
 
 
