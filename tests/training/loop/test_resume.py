@@ -52,11 +52,13 @@ def test_after_kill_9_with_snapshots_by_time(finished, tiny_command, start_zoo, 
 
 
 @pytest.mark.slow
-def test_after_max_steps_in_float16_with_the_loss_scale(tiny, tmp_path):
-    whole, parts = Run(tmp_path / "whole"), Run(tmp_path / "parts")
-    training.train("cifar10", out=whole.folder, precision="float16", max_steps=9, **tiny)
-    training.train("cifar10", out=parts.folder, precision="float16", max_steps=4, **tiny)
-    training.train("cifar10", out=parts.folder, resume=True, max_steps=9)
+def test_in_float16_with_the_loss_scale_and_the_older_command_line(tiny, tiny_command, rewound, tmp_path):
+    whole, older = Run(tmp_path / "whole"), ["--efficient", "True", "--fp16", "True", "--train_epochs", "3"]
+    assert (
+        cli.main([*tiny_command, *older, "--data_dir", tiny["data"], f"--model_dir={whole.folder}", "--max_steps=9"])
+        == 0
+    )
+    training.train("cifar10", out=(parts := rewound(whole)).folder, resume=True)
     assert_same_run(parts, whole)
     with np.load(parts.snapshot_path) as stored:
         assert any(
@@ -120,14 +122,14 @@ def test_lost_or_truncated_lists_stop_evaluate_until_they_are_written_again(kept
 
 
 @pytest.mark.slow
-def test_on_other_replicas_it_says_what_changes(finished, tiny, start_zoo, tmp_path, capsys):
-    training.train("cifar10", out=tmp_path, max_steps=2, **tiny)
-    words = ["train", "--resume", "--out", tmp_path, "--distribute", "mirrored", "--compression", "float16"]
-    said = start_zoo(*words, "--max-steps", 3, ZOO_CPU_REPLICAS="2").communicate()[1]
+def test_on_other_replicas_it_says_what_changes(finished, rewound, start_zoo, capsys):
+    run = rewound(finished)
+    words = ["train", "--resume", "--out", run.folder, "--distribute", "mirrored", "--compression", "float16"]
+    said = start_zoo(*words, "--max-steps", 15, "--checkpoint=false", ZOO_CPU_REPLICAS="2").communicate()[1]
     assert "Dropout draws other masks, and batch norm" in said and "Gradients are now cut to float16" in said
-    *same, changed = Run(tmp_path).steps()
-    assert same == finished.steps()[:2] and abs(changed["loss"] / finished.steps()[2]["loss"] - 1) > 1e-4
-    training.train("cifar10", out=tmp_path, resume=True, distribute="none")
+    *same, changed = run.steps()
+    assert same == finished.steps()[:14] and abs(changed["loss"] / finished.steps()[14]["loss"] - 1) > 1e-4
+    training.train("cifar10", out=run.folder, resume=True, distribute="none")
     assert "Gradients are no longer cut to float16" in capsys.readouterr().err
 
 

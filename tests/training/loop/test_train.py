@@ -9,6 +9,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import training
 from training import Run, UserError, cli
+from training.cluster import ALONE
+from training.loop import build_trainer
+from training.recipes import cifar
+from training.run import Config
+from training.settings import settings_for
 
 
 def losses(run):
@@ -62,31 +67,19 @@ def test_running_out_of_memory(tiny_command, start_zoo, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_largest_batch_fits_and_is_kept_on_resuming(tiny_command, start_zoo, tmp_path):
-    """Real runs under the hard cap: the batch that was found trains, and one half as large again does not."""
-
-    def train(out, size):
-        words = [*tiny_command, "--out", out, "--growth-rate", 48, "--batch-size", size, "--max-steps", 2]
-        process = start_zoo(*words, TF_CPU_ALLOCATOR_USE_BFC="true", TF_CPU_BFC_MEM_LIMIT_IN_MB="128")
-        return process.communicate()[1], process.returncode
-
-    errors, status = train(tmp_path, "max")
-    assert status == 0, errors
-    size = Run(tmp_path).config().resolved["batch_size"]
-    errors, status = train(tmp_path / "larger", larger := size * 3 // 2)
-    assert f"batch {larger}," in errors  # and not cut to the training set
-    assert status == 1 and "error: Out of memory" in errors
-    training.train("cifar10", out=tmp_path, resume=True, batch_size="max", max_steps=3)
-    assert Run(tmp_path).config().resolved["batch_size"] == size
+def test_the_largest_batch_is_at_most_the_training_set_and_is_kept_on_resuming(tiny, tmp_path, capsys):
+    training.train("cifar10", out=tmp_path, max_steps=1, **tiny | {"batch_size": "max"})
+    assert "Trying batch 100 in" in capsys.readouterr().err
+    training.train("cifar10", out=tmp_path, resume=True, batch_size="max", checkpoint=False)
+    assert "Searching" not in capsys.readouterr().err
+    assert Run(tmp_path).config().resolved["batch_size"] == 100
 
 
 @pytest.mark.slow
-def test_the_older_command_line_trains_densenet121(tiny, tmp_path):
-    words = (
-        f"--batch_size 2 --efficient True --fp16 True --data_dir {tiny['data']} --model_dir {tmp_path} --train_epochs 1"
-    )
-    assert cli.main(["train", "cifar10", *words.split(), "--max-steps", "1"]) == 0
-    assert keras.models.load_model(tmp_path / "model.keras").name == "densenet121"
+def test_the_default_model_is_densenet121(tiny):
+    config = Config(settings_for("cifar10", {"data": tiny["data"], "checkpoint": False}))
+    model = build_trainer.build(cifar.Trainer, config, ALONE).model
+    assert (model.name, model.output_shape) == ("densenet121", (None, 10))
 
 
 @pytest.mark.slow

@@ -121,8 +121,8 @@ def test_bad_settings_are_explained(changes, message, given, tmp_path):
 @pytest.mark.slow
 def test_max_batch_takes_a_length(capsys):
     def largest(length):
-        words = ["max-batch", "bert_tiny", "--length", str(length), "--memory", "256MiB", "--no-confirm", "--json"]
-        assert cli.main(words) == 0
+        words = ["max-batch", "bert_tiny", f"--length={length}", "--memory=256MiB", "--checkpoint=false"]
+        assert cli.main([*words, "--no-confirm", "--json"]) == 0
         return json.loads(capsys.readouterr().out)["batch_size"]
 
     assert largest(64) > 4 * largest(600) > 0

@@ -17,6 +17,7 @@ import training
 from training import Run, UserError, cli
 from training.data.images import domains
 from training.data.sampler import Share
+from training.loop import snapshot
 from training.settings import settings_for
 
 SMALL = {"filters": 4, "depth": 1, "dropout": 0.2, "crop_size": 24, "pool_size": 2, "epochs": 4}
@@ -45,20 +46,21 @@ def test_it_learns_scores_and_shows_samples(run):
     assert Image.open(run.samples_folder / "step-0000012.jpg").size == (3 * 24, 3 * 24)
 
 
-def test_resuming_restores_networks_optimizer_and_pools(data, run, tmp_path):
-    training.train("cyclegan", out=tmp_path, data=data, checkpoint=False, max_steps=4, **SMALL)
-    training.train("cyclegan", out=tmp_path, resume=True, max_steps=9)
-    for resumed, whole in zip(Run(tmp_path).steps(), run.steps()[:9], strict=True):
-        assert resumed == pytest.approx(whole, rel=1e-3)
+def test_resuming_restores_networks_optimizer_and_pools(run, rewound):
+    training.train("cyclegan", out=(resumed := rewound(run)).folder, resume=True, checkpoint=False)
+    for ours, whole in zip(resumed.steps(), run.steps(), strict=True):
+        assert ours == pytest.approx(whole, rel=1e-3)
+    (_, ours), (_, whole) = (snapshot.read(each.snapshot_path) for each in (resumed, run))
+    for own, expected in zip(ours, whole, strict=True):
+        np.testing.assert_allclose(own, expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.slow
-def test_a_run_goes_on_in_tiles(data, run, tmp_path):
-    training.train("cyclegan", out=tmp_path, data=data, max_steps=1, **SMALL)
-    training.train("cyclegan", out=tmp_path, resume=True, tile=16, max_steps=3)
-    assert keras.models.load_model(Run(tmp_path).model_path).generator_ab.tiling.tile == 16
-    for resumed, whole in zip(Run(tmp_path).steps(), run.steps()[:3], strict=True):
-        assert resumed == pytest.approx(whole, rel=1e-3)
+def test_a_run_goes_on_in_tiles(run, rewound):
+    training.train("cyclegan", out=(resumed := rewound(run)).folder, resume=True, tile=16)
+    assert keras.models.load_model(resumed.model_path).generator_ab.tiling.tile == 16
+    for ours, whole in zip(resumed.steps(), run.steps(), strict=True):
+        assert ours == pytest.approx(whole, rel=1e-3)
 
 
 def test_predict_keeps_sizes_and_overwrites_nothing(run, tmp_path, capsys):

@@ -162,12 +162,6 @@ def test_a_tiled_run_equals_a_whole_one_and_can_be_served_and_trained_further(sa
 
 
 @pytest.mark.slow
-def test_the_largest_batch_is_at_most_the_training_set(saved, resolve, capsys):
-    assert resolve(saved(scores(), batch_size="max", image_size=16, accumulate=2))[1]["batch_size"] == 20
-    assert "Trying batch 20 in" in capsys.readouterr().err
-
-
-@pytest.mark.slow
 def test_an_application_trains_from_a_weights_file(folder, tmp_path):
     source = keras.applications.MobileNet(weights=None, input_shape=(32, 32, 3))
     source.save_weights(tmp_path / "a.weights.h5")

@@ -145,22 +145,47 @@ def test_sizes_are_height_by_width_and_have_one_stored_form(run):
 
 @pytest.mark.slow
 def test_fine_tuning_a_downloaded_resnet_tile_by_tile(given, tmp_path, capsys):
-    flags = "--weights timm/resnet50.a1_in1k --image-size 96x128 --batch-size 1 --tile 64 --max-steps 2 --json"
-    assert cli.main(["train", "images", "--data", str(given["data"]), "--out", str(tmp_path), *flags.split()]) == 0
+    flags = "--model resnet18 --weights timm/resnet18.a1_in1k --image-size 96x128 --batch-size 1 --tile 64"
+    assert (
+        cli.main(
+            [
+                "train",
+                "images",
+                "--data",
+                str(given["data"]),
+                "--out",
+                str(tmp_path),
+                *flags.split(),
+                "--max-steps=2",
+                "--json",
+            ]
+        )
+        == 0
+    )
     printed = capsys.readouterr()
     assert "Batch norm is frozen" in printed.err
     assert training.evaluate(tmp_path)["val_loss"] == pytest.approx(json.loads(printed.out)["val_loss"], rel=1e-3)
 
 
 @pytest.mark.slow
-def test_the_largest_batch_counts_the_preprocessing(write_classes, start_zoo, tmp_path):
-    """This model's own step takes far less memory than turning RGB bytes into its gray input."""
+def test_the_largest_batch_fits_and_counts_the_preprocessing(write_classes, start_zoo, tmp_path):
+    """Real runs under the hard cap. This model's own step takes far less memory than making its gray input."""
     layers = [keras.Input((256, 256, 1)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(2)]
     keras.Sequential(layers).save(tmp_path / "gray.keras")
-    data, run = write_classes(tmp_path / "data", {"a": 60, "b": 60}, [(256, 256)]), Run(tmp_path / "run")
-    words = ["--data", data, "--model", tmp_path / "gray.keras", "--out", run.folder, "--checkpoint=false"]
-    words += ["--batch-size=max", "--accumulate=2", "--class-weights=a=2", "--max-steps=1"]
-    process = start_zoo("train", "images", *words, TF_CPU_ALLOCATOR_USE_BFC="true", TF_CPU_BFC_MEM_LIMIT_IN_MB="64")
-    errors = process.communicate()[1]
-    assert process.returncode == 0, errors
-    assert 24 <= run.config().resolved["batch_size"] <= 64  # an image takes 1 to 2 MiB
+    words = ["--data", write_classes(tmp_path / "data", {"a": 20, "b": 20}), "--model", tmp_path / "gray.keras"]
+    words += ["--checkpoint=false", "--accumulate=2", "--class-weights=a=2", "--max-steps=1"]
+
+    def train(size):
+        own = [f"--batch-size={size}", "--out", tmp_path / str(size)]
+        process = start_zoo(
+            "train", "images", *words, *own, TF_CPU_BFC_MEM_LIMIT_IN_MB="20", TF_CPU_ALLOCATOR_USE_BFC="true"
+        )
+        return process.communicate()[1], process.returncode
+
+    errors, status = train("max")
+    assert status == 0, errors
+    size = Run(tmp_path / "max").config().resolved["batch_size"]
+    assert 8 <= size <= 20  # an image takes 1 to 2 MiB
+    errors, status = train(larger := size * 3 // 2)
+    assert f"batch {larger} × 2," in errors  # and not cut to the training set
+    assert status == 1 and "error: Out of memory" in errors
