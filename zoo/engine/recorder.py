@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,11 +15,11 @@ from zoo.backend import bytes_of, devices, keras_private, segments
 from zoo.backend.interface import Recording, Segment
 from zoo.engine import composite
 from zoo.engine.composite import Composite
+from zoo.engine.errors import KeptLayerWarning
 from zoo.engine.graph import is_foreign
 from zoo.engine.layer import Recompute
 from zoo.engine.schedule import Schedule
-from zoo.plan.loops import Stretches
-from zoo.plan.trace import Key, Kind, LayerPolicy, Node, Operation, Path, Trace, nominal
+from zoo.plan.trace import Key, Kind, LayerPolicy, Loop, Node, Operation, Path, Trace, nominal
 from zoo.plan.usage import loop_usage
 
 _T = TypeVar("_T")
@@ -68,7 +69,7 @@ class Recorder:
     """
 
     def __init__(self, root: keras.Layer, schedule: Schedule, is_step: bool = False, is_dry: bool = False) -> None:
-        self.root, self._schedule, self._is_step, self.is_dry = root, schedule, is_step, is_dry
+        self.root, self._schedule, self.is_step, self.is_dry = root, schedule, is_step, is_dry
         self._calls, self._visits = [_Call(())], list[_Visit]()
         self._is_followed: list[bool] = []  # for each of Keras's open scopes
         self._counts = collections.Counter[tuple[int, Path]]()
@@ -79,8 +80,7 @@ class Recorder:
 
         def recorded(recording: Recording) -> _T:
             self._recording, recording.after_product = recording, self._after_product
-            if self._is_step and not self.is_dry:
-                recording.after_loop = self._after_loop
+            recording.expected_length = self._expected_length
             self._begin_visit()
             token = _current.set(self)
             try:
@@ -112,10 +112,16 @@ class Recorder:
 
     def divide_loops(self, schedule: Schedule) -> None:
         """Those that the schedule replays through time."""
-        for part in (part for parts in self._passes() for part in parts if not self._is_step):
-            if stretches := schedule.loops.get(part.key):
-                for index in range(part.start, part.stop):
-                    self._divide(index, stretches)
+        for part in self._passes()[0] if schedule.loops and not self.is_step else ():
+            found = {at: op.loops[0] for at, op in enumerate(self._operations(part), part.start) if op.loops}
+            if not (found and (stretches := schedule.loops.get(part.key))):
+                continue
+            if not (divisible := [at for at, loop in found.items() if loop.is_divisible]):
+                name = "/".join(part.key.path) or self.root.name
+                message = f"{name!r} is kept, not recomputed: a persistent tape, or a second tape, watches its loop."
+                warnings.warn(message, KeptLayerWarning, stacklevel=2)
+            for at in divisible:
+                self._recording.divide(at, stretches.length_for(found[at]))
 
     def called(self) -> set[Path]:
         return {call.path for visit in self._visits for call in visit.ends}
@@ -127,7 +133,7 @@ class Recorder:
 
     def traces(self) -> list[Trace]:
         """One for each forward pass."""
-        results = () if self._is_step else self._recording.results
+        results = () if self.is_step else self._recording.results
         return [Trace(nodes, results) for parts in self._passes() if (nodes := self._nodes(parts))]
 
     def _enter(self, layer: keras.Layer | None) -> None:
@@ -162,19 +168,15 @@ class Recorder:
         if self._visits[-1].is_divided:
             self._begin_part(self._part + 1)
 
-    def _after_loop(self, index: int) -> None:
-        """A step that has no plan yet divides every loop that gains by it."""
+    def _expected_length(self, loop: Loop) -> int | None:
+        """Without a plan yet, every loop that gains by it is divided."""
+        if self.is_dry or not (loop.is_divisible and (self.is_step or loop.is_fused)):
+            return None
         schedule, key = self._schedule, self._visits[-1].key
         stretches = next((own for node, own in schedule.loops.items() if node._replace(part=0) == key), None)
         if schedule.products is None and schedule.default in (True, "memory") and not schedule.names:
-            stretches = loop_usage(self._recording.operations[index].loops[0], devices.compiles(None)).stretches
-        if stretches:
-            self._divide(index, stretches)
-
-    def _divide(self, index: int, stretches: Stretches) -> None:
-        for loop in self._recording.operations[index].loops:
-            if loop.is_divisible:
-                self._recording.divide(index, stretches.length_for(loop))
+            stretches = loop_usage(loop, devices.compiles(None)).stretches
+        return stretches.length_for(loop) if stretches else None
 
     def _begin_part(self, part: int) -> None:
         self._part = part
@@ -197,7 +199,7 @@ class Recorder:
         operations, counts = self._recording.operations, collections.Counter[Key]()
         bounds = list(itertools.pairwise([*self._recording.marks, len(operations)]))
         passes: list[list[_Part]] = []
-        for forward in self._recording.forward_passes() if self._is_step else [range(len(operations))]:
+        for forward in self._recording.forward_passes() if self.is_step else [range(len(operations))]:
             passes.append([])
             for visit, (start, stop) in zip(self._visits, bounds, strict=True):
                 if (start := max(start, forward.start)) <= (stop := min(stop, forward.stop)):

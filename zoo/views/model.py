@@ -1,6 +1,7 @@
 """The results of `zoo.checkpoint` and `zoo.stream`: a model that runs a plan, on another model's layers."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,7 +9,6 @@ from typing import Any, TypeVar
 import keras
 
 from zoo.backend import keras_private, keras_views
-from zoo.engine import row_tiles
 from zoo.engine.errors import KeptLayerWarning, UnknownCostError
 from zoo.engine.multi_pass import MultiPassModel
 from zoo.plan import report
@@ -18,7 +18,7 @@ from zoo.step.policy import Policy, StoredPolicy, check_policy, require_names
 from zoo.step.workload import resolved
 from zoo.views import entry_points
 from zoo.views.plans import Plans
-from zoo.views.slices import STEPS, Slicer
+from zoo.views.slices import Slicer
 
 _T = TypeVar("_T")
 
@@ -90,6 +90,18 @@ class Checkpointed(keras_views.FrozenWithOriginal):
         """`policy`, `tiling` and `plan`, unless the model has its own: an actor-critic may well have a `policy`."""
         return getattr(self._applied, name) if name in ("policy", "tiling", "plan") else super().__getattribute__(name)
 
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        plain = super().train_step  # type: ignore[misc]
+        return in_step(self, lambda: plain(*args, **kwargs), (args[-1:], kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        plain = super().test_step  # type: ignore[misc]
+        return in_step(self, lambda: plain(*args, **kwargs), (args[-1:], kwargs), is_training=False)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        plain = super().predict_step  # type: ignore[misc]
+        return in_slices(self, lambda: plain(*args, **kwargs), (args[-1:], kwargs))
+
     def compute_loss(self, x: Any = None, y: Any = None, y_pred: Any = None, *args: Any, **kwargs: Any) -> Any:
         plain = super().compute_loss  # type: ignore[misc]
         return on_logits(self, y_pred, lambda: plain(x, y, y_pred, *args, **kwargs))
@@ -150,7 +162,14 @@ class _WithPresets(Checkpointed):
 def on_logits(model: keras.Model, outputs: Any, code: Callable[[], Any]) -> Any:
     """Run a loss or a metric on the model's outputs, which it uses in tiles if the model's plan says so."""
     plans = _applied_to(model).plans
-    return row_tiles.on_logits(outputs, code, plans is not None and plans.rows_in_tiles)
+    return code() if plans is None else plans.tiles.on_logits(outputs, code)
+
+
+def in_step(model: keras.Model, code: Callable[[], Any], data: Any, is_training: bool = True) -> Any:
+    """Run a whole step of the model on the batch `data`, with logits in tiles and in slices if the plan says so."""
+    plans, slicer = _applied_to(model).plans, slicer_of(model)
+    step = code if plans is None else functools.partial(plans.tiles.in_step, model, code, is_training)
+    return slicer.run(step, data, is_reported=is_training) if slicer else step()
 
 
 def plain_class(model: keras.Model) -> type:
@@ -209,7 +228,6 @@ def _planned(model: keras.Model, policy: StoredPolicy, tiling: Tiling | None) ->
     plans = Plans(plain, policy if with_slices is None else with_slices, tiling)
     result = entry_points.planned(plain, cls, plans)
     slicer = Slicer(policy, plain) if isinstance(policy, Budget) and with_slices is not None else None
-    vars(result).update({name: slicer.wrap(name, getattr(result, name)) for name in STEPS} if slicer else {})
     applied = _Applied(policy, tiling, plans.summary, plans, slicer)
     vars(result).update(_applied=applied, _origin=keras_views.Origin(_original(model)))
     plans.begin(result)

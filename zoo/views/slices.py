@@ -19,7 +19,6 @@ from zoo.step.workload import memory_of
 from zoo.units import format_bytes
 
 _T = TypeVar("_T")
-STEPS = ("train_step", "test_step", "predict_step")
 
 
 class Slicer:
@@ -42,15 +41,6 @@ class Slicer:
 
     def reported(self, own: report.Report) -> report.Report:
         return report.in_slices(own, self.latest, self._budget.batch_size, memory_of(self._budget, self._model))
-
-    def wrap(self, name: str, step: Callable[..., _T]) -> Callable[..., _T]:
-        """One of Keras's steps, whose last argument is the batch."""
-
-        @functools.wraps(step)
-        def in_slices(*args: Any) -> _T:
-            return self.run(functools.partial(step, *args), args[-1], is_reported=name == "train_step")
-
-        return in_slices
 
     def warning_outside_steps(self, call: Callable[..., _T]) -> Callable[..., _T]:
         @functools.wraps(call)

@@ -124,7 +124,7 @@ def test_the_smallest_budget_is_little_more_than_the_batch_and_it_is_saved(tmp_p
     assert "planned at the first step" in str(loaded.plan)
     np.testing.assert_allclose(loaded.train_on_batch(x, y), plain.train_on_batch(x, y), rtol=1e-5)
     assert "in slices of" in str(loaded.plan)
-    assert zoo.checkpoint(loaded, False).train_step.__func__ is type(plain).train_step
+    np.testing.assert_allclose(*(each.predict(x, BATCH, verbose=0) for each in (loaded, plain)), atol=1e-5)
 
 
 def test_verify_takes_slices_of_a_batch_that_would_fit_whole():

@@ -157,7 +157,7 @@ def _opened(every: Sequence[Equation], results: list[Any], constants: Values) ->
             yield equation.replace(primitive=lax.optimization_barrier_p, **ends)
             inputs = [late[x] if isinstance(x, core.Var) else x for x in inputs]
         closed = body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, ())
-        inner, made, held = equations.flattened(closed, inputs)
+        inner, made, held = equations.flattened(closed, inputs=inputs)
         constants.update(held)
         yield from _opened(inner, made, constants)
         names.update(zip(equation.outvars, made, strict=True))

@@ -111,12 +111,9 @@ def _window(equation: Equation, _: _Makers) -> Iterator[_Axes]:
 def _scatter(equation: Equation, makers: _Makers) -> Iterator[_Axes]:
     """The gradient of a gather."""
     numbers, (table, _, updates) = equation.params["dimension_numbers"], equation.invars
-    paired = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
     places = (axis for axis in range(updates.aval.ndim) if axis not in numbers.update_window_dims)
     for of_indices, axis in enumerate(places):
-        if of_indices in paired:
-            yield [paired[of_indices], of_indices, axis], paired[of_indices]
-        elif is_zero(table, makers):
+        if of_indices not in numbers.scatter_indices_batching_dims and is_zero(table, makers):
             yield [None, of_indices, axis], None
     skipped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windows = zip((a for a in range(table.aval.ndim) if a not in skipped), numbers.update_window_dims, strict=True)

@@ -51,11 +51,6 @@ def replayed(code: Callable[[], _T], has_noise: bool = False) -> _T:
         new.stop = _position()
 
 
-def when_finished(rewrite: Callable[[Any], None]) -> None:
-    """Have the graph that is being traced rewritten further, once its replays are in place."""
-    _Traced.of_graph().rewrites.append(rewrite)
-
-
 def can_cut_a_step() -> bool:
     return is_tracing()
 
@@ -95,6 +90,11 @@ def saved(*tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
     return (lambda: tensors) if log is None else eager.saved([tf.convert_to_tensor(x) for x in tensors], log)
 
 
+def when_finished(action: Callable[[], None]) -> None:
+    """Have the graph that is being traced call this once it is complete, with its replays."""
+    _Traced.of_graph().actions.append(action)
+
+
 def _position() -> int:
     return tf.compat.v1.get_default_graph().num_operations()
 
@@ -131,8 +131,8 @@ class _Traced(list[Tensor]):
         self.graph = graph
         self.segments: list[Segment] = []
         self.open: list[Segment] = []
-        self.rewrites: list[Callable[[Any], None]] = []
         self.loops: list[int] = []  # their positions
+        self.actions: list[Callable[[], None]] = []
 
     @classmethod
     def of_graph(cls) -> "_Traced":
@@ -154,6 +154,12 @@ class _Traced(list[Tensor]):
         self.graph._add_scope_exit_callback(self._finish)  # by then, reads and writes of variables are in order
 
     def _finish(self) -> None:
+        if self.segments:
+            self._add_replays()
+        for action in self.actions:
+            action()
+
+    def _add_replays(self) -> None:
         for each in self.segments:
             each.firm |= any(each.start <= loop < each.stop for loop in self.loops)
         forward = ForwardGraph(self.graph, [each for each in self.segments if each.how is not How.TAIL])
@@ -164,9 +170,6 @@ class _Traced(list[Tensor]):
                 rewriting.rewrite(forward)
         else:
             outside.prepare(forward, self.graph.outputs)
-        with stop_recording():
-            for rewrite in self.rewrites:
-                rewrite(self.graph)
 
 
 def _replica_device() -> str | None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.eager.record import stop_recording
 from tensorflow.python.ops import control_flow_ops
 
 from zoo.backend import slicing
@@ -29,15 +30,16 @@ def rewritten(
     shapes: Sequence[tuple[int, ...]],
     rewrite: Callable[["FinishedStep"], bool],
 ) -> _T:
-    def finish(graph: Any) -> None:
-        with context:
+    def finish() -> None:
+        with context, stop_recording():
             if rewrite(step := FinishedStep(graph, batch, shapes)):
                 step.rewire()
 
-    context = _under_xla() if order.in_xla() else contextlib.nullcontext()
-    segments.when_finished(finish)
+    graph, context = tf.compat.v1.get_default_graph(), _under_xla() if order.in_xla() else contextlib.nullcontext()
     with slicing.expected():
-        return code()
+        result = code()
+    segments.when_finished(finish)  # only now, so that it follows whatever else the code has asked for
+    return result
 
 
 @contextlib.contextmanager

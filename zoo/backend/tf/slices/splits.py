@@ -209,7 +209,6 @@ _RULES: dict[str, Callable[[tf.Operation], Iterator[_Axes]]] = {
     **dict.fromkeys(("Reshape", "Squeeze"), _reshape),
     **dict.fromkeys(("StridedSlice", "StridedSliceGrad"), _strided),
     "BiasAddGrad": _bias_gradient,
-    "ConcatV2": _beside(lambda op: _constant(op.inputs[-1]), 1),
     "Conv2D": _convolution,
     "DepthwiseConv2dNativeBackpropFilter": _kernel_gradient,
     "GatherNd": _gather,
