@@ -145,7 +145,7 @@ def one_for_each_rule():
 
 
 def test_every_rule_has_a_case_that_runs_in_tiles():
-    assert {case.operation for case in one_for_each_rule()} == {*axes._ELEMENTWISE, *axes.REDUCTIONS, *axes._RULES}
+    assert {case.operation for case in one_for_each_rule()} == {*axes.ELEMENTWISE, *axes.REDUCTIONS, *axes._RULES}
 
 
 @pytest.mark.parametrize("is_open", [False, True], ids=["fixed", "open"])

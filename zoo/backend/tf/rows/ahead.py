@@ -122,4 +122,4 @@ class Ahead:
 
 def _is_elementwise(op: tf.Operation) -> bool:
     may_raise = op.type in _MAY_RAISE and op.outputs[0].dtype.is_integer
-    return op.type in axes._ELEMENTWISE and op.type not in ("MatrixBandPart", "Bitcast") and not may_raise
+    return op.type in axes.ELEMENTWISE and op.type not in ("MatrixBandPart", "Bitcast") and not may_raise
