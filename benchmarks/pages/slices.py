@@ -107,14 +107,12 @@ def slices() -> Iterator[Part]:
     of three rounds in which the two took turns, against the plain model at the batch that is named.
 
     The text tower has a contrastive loss with in-batch negatives. Its batch is 16 times the largest that the budget
-    holds without slices. The two classifiers have live batch norm, through which rounding alone moves an update.
+    holds without slices. DenseNet has live batch norm, through which rounding alone moves an update.
     """
     logits: dict[str, Any] = {"classes": 10, "classifier_activation": None}
     densenet = functools.partial(zoo.densenet121, input_shape=(32, 32, 3), **logits)
-    xception = functools.partial(keras.applications.Xception, weights=None, input_shape=(160, 160, 3), **logits)
     yield "contrastive", _contrastive
     yield "densenet", functools.partial(_classifier, "DenseNet-121, 32×32", densenet, 1024, "600MiB")
-    yield "xception", functools.partial(_classifier, "Xception, 160×160", xception, 24, "700MiB")
 
 
 @page("budgets")

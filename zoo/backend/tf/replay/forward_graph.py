@@ -41,6 +41,10 @@ class Segment:
     enclosing: tuple["Segment", ...] = ()  # from the outermost, and ending with this one
     is_kept: bool = False  # it orders the backward pass like any other, but drops nothing
 
+    def shares_device(self, op: tf.Operation) -> bool:
+        """Whether the operation is on its device. Asking an operation for that is slow."""
+        return self.device is None or self.device == op.device
+
 
 class ForwardGraph:
     """What a finished graph's forward passes do with each tensor.
@@ -120,7 +124,7 @@ class ForwardGraph:
 
     def leads_to_gradient(self, segment: Segment) -> bool:
         """Whether a backward pass follows it before any other segment, convolution or matrix product does."""
-        later = (op for op in self.ops[segment.stop :] if op in self.live and segment.device in (None, op.device))
+        later = (op for op in self.ops[segment.stop :] if op in self.live and segment.shares_device(op))
         weighty = (op for op in later if op in self.gradient_ops or self.segments_of[op] or _PRODUCTS.match(op.type))
         return next(weighty, None) in self.gradient_ops
 
@@ -140,7 +144,7 @@ class ForwardGraph:
         """The segments around each operation, from the outermost. One that straddles another's end is left out."""
         around: dict[tf.Operation, tuple[Segment, ...]] = dict.fromkeys(self.ops, ())
         for segment in sorted(segments, key=lambda segment: (segment.start, -segment.stop)):
-            members = [op for op in self.ops[segment.start : segment.stop] if segment.device in (None, op.device)]
+            members = [op for op in self.ops[segment.start : segment.stop] if segment.shares_device(op)]
             if len(outer := {around[op] for op in members}) == 1:
                 segment.enclosing = (*outer.pop(), segment)
                 around.update(dict.fromkeys(members, segment.enclosing))

@@ -199,7 +199,7 @@ class _Gradients:
     def before(self, stage: Stage, segment: Segment) -> list[Tensor]:
         """The last results of the stages since the one before. For the first stage, what flows into it."""
         device = segment.device
-        own = [op for op in self._pending if device in (None, op.device)]
+        own = [op for op in self._pending if segment.shares_device(op)]
         if done := [op for op in own if Stage() < self._stages[op] < stage]:
             taken = set(done)
             self._pending = [op for op in self._pending if op not in taken]
