@@ -125,7 +125,7 @@ class Description:
 
     def _check_cost(self, op: tf.Operation) -> None:
         has_lists = any(y.dtype == tf.variant for y in op.outputs)
-        if op.type.endswith("While") or (op.type.endswith(("If", "Case")) and has_lists):
+        if op.type.endswith("While") or (op.type.endswith(("If", "Case", "PartitionedCall")) and has_lists):
             self._obstacle = f"runs a loop or a branch in {op.name!r}"
 
 
