@@ -13,7 +13,7 @@ import zoo
 from benchmarks import race, stock
 from benchmarks.page import Part, Row, page
 
-ROUNDS = 3
+ROUNDS = 2
 POLICIES: tuple[bool | str, ...] = (False, True, "memory")
 MODELS = {
     "ResNet50": functools.partial(keras.applications.ResNet50, weights=None),
@@ -50,7 +50,7 @@ def first_step() -> Iterator[Part]:
     """The first step, with planning and tracing.
 
     The time of `zoo.checkpoint`, `compile` and one `train_on_batch` with Adam at batch 2, in float32 and graph mode,
-    each in a fresh process. The ratios are to the plain model's time: the median and the range of three rounds.
+    each in a fresh process. The ratios are to the plain model's time: the mean and the range of two rounds.
     """
     names = enumerate(MODELS)
     return ((f"{at}-{number}", functools.partial(_round, name)) for at, name in names for number in range(ROUNDS))

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -57,29 +57,23 @@ def _change(model: keras.Model, x: Any, y: Any) -> np.ndarray:
     return change
 
 
-def _compared(name: str, plain: keras.Model, memory: str, x: np.ndarray, y: np.ndarray, timed_at: int) -> list[Row]:
-    model = zoo.checkpoint(plain, zoo.Budget(memory, len(x), targets=y[:1]))
+def _compared(name: str, plain: keras.Model, model: keras.Model, x: np.ndarray, y: np.ndarray) -> Row:
     expected, actual = _change(plain, x, y), _change(model, x, y)
-    peak = meter.fit_peak(model, x, y, None, steps=1)
-    plain.train_on_batch(x[:timed_at], y[:timed_at])
-    seconds: list[list[float]] = [[], []]
-    for _ in range(ROUNDS):
-        for own, each, size in zip(seconds, (model, plain), (len(x), timed_at), strict=True):
-            start = time.perf_counter()
-            for _ in range(turns := len(x) // size):
-                each.train_on_batch(x[:size], y[:size])
-            own.append((time.perf_counter() - start) / turns / size)
-    return [
-        {
-            "Model": name,
-            "Batch": f"{len(x):,}",
-            "Budget, MiB": mib(model.policy.memory),
-            "Peak, MiB": mib(peak),
-            "Slices": f"{model.plan.rows[0].layers}, {model.plan.rows[0].action}",
-            "Update apart": f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.0e}",
-            "Time for each example": f"{race.ratio(*seconds)} of batch {timed_at:,}",
-        }
-    ]
+    return {
+        "Model": name,
+        "Batch": f"{len(x):,}",
+        "Budget, MiB": mib(model.policy.memory),
+        "Peak, MiB": mib(meter.fit_peak(model, x, y, None, 1)),
+        "Slices": f"{model.plan.rows[0].layers}, {model.plan.rows[0].action}",
+        "Update apart": f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.0e}",
+    }
+
+
+def _seconds(model: keras.Model, x: np.ndarray, y: np.ndarray, batch_size: int) -> float:
+    start = time.perf_counter()
+    for first in range(0, len(x), batch_size):
+        model.train_on_batch(x[first : first + batch_size], y[first : first + batch_size])
+    return time.perf_counter() - start
 
 
 def _contrastive() -> list[Row]:
@@ -87,14 +81,19 @@ def _contrastive() -> list[Row]:
     plain.compile("sgd", _in_batch_negatives, jit_compile=False)
     whole = _largest_whole(plain, memory)
     x = np.random.default_rng(0).integers(1000, size=(16 * whole, 32), dtype="int32")
-    return _compared(f"A text tower, of which {whole} fit whole", plain, memory, x, np.zeros(len(x), "float32"), whole)
+    y = np.zeros(len(x), "float32")
+    model = zoo.checkpoint(plain, zoo.Budget(memory, len(x), targets=y[:1]))
+    row = _compared(f"A text tower, of which {whole} examples fit whole", plain, model, x, y)
+    plain.train_on_batch(x[:whole], y[:whole])
+    rounds = [(_seconds(model, x, y, len(x)), _seconds(plain, x, y, whole)) for _ in range(ROUNDS)]
+    return [{**row, "Time": race.ratio(*zip(*rounds, strict=True))}]
 
 
-def _classifier(name: str, build: Callable[[], keras.Model], size: int, memory: str) -> list[Row]:
-    plain = build()
+def _densenet() -> list[Row]:
+    plain = zoo.densenet121(input_shape=(32, 32, 3), classes=10, classifier_activation=None)
     plain.compile("sgd", meter.SPARSE(), jit_compile=False)
-    x = np.random.default_rng(0).normal(size=(size, *plain.input_shape[1:])).astype("float32")
-    return _compared(name, plain, memory, x, np.arange(size) % 10, size)
+    x, y = np.random.default_rng(0).normal(size=(1024, 32, 32, 3)).astype("float32"), np.arange(1024) % 10
+    return [_compared("DenseNet-121, 32×32", plain, zoo.checkpoint(plain, zoo.Budget("450MiB", len(x))), x, y)]
 
 
 @page("slices")
@@ -103,16 +102,15 @@ def slices() -> Iterator[Part]:
 
     Real steps with SGD, in float32 and graph mode. The peak is the allocator's under `fit`, with the variables and the
     batch. "Update apart" is the distance between the changes that one step makes to the weights and moving statistics
-    under the budget and in the plain model, over the size of the plain change. The times are the median and the range
-    of three rounds in which the two took turns, against the plain model at the batch that is named.
+    under the budget and in the plain model, over the size of the plain change. DenseNet has live batch norm, through
+    which rounding alone moves an update.
 
     The text tower has a contrastive loss with in-batch negatives. Its batch is 16 times the largest that the budget
-    holds without slices. DenseNet has live batch norm, through which rounding alone moves an update.
+    holds without slices. Its time is against that of the plain model for the same examples in 16 batches: the median
+    and the range of three rounds, in which the two took turns.
     """
-    logits: dict[str, Any] = {"classes": 10, "classifier_activation": None}
-    densenet = functools.partial(zoo.densenet121, input_shape=(32, 32, 3), **logits)
+    yield "densenet", _densenet
     yield "contrastive", _contrastive
-    yield "densenet", functools.partial(_classifier, "DenseNet-121, 32×32", densenet, 1024, "600MiB")
 
 
 @page("budgets")
