@@ -13,6 +13,7 @@ from training.errors import UserError
 from training.flags import flag
 from training.recipes.common import heads
 from training.settings import Segmentation
+from zoo.blocks import sublayers
 
 FILTERS, MAX_DEPTH = 32, 4
 
@@ -40,6 +41,17 @@ def create(settings: Segmentation, axes: int, channels: int, shares: Sequence[fl
     model = models.create_model("unet", settings.precision, input_shape=shape, classes=len(shares), **options)
     # Otherwise the first epochs would go into learning that most of a scan is background.
     model.get_layer("logits").bias.assign(np.log(np.maximum(shares, 1e-4)))
+    return model
+
+
+def fit_for_a_cpu(model: keras.Model) -> keras.Model:
+    """TensorFlow cannot pool a volume in float16 there, so those layers compute in float32."""
+    for layer in sublayers(model):
+        if (
+            isinstance(layer, keras.layers.MaxPooling3D | keras.layers.AveragePooling3D)
+            and layer.compute_dtype == "float16"
+        ):
+            layer.dtype_policy = "float32"
     return model
 
 

@@ -23,6 +23,7 @@ from training.recipes.segmentation.preparation import Preparation
 from training.recipes.segmentation.segmenting import evaluate, export, predict
 from training.run import Config
 from training.settings import Segmentation
+from zoo.memory import devices
 from zoo.training_step import inferred
 
 __all__ = ["Trainer", "evaluate", "export", "predict"]
@@ -47,6 +48,7 @@ class Trainer(trainer.Trainer):
         survey.require_known(looks, legend)
 
         plain = network.create(settings, axes, channels, resolved["shares"], resolved["depth"])
+        plain = plain if devices.has_gpu() else network.fit_for_a_cpu(plain)
         if not config.resolved:
             used = [*data.train, *data.held_out]
             sizes = feed.sizes([looks[case] for case in used], Preparation.of(resolved))

@@ -21,7 +21,7 @@ from training.data.tables import table
 from training.errors import UserError
 from training.output import console
 from training.recipes.common.scores import Report
-from training.recipes.segmentation import scores
+from training.recipes.segmentation import network, scores
 from training.recipes.segmentation.preparation import Preparation
 from training.run import Config, replacing
 from training.settings import Segmentation
@@ -32,7 +32,8 @@ _SHOWN_SIDE = 600  # pixels of a case that are kept for the picture
 class Segmenter:
     def __init__(self, config: Config, model_path: Path) -> None:
         self.preparation, self.legend = Preparation.of(config.resolved), Legend(**config.resolved["legend"])
-        self.model, self.channels = models.of_run(model_path), cast(Segmentation, config.settings).channels
+        self.model = network.fit_for_a_cpu(models.of_run(model_path))  # on which an export may be served
+        self.channels = cast(Segmentation, config.settings).channels
         axes, count = self.preparation.axes, len(self.preparation.intensities)
         self.signature = [tf.TensorSpec([*[None] * axes, count], name="image"), tf.TensorSpec([axes], name="spacing")]
         self.logits = functools.partial(self.preparation.logits, self.model)

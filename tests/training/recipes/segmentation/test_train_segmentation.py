@@ -125,6 +125,21 @@ def test_after_kill_9_it_resumes_to_the_same_weights(ct, run, start_zoo, tmp_pat
         np.testing.assert_equal(dict(ours) | {"progress": 0}, dict(theirs) | {"progress": 0})
 
 
+def test_two_replicas_take_the_steps_of_one(run, rewound, start_zoo):
+    shared = rewound(run)
+    process = start_zoo("train", "--resume", "--out", shared.folder, "--distribute=mirrored", ZOO_CPU_REPLICAS="2")
+    assert "2 ranks with a batch of 1 on each" in process.communicate()[1]
+    for ours, alone in zip(*([*each.steps(), *each.metrics()] for each in (shared, run)), strict=True):
+        assert ours | {"seconds": 0} == pytest.approx(alone | {"seconds": 0}, rel=1e-3)
+
+
+def test_a_runs_model_trains_on_in_float16_under_a_budget(ct, run, tmp_path):
+    given = {"model": run.best_path, "precision": "float16", "checkpoint": "8MiB", "validation": 0.25, "epochs": 1}
+    last = training.train("segmentation", data=ct, out=tmp_path, **given)
+    assert last["val_dice"] == pytest.approx(run.best()["val_dice"], abs=0.05)
+    assert training.evaluate(tmp_path, split="validation")["val_dice"] > 0.8
+
+
 @pytest.mark.slow
 def test_tiles_give_the_losses_of_the_whole_image(tmp_path):
     data, runs = write_pictures(tmp_path / "data", 5, sides=(60, 61)), [Run(tmp_path / name) for name in "ab"]
