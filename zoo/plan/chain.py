@@ -113,7 +113,8 @@ class Chain:
             return Cost(held, float(self.working(start, stop)[-1]), 0)
         if isinstance(segment, ThroughTime):
             step, kept = self.steps[start], self._cost(Keep(start, stop))
-            assert step.through_time is not None
+            if step.through_time is None:  # a plan is being costed for a sequence that is too short for it
+                return kept
             held, working, extra = dataclasses.astuple(step.through_time)
             return Cost(kept.held - step.inner + held, kept.working - step.inner + working, extra)
         if not isinstance(segment, Group):

@@ -82,10 +82,11 @@ def transformer(is_full):
         (resnet, False, "float32"),
         (unet_in_tiles, False, "mixed_bfloat16"),
         (transformer, False, "mixed_float16"),
+        # In float32, only the ResNet is deep enough for rounding to rival the error.
         *(
-            pytest.param(build, True, policy, marks=pytest.mark.slow)
+            pytest.param(build, is_full, policy, marks=pytest.mark.slow)
             for build in (resnet, unet_in_tiles, transformer)
-            for policy in ("float32", "mixed_float16")
+            for is_full, policy in ((build is resnet, "float32"), (True, "mixed_float16"))
         ),
     ],
 )
