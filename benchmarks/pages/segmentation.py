@@ -100,7 +100,7 @@ def whole_volumes() -> Iterator[Part]:
             plain = network.create(settings, 3, 1, [1 / 3] * 3, network.MAX_DEPTH)
             return checkpoint(runtime.streamed(plain, settings.tile), flags["checkpoint"] != "false" and "memory")
 
-        spec = vars(loss.step_spec((*CT, 1), optimizer=runtime.adamw(settings.precision)))
+        spec = vars(loss.step_spec((*CT, 1), [1] * 3, optimizer=runtime.adamw(settings.precision)))
         found = plans.of_step(export.exported(build, 1, **{key: spec[key] for key in spec.keys() - {"xla"}}), ["H100"])
         result = row("An H100's plan", CT, flags, f"{mib(found['plans']['H100']['bytes'])} MiB")
         return [{**result, VERSIONS: f"the GPU compiler of JAX {found['jax']}"}]

@@ -1,6 +1,5 @@
 """What `zoo train segmentation` works out from the training cases when a run begins."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -49,7 +48,9 @@ def of_data(
         )
     depth = settings.depth or network.depth_for(sizes[: len(train)])
     chosen = {"legend": dataclasses.asdict(classes), "modalities": modalities, "depth": depth}
-    return dataclasses.asdict(preparation) | chosen | {"shares": _shares(classes, train)}
+    counts = np.array([_counts(classes, look) for look in train])
+    chosen |= {"shares": _shares(classes, counts.sum(axis=0)), "frequencies": (counts > 0).mean(axis=0).tolist()}
+    return dataclasses.asdict(preparation) | chosen
 
 
 def shapes_for(model: keras.Model, name: str, cases: Sequence[Case], sizes: np.ndarray) -> dict[str, Any]:
@@ -75,9 +76,12 @@ def learning_rate(settings: Segmentation, cases_in_step: int) -> float:
     return settings.learning_rate or rate * math.sqrt(adam_scale(cases_in_step))
 
 
-def _shares(classes: Legend, train: Sequence[Look]) -> list[float]:
-    totals = sum((look.contents.coded(classes.by_colour) for look in train), collections.Counter[int]())
-    counts = np.array([totals[code] for code in classes.codes])
+def _counts(classes: Legend, look: Look) -> list[int]:
+    coded = look.contents.coded(classes.by_colour)
+    return [coded[code] for code in classes.codes]
+
+
+def _shares(classes: Legend, counts: np.ndarray) -> list[float]:
     if absent := [name for name, count in zip(classes.names[1:], counts[1:], strict=True) if not count]:
         if len(absent) == len(counts) - 1:
             raise UserError(f"No training mask holds any of the classes ({', '.join(absent[:20])}).")

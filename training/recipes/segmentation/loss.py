@@ -1,5 +1,6 @@
 """Dice with cross-entropy, as in nnU-Net (Isensee et al. 2021), and the step that takes it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -14,18 +15,22 @@ class DiceAndCrossEntropy(keras.losses.Loss):
     """Each case's own loss, so that it does not matter how cases are shared among batches and replicas.
 
     Dice is averaged over the classes without the background. One pixel is added above and below the line, so that a
-    class which the case lacks has a gradient too, and scores 1 once it is no longer predicted.
+    class which the case lacks has a gradient too, and scores 1 once it is no longer predicted. That term is weighted
+    by the class's frequency, which is the share of the training cases that have it. Otherwise, where most masks are
+    empty, the quickest way down would be to predict nothing at all.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, frequencies: Sequence[float]) -> None:
         super().__init__(reduction=None, dtype="float32")
+        self._frequencies = list(frequencies[1:])
 
     def call(self, labels: Any, logits: Any) -> Any:
         truth, counts = _truth(labels, logits)
         logs = tf.nn.log_softmax(logits)
         entropy = -tf.reduce_sum(_total(truth * logs), -1) / tf.maximum(_total(counts)[:, 0], 1)
         both, true, predicted = tf.unstack(_overlaps(truth, tf.exp(logs) * counts)[..., 1:], axis=1)
-        return entropy + 1 - tf.reduce_mean((2 * both + 1) / (true + predicted + 1), -1)
+        dice = (2 * both + 1) / (true + predicted + 1)
+        return entropy + 1 - tf.reduce_mean(tf.where(true > 0, dice, 1 - (1 - dice) * self._frequencies), -1)
 
 
 def overlaps(labels: Any, logits: Any) -> Any:
@@ -34,7 +39,7 @@ def overlaps(labels: Any, logits: Any) -> Any:
     return _overlaps(truth, tf.one_hot(tf.argmax(logits, -1, tf.int32), logits.shape[-1]) * counts)
 
 
-def step_spec(shape: tuple[int, ...], **fields: Any) -> StepSpec:
+def step_spec(shape: tuple[int, ...], frequencies: Sequence[float], **fields: Any) -> StepSpec:
     """For cases of this shape, with their channels."""
 
     def metrics(labels: Any, logits: Any) -> dict[str, Any]:
@@ -44,7 +49,9 @@ def step_spec(shape: tuple[int, ...], **fields: Any) -> StepSpec:
         return {"dice": tf.where(count > 0, total / tf.maximum(count, 1), 1.0)}
 
     targets = np.zeros((1, *shape[:-1]), np.uint8)
-    return StepSpec(input_shape=shape, targets=targets, loss=DiceAndCrossEntropy(), metrics=metrics, **fields)
+    return StepSpec(
+        input_shape=shape, targets=targets, loss=DiceAndCrossEntropy(frequencies), metrics=metrics, **fields
+    )
 
 
 def _truth(labels: Any, logits: Any) -> tuple[Any, Any]:

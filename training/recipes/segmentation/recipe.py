@@ -56,7 +56,9 @@ class Trainer(trainer.Trainer):
         preparation = Preparation.of(resolved)
         optimizer, xla = runtime.adamw(settings.precision), runtime.replicated(plain, settings, cluster)
         shape = (*preparation.shapes[-1], channels)
-        spec = loss.step_spec(shape, optimizer=optimizer, xla=xla, accumulate=settings.accumulate)
+        spec = loss.step_spec(
+            shape, resolved["frequencies"], optimizer=optimizer, xla=xla, accumulate=settings.accumulate
+        )
         plain = runtime.streamed(plain, settings.tile)
         if not config.resolved:
             usual = min(choices.usual_batch(shape[:-1]) * cluster.size, len(data.train))

@@ -21,8 +21,9 @@ def test_the_loss_is_dice_with_cross_entropy_over_the_pixels_that_count():
     labels[1] = IGNORED
     true, probabilities = labels[0][labels[0] < 2], special.softmax(logits[0][labels[0] < 2], axis=-1)
     dice = [(2 * p[true == at].sum() + 1) / (p.sum() + (true == at).sum() + 1) for at, p in enumerate(probabilities.T)]
-    expected = metrics.log_loss(true, probabilities, labels=[0, 1, 2]) + 1 - np.mean(dice[1:])
-    assert loss.DiceAndCrossEntropy()(labels, logits).numpy() == pytest.approx([expected, 0], abs=1e-5)
+    expected = metrics.log_loss(true, probabilities, labels=[0, 1, 2])
+    expected += (1 - dice[1] + 0.25 * (1 - dice[2])) / 2  # class 2 is absent
+    assert loss.DiceAndCrossEntropy([1, 0.5, 0.25])(labels, logits).numpy() == pytest.approx([expected, 0], abs=1e-5)
 
 
 def test_the_scores_are_scikit_learns_and_leave_absent_classes_out():
