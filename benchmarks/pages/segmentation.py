@@ -86,7 +86,7 @@ def whole_volumes() -> Iterator[Part]:
 
     **The rows for the H100 are a compiler's plan, not a run.** They count no workspace for convolutions. The other rows
     are the command itself on a CPU, with a hard cap on its allocator. It takes a step on made-up NIfTI files, scores a
-    second volume, and saves the run.
+    second volume, and saves the run. Making the plain model's plan takes more than 12 GiB of the host's memory.
     """
 
     def row(where: str, shape: tuple[int, ...], flags: dict[str, Any], result: str) -> Row:
