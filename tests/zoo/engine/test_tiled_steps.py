@@ -115,12 +115,17 @@ def preference(y, logits, reference):
     return ops.mean(ops.softplus((own - other)[:2] - (own - other)[2:]))
 
 
+def of_two_examples(y, logits, _):
+    return ops.mean(entropy(y[1:3], logits[1:3]))
+
+
 def distillation(y, logits, taught):
     return ops.mean(entropy(y, logits) - ops.sum(ops.softmax(taught / 2) * ops.log_softmax(logits / 2), -1))
 
 
 @pytest.mark.parametrize(
-    ("loss_of", "is_trained", "count"), [(preference, True, 3), (preference, False, 2), (distillation, True, 1)]
+    ("loss_of", "is_trained", "count"),
+    [(preference, True, 3), (preference, False, 2), (distillation, True, 1), (of_two_examples, True, 1)],
 )
 def test_a_step_of_ones_own_with_two_models(loops, loss_of, is_trained, count):
     """Only a trained head whose gradient depends on the loss needs its logits twice."""

@@ -8,63 +8,40 @@ frozen, the loop pulls back ones, and each token's result is scaled when the rea
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.record import stop_recording
 
-from zoo.backend import row_sizes
 from zoo.backend.interface import Gradients, Size, Tensor, TokenLoop
 from zoo.backend.tf import autodiff, order, tracing, windows
 from zoo.backend.tf.replay import segments
 from zoo.backend.tf.replay.forward_graph import ancestors
 from zoo.backend.tf.rows.ahead import Ahead, descendants
-from zoo.backend.tf.rows.subgraph import Subgraph
+from zoo.backend.tf.rows.jobs import Job, Leaves, Result, in_one_loop, leaves_of
 
 _SCOPE = "logits/"
-Leaves = Mapping[Hashable, Tensor]  # by the keys of `Subgraph.given`
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Result:
-    """What a subgraph gives for each token."""
-
-    subgraph: Subgraph
-    width: Size
-    dtype: tf.DType
-    columns: Size  # of its logits
-    depth: int  # the width that those are made from
-
-
-@dataclasses.dataclass(eq=False)
-class _Job:
-    """A result, or the gradients of some of its leaves."""
-
-    result: Result
-    leaves: Leaves
-    upstream: Tensor | None = None
-    keys: Sequence[Hashable] = ()  # of the leaves whose gradients it gives
-    backward_pass: Any = None
-    stubs: Sequence[Tensor] = ()
-    is_scaled: bool = False  # it pulls back ones
 
 
 class Fusion:
     """For the graph that is being traced. `run` turns a loop into its results."""
 
     def __init__(self, run: Callable[[TokenLoop], list[Tensor]]) -> None:
-        self._graph, self._run, self._jobs = tracing.current_graph(), run, list[_Job]()
+        self._graph, self._jobs = tracing.current_graph(), list[Job]()
+        self._in_one_loop = functools.partial(in_one_loop, run)
         self.is_step = False  # whether it is that of `fit` or `evaluate`
 
     def result(self, result: Result, leaves: Leaves) -> Tensor:
         """Of shape (tokens, width)."""
-        job = _Job(result, leaves)
+        job = Job(result, leaves)
         is_deferred = self._can_defer()
         with stop_recording():
             value = tf.zeros([_tokens(job), result.width], result.dtype)
             if not is_deferred:
-                [[value]] = self._loop([_Job(result, {key: autodiff.detach(x) for key, x in leaves.items()})], None)
+                [[value]] = self._in_one_loop(
+                    [Job(result, {key: autodiff.detach(x) for key, x in leaves.items()})], None
+                )
         made = _stub(value, leaves.values(), lambda upstream: self._gradients(result, leaves, upstream))
         if is_deferred:
             self._defer(job, [made])
@@ -74,7 +51,7 @@ class Fusion:
         is_here = tracing.current_graph() is self._graph and self._graph.building_function
         return is_here and not self._graph.outputs and not order.in_pfor()
 
-    def _defer(self, job: _Job, stubs: Sequence[Tensor]) -> None:
+    def _defer(self, job: Job, stubs: Sequence[Tensor]) -> None:
         if not self._jobs:
             segments.when_finished(order.as_compiled_now(self._finish))
         job.stubs = stubs
@@ -82,7 +59,7 @@ class Fusion:
 
     def _gradients(self, result: Result, leaves: Leaves, upstream: Tensor) -> Gradients:
         upstream, keys = tf.convert_to_tensor(upstream), _reached(result, leaves)
-        job = _Job(result, leaves, upstream, keys, autodiff.backward_pass())
+        job = Job(result, leaves, upstream, keys, autodiff.backward_pass())
 
         def through(key: Hashable, gradient: Tensor) -> Gradients:
             """For a gradient of a gradient, which goes through a loop of its own."""
@@ -91,7 +68,7 @@ class Fusion:
 
             def again(*varied: Tensor) -> list[Tensor]:
                 *own, back = (dict(enumerate(given)) | dict(zip(floats, varied, strict=True))).values()
-                return self._loop([_Job(result, dict(zip(leaves, own, strict=True)), back, [key])], None)[0]
+                return self._in_one_loop([Job(result, dict(zip(leaves, own, strict=True)), back, [key])], None)[0]
 
             found = dict(
                 zip(floats, autodiff.vjp(again, [autodiff.copy(given[i]) for i in floats], [gradient]), strict=True)
@@ -105,11 +82,11 @@ class Fusion:
                 made = [_stub(x, inputs, functools.partial(through, key)) for key, x in zeros.items()]
             self._defer(job, made)
         else:
-            made = self._loop([job], None)[0] if keys else []
+            made = self._in_one_loop([job], None)[0] if keys else []
         return [*map(dict(zip(keys, made, strict=True)).get, leaves)]
 
     def _finish(self) -> None:
-        live, waiting = live_operations(self._graph), list[_Job]()
+        live, waiting = live_operations(self._graph), list[Job]()
         for job in self._jobs:  # a replay may have taken the place of a leaf
             if stubs := [stub for stub in job.stubs if stub.op in live]:
                 given = stubs[0].op.inputs[1:]
@@ -129,10 +106,10 @@ class Fusion:
             with tf.device(group[0].stubs[0].device), tf.name_scope(_SCOPE):
                 self._replace(group, trusts_factors)
 
-    def _replace(self, jobs: Sequence[_Job], trusts_factors: bool) -> None:
+    def _replace(self, jobs: Sequence[Job], trusts_factors: bool) -> None:
         ahead = Ahead([stub for job in jobs for stub in job.stubs], live_operations(self._graph))
-        leaves = {key: ahead.copy(x) for key, x in _leaves(jobs).items()}
-        own, needs = list[_Job](), dict[_Job, Tensor | None]()
+        leaves = {key: ahead.copy(x) for key, x in leaves_of(jobs).items()}
+        own, needs = list[Job](), dict[Job, Tensor | None]()
         for job in jobs:
             upstream = None if job.upstream is None or job.is_scaled else ahead.copy(job.upstream)
             own.append(dataclasses.replace(job, leaves=leaves, upstream=upstream))
@@ -145,10 +122,10 @@ class Fusion:
         needed = functools.reduce(tf.logical_or, (x for x in needs.values() if x is not None), tf.constant(False))
         # A metric without weights also needs the tokens that the loss ignores, but it needs no gradient there.
         has_rest = bool(of_all and differentiated) and differentiated.isdisjoint(job.result for job in of_all)
-        found = dict(zip(own, self._loop(own, needed if has_rest or not of_all else None), strict=True))
+        found = dict(zip(own, self._in_one_loop(own, needed if has_rest or not of_all else None), strict=True))
         if has_rest:
             with order.not_before([y for job in of_all for y in found[job]]):
-                for job, [rest] in zip(of_all, self._loop(of_all, ~needed), strict=True):
+                for job, [rest] in zip(of_all, self._in_one_loop(of_all, ~needed), strict=True):
                     found[job] = [tf.where(needed[:, None], found[job][0], rest)]
         ahead.guard()
         for job, values in zip(jobs, found.values(), strict=True):
@@ -157,59 +134,6 @@ class Fusion:
                     scale = stub.op.inputs[-1]
                     value = tf.cast(tf.cast(value, scale.dtype) * scale, value.dtype)
                 stub.op._update_input(0, tf.stop_gradient(value))
-
-    def _loop(self, jobs: Sequence[_Job], needed: Tensor | None) -> list[list[Tensor]]:
-        """For each job, its result or its gradients. Of jobs in one backward pass, the first gets a leaf's sum."""
-        leaves, backward = _leaves(jobs), [job for job in jobs if job.keys]
-        by_token = {key for job in jobs for key in job.result.subgraph.by_token}
-        forward = [job for job in jobs if not job.keys]
-        together = [job for job in backward if not job.is_scaled]
-        passes = [*([together] if together else []), *([job] for job in backward if job.is_scaled)]
-        wanted = [(jobs[0], key) for jobs in passes for key in dict.fromkeys(key for job in jobs for key in job.keys)]
-        of_tokens, summed = ([each for each in wanted if (each[1] in by_token) == own] for own in (True, False))
-
-        def step(parts: Mapping[Any, Tensor], is_own: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            given = {key: parts[key] if key in by_token else autodiff.copy(x) for key, x in leaves.items()}
-            values, made, found = dict[Result, Tensor](), dict[Hashable, Tensor](), dict[Any, Tensor]()
-            with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-                tape.watch([given[key] for _, key in wanted])
-                # The metrics come first, so that the loss can overwrite the logits.
-                for result in sorted(dict.fromkeys(job.result for job in jobs), key=[j.result for j in backward].count):
-                    with order.not_before(list(values.values())):
-                        rows = result.subgraph.on_tokens(given, windows.sizes(is_own)[0], made)
-                    values[result] = tf.reshape(rows, [windows.sizes(is_own)[0], result.width])
-            for own in passes:
-                targets, keys = [values[job.result] for job in own], [key for first, key in wanted if first is own[0]]
-                upstream = [
-                    tf.where(is_own[:, None], parts.get(job, tf.ones_like(y)), tf.zeros_like(y))
-                    for job, y in zip(own, targets, strict=True)
-                ]
-                gradients = tape.gradient(targets, [given[key] for key in keys], upstream)
-                found |= {(own[0], key): tf.convert_to_tensor(g) for key, g in zip(keys, gradients, strict=True)}
-            return [*(values[job.result] for job in forward), *map(found.__getitem__, of_tokens)], [
-                *map(found.__getitem__, summed)
-            ]
-
-        inputs: dict[Any, Tensor] = {key: x for key, x in leaves.items() if key in by_token}
-        inputs |= {job: job.upstream for job in together}
-        results = [(job.result.width, job.result.dtype.name) for job in forward]
-        results += [(windows.sizes(leaves[key])[1], leaves[key].dtype.name) for _, key in of_tokens]
-        sums = [(windows.sizes(leaves[key]), leaves[key].dtype.name) for _, key in summed]
-        own = jobs[0].result
-        rows = row_sizes.rows_in_tile(own.columns, 1, own.depth, windows.most, is_trained=bool(summed))
-        made = dict(
-            zip(
-                [*forward, *of_tokens, *summed],
-                self._run(TokenLoop(step, inputs, results, sums, rows, needed)),
-                strict=True,
-            )
-        )
-
-        def gradient(job: _Job, key: Hashable) -> Tensor:
-            first = job if job.is_scaled else next(each for each in together if key in each.keys)
-            return made[job if job.is_scaled else together[0], key] if first is job else tf.zeros_like(leaves[key])
-
-        return [[gradient(job, key) for key in job.keys] if job.keys else [made[job]] for job in jobs]
 
 
 def live_operations(graph: Any) -> set[tf.Operation]:
@@ -223,13 +147,8 @@ def _stub(value: Tensor, inputs: Collection[Tensor], backward: Callable[[Tensor]
     return autodiff.attach(value, list(inputs), tuple, lambda _, upstream: backward(upstream))
 
 
-def _tokens(job: _Job) -> Size:
+def _tokens(job: Job) -> Size:
     return windows.sizes(job.leaves[job.result.subgraph.by_token[0]])[0]
-
-
-def _leaves(jobs: Sequence[_Job]) -> dict[Hashable, Tensor]:
-    """A key stands for the same values in every job. The first one has them earliest."""
-    return {key: x for job in reversed(jobs) for key, x in job.leaves.items()}
 
 
 def _reached(result: Result, leaves: Leaves) -> list[Hashable]:
@@ -246,18 +165,18 @@ def _reached(result: Result, leaves: Leaves) -> list[Hashable]:
     return [key for key, gradient in zip(floats, found, strict=True) if gradient is not None]
 
 
-def _can_share(group: Sequence[_Job], job: _Job) -> bool:
+def _can_share(group: Sequence[Job], job: Job) -> bool:
     """Whether it needs the same rows of the same logits, and makes them in the same way."""
     own, others = job.result.subgraph, [each.result.subgraph for each in group]
     return any(own.operands & each.operands for each in others) and all(own.agrees_with(each) for each in others)
 
 
-def _joins(group: Sequence[_Job], job: _Job, live: Collection[tf.Operation]) -> bool:
+def _joins(group: Sequence[Job], job: Job, live: Collection[tf.Operation]) -> bool:
     """Whether no job would wait for another one. This also settles whether the new one is scaled."""
     jobs = [*group, job]
     ahead = Ahead([stub for each in jobs for stub in each.stubs], live)
     together = [each for each in group if each.keys and not each.is_scaled]
-    if not all(map(ahead.knows, [*_leaves(jobs).values(), *(each.upstream for each in together)])):
+    if not all(map(ahead.knows, [*leaves_of(jobs).values(), *(each.upstream for each in together)])):
         return False
     if job.upstream is None or (ahead.knows(job.upstream) and all(_adds_up(each, job) for each in together)):
         return True
@@ -268,7 +187,7 @@ def _joins(group: Sequence[_Job], job: _Job, live: Collection[tf.Operation]) -> 
     return job.is_scaled
 
 
-def _adds_up(one: _Job, other: _Job) -> bool:
+def _adds_up(one: Job, other: Job) -> bool:
     """Whether the graph only adds their gradients, for each leaf that the two have in common."""
     common = one.leaves.keys() & other.leaves.keys()
     is_same_pass = one.backward_pass is not None and one.backward_pass is other.backward_pass

@@ -124,7 +124,7 @@ class Subgraph:
 
     def _add(self, x: Tensor, layout: Layout) -> int:
         if (key := _use(x, layout)) not in self._seen:
-            self.is_tokenwise &= (layout.rows or 0) < (2 if layout.period is None else 1)
+            self.is_tokenwise &= not layout.rows or (layout.rows == 1 and (layout.period is None or x.shape[0] == 1))
             node = (
                 self._computed(x, layout)
                 if layout.is_matrix or x is self._result or self._is_of_row(x, layout)
@@ -325,7 +325,9 @@ def reshaped(x: Tensor, layout: Layout, other: Tensor, shapes: Shapes) -> Layout
     is_single = layout.period is None and all(size == 1 for size in (*x.shape[:-2], *other.shape[:-2]))
     if same(size := shapes.size(other, rows), length) or is_single:
         return Layout(rows, rows + 1, None, layout.offset, layout.last)
-    is_multiple = rows == 0 or (isinstance(size, int) and isinstance(length, int) and size % length == 0)
+    is_multiple = all(each == 1 for each in other.shape[:-2]) or (
+        isinstance(size, int) and isinstance(length, int) and size % length == 0
+    )
     return Layout(rows, rows + 1, length, layout.offset, layout.last) if is_multiple else None
 
 

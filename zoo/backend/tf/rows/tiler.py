@@ -27,6 +27,7 @@ from zoo.backend.interface import Loop, Outcome, Size, Tensor, TokenLoop
 from zoo.backend.tf import autodiff, tracing, windows
 from zoo.backend.tf.replay import operations, segments
 from zoo.backend.tf.rows import axes, fusion, picking
+from zoo.backend.tf.rows.jobs import Result
 from zoo.backend.tf.rows.shapes import Shapes
 from zoo.backend.tf.rows.subgraph import Layout, Subgraph, Tile, around, of_tile, reshaped
 from zoo.plan.trace import RowTiles, nominal
@@ -275,7 +276,7 @@ class Tiler:
         shape = around(sizes, layout.rows, sizes[layout.rows] if layout.period is None else layout.period)
         if depth is not None and found.is_tokenwise and found.product is not None and not _is_attention(found.product):
             columns = next(self._shapes.size(x, own.columns or 0) for x, own in found.matrices if x.op is found.product)
-            own = fusion.Result(found, shape[2], original.dtype, columns, depth)
+            own = Result(found, shape[2], original.dtype, columns, depth)
             masks = [] if found.is_sliced else [self._masked[id(x)] for x, _ in found.matrices if id(x) in self._masked]
             if masks:
                 made, sizes = masks[0].result(found, lambda leaves: self._fusion.result(own, leaves)), [-1, *sizes[1:]]
