@@ -9,7 +9,7 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ _PLAN = "H100 plan, MiB"
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    """The steps of one call of `fit`. The first also traces, so its peak and time are left out."""
+    """Some steps of `fit`. The first also traces, so its peak and time are left out."""
 
     peak: int  # with the weights and the optimizer's state
     held: int  # those two
@@ -64,27 +64,31 @@ class Task:
         weights[..., : round(self.prompt * y.shape[-1])] = 0
         return {"token_ids": x, "padding_mask": np.ones_like(x)} if len(model.inputs) > 1 else x, y, weights
 
-    def fit(self, policy: bool | str) -> Fit:
-        model, steps = self.compiled(policy), list[tuple[int, float, float]]()
-        start, marks = _flat(model), [0, 0.0]
-
-        def begin(batch: int, logs: Any) -> None:
-            allocator.reset_peak()
-            marks[:] = allocator.in_use(), time.perf_counter()
-
-        def end(batch: int, logs: dict[str, float]) -> None:
-            steps.append((allocator.peak() - int(marks[0]), time.perf_counter() - marks[1], logs["loss"]))
-
-        data = tf.data.Dataset.from_tensor_slices(self.batches(model))
-        meter = keras.callbacks.LambdaCallback(on_train_batch_begin=begin, on_train_batch_end=end)
+    def fits(self, policies: Sequence[bool | str]) -> dict[bool | str, Fit]:
+        """The policies take each step by turns, so that a change in the machine's speed meets them all."""
+        models = {policy: self.compiled(policy) for policy in policies}
+        start, data = _flat(models[policies[0]]), self.batches(models[policies[0]])
+        steps = {policy: list[tuple[int, float, float, float]]() for policy in policies}
         gc.collect()
         with allocator.one_free_block(machine.free_host_memory() // 2):
-            history = model.fit(data, callbacks=[meter], shuffle=False, verbose=0).history
-        peaks, seconds, means = zip(*steps, strict=True)
-        held = sum(map(bytes_of, [*model.variables, *model.optimizer.variables]))
-        losses = np.diff(np.multiply(means, range(1, len(means) + 1)), prepend=0).tolist()  # Keras logs running means
-        took = statistics.median(seconds[1:])
-        return Fit(held + max(peaks[1:]), held, took, losses, history["accuracy"][0], _flat(model) - start)
+            for batch in tf.data.Dataset.from_tensor_slices(data):
+                for policy, model in models.items():
+                    steps[policy].append(_step(model, batch))
+
+        def summary(policy: bool | str) -> Fit:
+            model, (peaks, seconds, losses, accuracies) = models[policy], zip(*steps[policy], strict=True)
+            held, took = (
+                sum(map(bytes_of, [*model.variables, *model.optimizer.variables])),
+                statistics.median(seconds[1:]),
+            )
+            return Fit(
+                held + max(peaks[1:]), held, took, list(losses), statistics.mean(accuracies), _flat(model) - start
+            )
+
+        return {policy: summary(policy) for policy in policies}
+
+    def fit(self, policy: bool | str) -> Fit:
+        return self.fits([policy])[policy]
 
     def on_h100(self, policy: bool | str) -> tuple[int, str]:
         """The compiler's plan for the same step, and the versions."""
@@ -93,6 +97,22 @@ class Task:
         found = plans.of_step(step, ["H100"])
         versions = f"KerasHub {importlib.metadata.version('keras-hub')}, the GPU compiler of JAX {found['jax']}"
         return found["plans"]["H100"]["bytes"], versions
+
+
+def _step(model: keras.Model, data: Any) -> tuple[int, float, float, float]:
+    """The peak, the seconds, the loss and the accuracy of `fit` on one batch."""
+    marks: list[Any] = []
+
+    def begin(batch: int, logs: Any) -> None:
+        allocator.reset_peak()
+        marks[:] = allocator.in_use(), time.perf_counter()
+
+    def end(batch: int, logs: dict[str, float]) -> None:
+        marks[:] = allocator.peak() - marks[0], time.perf_counter() - marks[1], logs["loss"], logs["accuracy"]
+
+    meter = keras.callbacks.LambdaCallback(on_train_batch_begin=begin, on_train_batch_end=end)
+    model.fit(tf.data.Dataset.from_tensors(data), callbacks=[meter], shuffle=False, verbose=0)
+    return marks[0], marks[1], marks[2], marks[3]
 
 
 def _flat(model: keras.Model) -> np.ndarray:
@@ -119,7 +139,7 @@ def _with_plans(rows: list[Row]) -> list[Row]:
 
 def _against_plain(policy: bool | str, own: Fit, plain: Fit) -> Row:
     row = {"Policy": f"`{policy!r}`", "Peak, MiB": mib(own.peak), "Beyond weights": mib(own.peak - own.held)}
-    row |= {_PLAN: "", "Time": f"{own.seconds / plain.seconds:.2f}×"}
+    row |= {_PLAN: "", "Time": f"{own.seconds / plain.seconds:.2f}×", "Step, s": f"{own.seconds:.2f}"}
     errors = {
         "Loss": f"{np.abs(np.subtract(own.losses, plain.losses)).max():.0e}",
         "Accuracy": f"{abs(own.accuracy - plain.accuracy):.0e}",
@@ -138,11 +158,12 @@ def _with_lora() -> keras.Model:
 def language_models() -> Iterator[Part]:
     """Language models under `fit`.
 
-    Four steps on random tokens, in float32 and graph mode, with sample weights and a weighted accuracy. The models are
-    in `benchmarks/stock.py`, and train with SGD at batch 1 unless it says otherwise.
+    Steps on random tokens, in float32 and graph mode, with sample weights and a weighted accuracy. The policies take
+    each step by turns, and a time is the median of all steps but the first. The models are in `benchmarks/stock.py`.
+    They take four steps of SGD at batch 1, unless it says otherwise.
 
     - The decoder is of stock Keras layers: four blocks of width 256, 2,048 tokens and a vocabulary of 32,000.
-    - "Nearly all head" is one such block of width 128, with 1,024 tokens and a vocabulary of 64,000.
+    - "Nearly all head" is one such block of width 128, with 1,024 tokens, a vocabulary of 64,000 and ten steps.
     - KerasHub's Gemma has four blocks of width 256, 1,024 tokens, a vocabulary of 256,000, LoRA of rank 4 and Adam.
       With a prompt, the first three quarters of the targets have a weight of zero.
     - KerasHub's Llama has two blocks of width 384, a batch of 4 texts of 256 tokens, and a vocabulary of 100,000.
@@ -156,7 +177,7 @@ def language_models() -> Iterator[Part]:
     gemma = Task(_with_lora, _random_tokens(1024, 256_000), keras.optimizers.Adam)
     tasks = {
         "Decoder": decoder,
-        "Nearly all head": Task(lambda: stock.language_model(1024, 64_000, 1, 128), _random_tokens(1024, 64_000)),
+        "Nearly all head": Task(lambda: stock.language_model(1024, 64_000, 1, 128), _random_tokens(1024, 64_000, 10)),
         "Gemma": gemma,
         "Gemma with a prompt": dataclasses.replace(gemma, prompt=0.75),
         "Llama": Task(lambda: stock.hub_decoder("Llama", 100_000, 2, 384), _random_tokens(256, 100_000, batch=4)),
@@ -166,7 +187,7 @@ def language_models() -> Iterator[Part]:
         return [False, *[True] * (name in ("Decoder", "Gemma")), "memory"]
 
     def measure(name: str) -> list[Row]:
-        fits = {policy: tasks[name].fit(policy) for policy in policies(name)}
+        fits = tasks[name].fits(policies(name))
         return [{"Model": name, **_against_plain(p, own, fits[False])} for p, own in fits.items()]
 
     def spread() -> list[Row]:
@@ -229,7 +250,7 @@ def distilgpt2(data: Path) -> Iterator[Part]:
         tokenizer = keras_hub.tokenizers.Tokenizer.from_preset(f"hf://{GPT2}")
         tokens = np.concatenate(tokenizer([row["sentence"] for row in rows])).astype("int32")
         task = Task(build, tokens[: 16 * 513].reshape(16, 1, 513), is_weighted=False)
-        fits = {policy: task.fit(policy) for policy in policies}
+        fits = task.fits(policies)
 
         def course(losses: list[float], seconds: float) -> Row:
             return {"Step, s": f"{seconds:.2f}", "First and last loss": f"{losses[0]:.4f}, {losses[-1]:.4f}"}
