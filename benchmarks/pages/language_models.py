@@ -167,7 +167,7 @@ def language_models() -> Iterator[Part]:
     - KerasHub's Gemma has four blocks of width 256, 1,024 tokens, a vocabulary of 256,000, LoRA of rank 4 and Adam.
       With a prompt, the first three quarters of the targets have a weight of zero.
     - KerasHub's Llama has two blocks of width 384, a batch of 4 texts of 256 tokens, and a vocabulary of 100,000.
-      The rule for the size of a tile was chosen without it, and without distilgpt2.
+      The rule for a tile's size was chosen with the models above, and without this one and distilgpt2.
 
     The peak is that of this CPU's allocator, and "beyond weights" leaves out the weights and the optimizer's state.
     The H100's figure is **a compiler's plan for the same step, not a run**. The last three columns are differences from

@@ -8,8 +8,8 @@ from zoo.backend.interface import Size
 ATTENTION_ROWS = 128  # of each head in a tile, at least. That is about as large as the queries
 LEAST_VOCABULARY = 1024
 LOGITS_IN_TILE = 2**23  # values, at least. A tile of attention has half as many, since smaller products are slow
-# Each tile reads the whole kernel, so it has at least an eighth as many values as that.
-_SHARE_OF_KERNEL = 8
+# Each tile reads the whole kernel, so it has at least a quarter as many values as that.
+_SHARE_OF_KERNEL = 4
 # Each also adds to a trained kernel's gradient. With fewer rows than this, moving the kernel takes as long as a
 # product with it. The gradient and a tile's share of it are two kernels' worth, and no tile is made larger than those.
 _ROWS_IF_TRAINED = 256
