@@ -64,3 +64,17 @@ def test_bad_input_is_named(words, message, tmp_path, capsys):
     assert cli.main(["tables", "--out", str(tmp_path), *words]) == 1
     assert message in capsys.readouterr().err
     assert (tmp_path / "tables-1GiB-cpu.csv").read_text() == "mine\n1\n"
+
+
+@pytest.mark.slow
+def test_a_budget_takes_a_larger_batch_than_any_policy_and_says_what_that_costs(monkeypatch, tmp_path, capsys):
+    case = Case("bert_tiny", (("classes", 2),), 1, (64,))
+    row = dataclasses.replace(
+        runner._BY_NAME["bert-base-64"], at=lambda size: dataclasses.replace(case, batch_size=size)
+    )
+    monkeypatch.setitem(runner._BY_NAME, row.name, row)
+    words = ["--memory", "200MiB", "--out", str(tmp_path), "--quick", "--json", "--only", f"{row.name}:true"]
+    assert cli.main(["tables", *words, f"{row.name}:budget"]) == 0
+    recomputed, budget = json.loads(capsys.readouterr().out)
+    assert budget["largest"] > 50 * recomputed["largest"] > 0
+    assert f"{budget['largest']:,} (1× the work)" in (tmp_path / "tables-200MiB-cpu.md").read_text("utf-8")

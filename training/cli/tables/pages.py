@@ -67,7 +67,7 @@ def _text(cell: Cell | None, times: bool) -> str:
     if cell is None:
         return ""
     size = f"**{cell.largest:,}**" if cell.basis == RAN else f"{cell.largest:,}"
-    costs = [f"{cell.work:g}× the work"] * bool(cell.work)
+    costs = [f"{cell.work:g}× the work"] if cell.work else []
     costs += [f"{cell.step_seconds:.3g} s"] if times and cell.step_seconds else []
     return f"{size} ({', '.join(costs)})" if costs else size
 
