@@ -15,14 +15,14 @@ class Work:
     multiplications: float = 0  # in cuDNN's convolutions and cuBLAS's matrix products
     bytes_written: float = 0  # by all kernels. The time of the cheap ones follows it
 
-    def plus(self, other: "Work", times: int = 1) -> "Work":
+    def plus(self, other: "Work", times: float = 1) -> "Work":
         return Work(
             self.multiplications + times * other.multiplications, self.bytes_written + times * other.bytes_written
         )
 
 
 def of(text: str) -> Work:
-    """A loop's body counts once for each turn."""
+    """A loop's body counts once for each turn. If their number depends on the data, the work is not a number."""
     bodies = dict(re.findall(r"(?ms)^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text))
 
     @functools.cache
@@ -31,7 +31,8 @@ def of(text: str) -> Work:
         types, total = {line["name"]: line["type"] for line in lines}, Work()
         for line in lines:
             if line["op"] == "while":
-                turns = int(_field(r'"known_trip_count":\{"n":"(\d+)', line["rest"]))
+                known = re.findall(r'"known_trip_count":\{"n":"(\d+)', line["rest"])
+                turns = int(known[0]) if known else math.nan
                 total = total.plus(of_body(_field(r"body=%([\w.-]+)", line["rest"])), turns)
             elif line["op"] == "call":
                 total = total.plus(of_body(_field(r"to_apply=%([\w.-]+)", line["rest"])))
