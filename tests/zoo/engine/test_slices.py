@@ -154,3 +154,12 @@ def test_a_loop_runs_on_slices_unless_its_steps_mix_the_examples(mixes):
     plain.compile("sgd", SPARSE)
     model = assert_trains_alike(plain, "5MiB" if mixes else "1MiB", normal(BATCH, 12, 2), images()[1], loops=None)
     assert (model.plan.extra_passes > 0) == mixes
+
+
+@pytest.mark.tensorflow
+def test_a_deep_network_keeps_to_its_budget_although_a_graph_runs_whatever_is_ready():
+    plain = keras.Sequential([keras.Input((128, 128, 16)), *(layers.Conv2D(16, 3, 1, "same") for _ in range(16))])
+    plain.compile("sgd", "mse")
+    model = zoo.checkpoint(plain, zoo.Budget("42MiB", 3))
+    assert "slices of 1 " in str(model.plan) and not model.plan.extra_passes
+    assert peak_for_a_budget(model, 3) <= model.policy.memory
