@@ -60,7 +60,7 @@ class FinishedStep:
         self._graph, self._description = graph, Description(graph, batch, shapes)
         self.described, self.needs_fixed_sizes = self._description.step, order.in_xla()
         self._new: dict[int, Tensor] = {}  # by the numbers of the tensors that they replace
-        self._latest_product: list[Tensor] = []  # in a loop's body, which what follows it there waits for
+        self._latest_convolution: list[Tensor] = []  # what follows it in a loop's body waits for it
         self._running: set[tf.Operation] = set()
         self._ends: dict[tf.Operation, Sequence[Tensor]] = {}  # for one that is dropped, the last results of its range
 
@@ -102,15 +102,15 @@ class FinishedStep:
         number, axis = splits.SHAPE_INPUT.get(op.type), split.outputs[0]
         if number is not None and axis is not None and not (op.type == "Tile" and split.inputs[0] is not None):
             inputs[number] = self._of_slice(inputs[number], len(outputs[0].shape), axis, count)
-        # A graph runs whatever is ready, such as the parts of every gradient that need only the forward pass.
+        # A graph runs whatever is ready. It would copy every convolution's input for its gradient in the forward pass.
         graph = tf.compat.v1.get_default_graph()
-        with tf.control_dependencies([y for y in self._latest_product if y.graph is graph]):
+        with tf.control_dependencies([y for y in self._latest_convolution if y.graph is graph]):
             if convolutions.replaces(op):
                 results = [convolutions.gradient(op, inputs)]
             else:
                 results = inputs if op.type == "EnsureShape" else autodiff.repeat(op, inputs, {})
-        if self.described.instructions[index].operation.multiplications and not self.needs_fixed_sizes:
-            self._latest_product = results
+        if "Conv" in op.type and not self.needs_fixed_sizes:
+            self._latest_convolution = results
         for y, result, axis in zip(op.outputs, results, split.outputs, strict=True):
             result.set_shape(self._static(y, axis))
         return results
