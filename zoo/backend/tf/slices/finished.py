@@ -19,7 +19,7 @@ from zoo.backend.tf.rows import axes, philox
 from zoo.backend.tf.slices import convolutions, splits
 from zoo.backend.tf.slices.describing import SCATTERS, Description
 from zoo.plan.slices.step import Split
-from zoo.plan.trace import Value
+from zoo.plan.trace import Kind, Value
 
 _T = TypeVar("_T")
 
@@ -61,6 +61,7 @@ class FinishedStep:
         self.described, self.needs_fixed_sizes = self._description.step, order.in_xla()
         self._new: dict[int, Tensor] = {}  # by the numbers of the tensors that they replace
         self._latest_convolution: list[Tensor] = []  # what follows it in a loop's body waits for it
+        self._latest_end: Sequence[Tensor] = ()
         self._running: set[tf.Operation] = set()
         self._ends: dict[tf.Operation, Sequence[Tensor]] = {}  # for one that is dropped, the last results of its range
 
@@ -82,6 +83,9 @@ class FinishedStep:
             self._new[y._id] = tf.shape(self.tensor(each.operation.inputs[0]), y.dtype)
             return
         self._running.add(op)
+        is_large = each.operation.kind is not Kind.GIVEN and any(len(y.shape) > 1 for y in each.operation.outputs)
+        if is_large and not self.needs_fixed_sizes:  # a graph would run it beside the range before it, if it could
+            op._add_control_inputs([y.op for y in self._latest_end if y.op is not op])
         if op.type in SCATTERS and number and (dense := self._new.get(each.operation.inputs[0].number)) is not None:
             for at, x in enumerate((tf.range(dense.shape[0], dtype=op.inputs[1].dtype), dense), 1):
                 op._update_input(at, tf.compat.v1.placeholder_with_default(x, None))  # it expects the sparse shapes
@@ -120,6 +124,7 @@ class FinishedStep:
 
     def end_range(self, indices: range, last: Sequence[Tensor]) -> None:
         self._ends |= {self._description.sources[index].op: last for index in indices}
+        self._latest_end = last
 
     def is_whole(self, x: Value) -> bool:
         tensor = self._description.tensors.get(x.number)
