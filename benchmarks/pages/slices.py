@@ -93,7 +93,7 @@ def _densenet() -> list[Row]:
     plain = zoo.densenet121(input_shape=(32, 32, 3), classes=10, classifier_activation=None)
     plain.compile("sgd", meter.SPARSE(), jit_compile=False)
     x, y = np.random.default_rng(0).normal(size=(1024, 32, 32, 3)).astype("float32"), np.arange(1024) % 10
-    return [_compared("DenseNet-121, 32×32", plain, zoo.checkpoint(plain, zoo.Budget("340MiB", len(x))), x, y)]
+    return [_compared("DenseNet-121, 32×32", plain, zoo.checkpoint(plain, zoo.Budget("400MiB", len(x))), x, y)]
 
 
 @page("slices")

@@ -221,7 +221,9 @@ class _Scheduler:
             reads = [flow.buffer(x) for x, is_sliced in inputs if not is_sliced or flow.makers[x.number] not in inside]
             sizes = {y.number: y.bytes if y.number in self._axes else y.size * max(y.itemsize, 4) for y in part.results}
             accesses.append(Access(reads, sizes))
-            own.append(self._inside(part))
+            fixed_bytes, each_example = self._inside(part)
+            stored = (y.bytes for y in part.results if y.number in self._axes and not flow.step.is_compiled)
+            own.append((fixed_bytes + max(stored, default=0), each_example))
         touched = {buffer for each in accesses for buffer in (*each.reads, *each.makes) if buffer in flow.sizes}
         earlier = {buffer: flow.sizes[buffer] for buffer in touched if flow.makers[buffer] < self._start}
         kept = {buffer for buffer in touched if flow.ends[buffer] >= self._stop}

@@ -58,6 +58,7 @@ class Step:
     batch: Sequence[Value]  # with the examples along their first axis
     results: Sequence[Value]
     obstacle: str | None = None  # why its memory is unknown, as a phrase about it
+    is_compiled: bool = True  # if not, a loop was seen to take about one more of the tensors that it stores
 
     @property
     def batch_size(self) -> int:

@@ -52,7 +52,7 @@ class Description:
                 self.sources.append(Source(op, number))
             self._indices[op] = len(instructions) - 1
         results = [*map(self._value, graph.outputs)]
-        self.step = Step(instructions, [*map(self._value, self.batch)], results, self._obstacle)
+        self.step = Step(instructions, [*map(self._value, self.batch)], results, self._obstacle, order.in_xla())
 
     def shape(self, x: Tensor) -> list[_Size] | None:
         """For any batch. None if other sizes than the batch's are open."""
