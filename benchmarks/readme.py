@@ -3,12 +3,14 @@
 import re
 from pathlib import Path
 
-from benchmarks.page import Row, read_table, table
-from training.cli.tables import cells, pages
-from training.cli.tables.cases import SUBJECTS
+from benchmarks import pages
+from benchmarks.pages import Row, table
+from training.cli.tables import cells
+from training.cli.tables.cases import BUDGET, SUBJECTS
+from training.cli.tables.pages import heading_of, text_of
 
 ROOT = Path(__file__).parents[1]
-HEADLINE = ("densenet121-32", "resnet50", "bert-base-512", "bert-large-512")
+RESULTS = ROOT / "results"
 TOOLS = {  # the README's headings for those of results/peers.md
     "stock Keras": "Plain Keras",
     "`keras.remat`": "`keras.remat`",
@@ -17,16 +19,22 @@ TOOLS = {  # the README's headings for those of results/peers.md
     "`checkpoint=True`": "Ours, `True`",
     "`checkpoint='memory'`": "Ours, `'memory'`",
 }
+DEVICES = {"T4, 12 GiB": "12GiB-t4", "CPU, 12 GiB": "12GiB-cpu", "H100, 80 GiB": "80GiB-h100"}
 
 
 def largest_batches() -> str:
-    found = cells.read(ROOT / "results" / "tables-12GiB-cpu.csv")
-    return pages.table(found, [each for each in SUBJECTS if each.name in HEADLINE], "float32", times=False)
+    rows = []
+    for subject in (each for each in SUBJECTS if each.headline):
+        for device, name in DEVICES.items():
+            found = cells.read(RESULTS / f"tables-{name}.csv")
+            keys = [(subject.name, policy, "float32") for policy in ("false", "true", "memory", BUDGET)]
+            rows.append({"": subject.title, "On": device, **{heading_of(key[1]): text_of(found, key) for key in keys}})
+    return table(rows)
 
 
 def against_peers() -> str:
     rows: dict[str, Row] = {}
-    for row in read_table(ROOT / "results" / "peers.md"):
+    for row in pages.read("peers", RESULTS):
         if row["Tool"] in TOOLS:
             family = rows.setdefault(row["Family"], {"": row["Family"], **dict.fromkeys(TOOLS.values(), "")})
             wrong = " †" if "wrong" in row["Gradients"] + row["Statistics"] else ""

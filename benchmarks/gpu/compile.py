@@ -12,8 +12,7 @@ from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 
-from benchmarks.gpu import work
-from zoo.backend.jax import cards, programs
+from zoo.backend.jax import cards, programs, work
 
 
 def planned(module: str, card: str) -> dict[str, float]:

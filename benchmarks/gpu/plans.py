@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[2]
-CARDS = ("H100", "T4")
 
 
 def jax_python() -> Path:
@@ -20,7 +19,7 @@ def jax_python() -> Path:
     return python
 
 
-def of_step(module: str, cards: Sequence[str] = CARDS) -> dict[str, Any]:
+def of_step(module: str, cards: Sequence[str] = ("H100",)) -> dict[str, Any]:
     """For a step that `export.py` has written as StableHLO."""
     command = [str(jax_python()), "-m", "benchmarks.gpu.compile", *cards]
     environment = os.environ | {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,7 +10,8 @@ from keras import layers
 
 import zoo
 from benchmarks import keras_peers, stock
-from benchmarks.page import Row, mib
+from benchmarks.pages import Row
+from benchmarks.section import mib
 
 STOCK, REMAT, JAX = "stock", "remat", "jax-checkpoint"
 POLICIES: dict[str, bool | str] = {"false": False, "speed": "speed", "true": True, "memory": "memory"}
@@ -96,14 +97,13 @@ ALL_SUBJECTS = SUBJECTS | {
 }
 
 
-def compared(rows: list[Row], cards: Sequence[str]) -> list[Row]:
-    """A page's rows, from the compiler's figures for each network and tool."""
+def compared(rows: list[Row]) -> list[Row]:
+    """A section's rows, from the compiler's figures for each network and tool."""
     found = {(row["name"], row["tool"]): row.pop("plans") for row in rows}
     result = []
     for row in rows:
         own = found[name := row.pop("name"), tool := row.pop("tool")]
-        cells = {"Network": SUBJECTS[name].title, "Tool": TITLES[tool]}
-        cells |= {f"{card}, MiB": mib(own[card]["bytes"]) for card in cards}
+        cells = {"Network": SUBJECTS[name].title, "Tool": TITLES[tool], "H100, MiB": mib(own["H100"]["bytes"])}
         for column, key in (("Arithmetic", "multiplications"), ("Written", "bytes_written")):
             cells[column] = f"{own['H100'][key] / found[name, STOCK]['H100'][key]:.2f}×"
         peers = (peer for peer in (REMAT, JAX) if (name, peer) in found)

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import backbones
-from benchmarks.pages.any_model import EXACT, saving
+from benchmarks.sections.any_model import EXACT, saving
 
 pytestmark = [pytest.mark.keras_hub, pytest.mark.filterwarnings("error::zoo.KeptLayerWarning")]
 

@@ -144,6 +144,8 @@ class Tables(JsonFlag):
 
     memory: Annotated[str, tyro.conf.arg(metavar="AMOUNT")] = "12GiB"
     """What each training step must fit in."""
+    card: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
+    """Run nothing, and search the compiler's plans for a card such as T4 or H100. It uses JAX."""
     out: Path = Path("results")
     """The folder for the CSV file, the Markdown page and the plot."""
     only: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME[:POLICY] [...]")] = ()
@@ -151,9 +153,9 @@ class Tables(JsonFlag):
     precision: Precision | None = None
     """Just this type."""
     quick: Switch = False
-    """Only predict, in float32 and without the deepest network. It runs no step, and takes minutes."""
+    """Only predict, in float32 and without the deepest network. It compiles and runs no step."""
     confirm: Literal["auto", "all", "none"] = "auto"
-    """Which sizes to run within the memory; auto is all on a GPU, and five headline ones on a CPU."""
+    """Which sizes to run within the memory; auto is all on a GPU, and the README's six on a CPU."""
     times: bool = True
     """Time a small step for each float32 cell that has no time yet."""
     fresh: Switch = False

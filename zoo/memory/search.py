@@ -11,7 +11,7 @@ So the batch is doubled until a doubling adds a good part of the peak.
 import bisect
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 MARGIN = 0.06  # the share of the memory that a prediction leaves free, since identical runs differ by about this much
 WITHIN = 1.05  # a search by real steps ends when it has seen a size fail that is at most this many times one that ran
@@ -82,13 +82,14 @@ def probe(peak_of: Callable[[int], int], memory: int, known: Mapping[int, int] |
 def largest(
     peak_of: Callable[[int], int | None],
     memory: float,
-    sizes: range,
+    sizes: Sequence[int],
     start: float,
     *,
     known: Mapping[int, int] | None = None,
     power: float = 1,
     measured: bool = True,
     upward: bool = True,
+    enough: float | None = None,
 ) -> int:
     """The largest of `sizes` that was tried and seen to fit, or 0. `peak_of` gives None if it runs out of memory.
 
@@ -100,11 +101,13 @@ def largest(
         measured: Real steps are slow, so the search ends `WITHIN` a size that fails. Predictions are searched to within
             a percent.
         upward: Without it, the first size that fits ends the search.
+        enough: A size that fills this share of the memory ends it too, so that no larger one has to fail.
 
     >>> largest(lambda size: 100 + 3 * size, 400, range(1, 1000), start=1, measured=False)
     100
     """
     peaks, aim, within = dict(known or {}), memory * AIM if measured else memory, WITHIN if measured else 1.01
+    aim = aim if enough is None else memory * (1 + enough) / 2
     fits, fails, guess, crashes = -1, len(sizes), start, 0  # `fits` and `fails` are places in `sizes`
     while fails - fits > 1:
         at = min(max(bisect.bisect_right(sizes, guess) - 1, fits + 1), fails - 1)
@@ -121,7 +124,7 @@ def largest(
         if fits < 0:
             continue
         ran, failed = sizes[fits], sizes[fails] if fails < len(sizes) else math.inf
-        if failed <= ran * within or not upward:
+        if failed <= ran * within or not upward or (enough is not None and peaks[ran] >= enough * memory):
             break
         if crashes > 1 or (measured and guess >= failed):  # the line has misled us, so halve what is left
             guess = math.sqrt(ran * failed)

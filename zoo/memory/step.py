@@ -107,6 +107,10 @@ class TracedStep:
             peak_resident_bytes=machine.peak_resident_bytes(),
         )
 
+    def multiplications(self) -> float | None:
+        """In the convolutions and matrix products that the compiler plans for a GPU. None without such a plan."""
+        return programs.multiplications(self.function, self.symbols())
+
     def save(self, folder: Path) -> None:
         programs.save(folder, self.function, self.examples, self.variables, self.resources)
         names = ("held_bytes", "batch_size", "xla", "optimizer", "trace_seconds", "is_whole")

@@ -40,6 +40,11 @@ class Report:
     drops_anything: bool = True
     has_runs: bool = False  # of layers in tiles
 
+    @property
+    def work(self) -> float:
+        """The estimated work of a step, against the plain step's."""
+        return 1 + (self.extra_passes or 0) / _STEP_PASSES
+
     def __repr__(self) -> str:
         cells = [("layers", "plain", "held", "action")]
         for row in self.rows:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, losses, metrics, ops
 
 import zoo
-from benchmarks.pages.meter import fit_peak
+from benchmarks.sections.meter import fit_peak
 from benchmarks.stock import language_model
 from tests.tiles import LENGTH, VOCABULARY, assert_close, computed, from_same_state, logits, small_tiles, traced  # noqa: F401
 from zoo.backend import allocator, bytes_of

@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 import zoo
-from benchmarks.pages.meter import SPARSE, fit_peak
+from benchmarks.sections.meter import SPARSE, fit_peak
 from tests.networks import chain, mlp, normal
 from zoo.backend.tf import costs
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import zoo
-from benchmarks.pages.pretrained import PAIRS, TINY
+from benchmarks.sections.pretrained import PAIRS, TINY
 from tests.networks import assert_close, normal
 from tests.pretrained_bert import WORDS, tensors, write
 
@@ -153,7 +153,7 @@ def test_the_settings_that_transformers_writes_are_followed(tmp_path):
 
 @pytest.mark.slow
 def test_hidden_states_equal_those_of_transformers():
-    """The file holds `benchmarks.pages.pretrained.from_transformers(TINY)`."""
+    """The file holds `benchmarks.sections.pretrained.from_transformers(TINY)`."""
     inputs = zoo.tokenizer(TINY)(PAIRS)
     with np.load(Path(__file__).with_name("bert_tiny_states.npz")) as theirs:
         for name, value in (inputs | zoo.bert_tiny(weights=TINY)(inputs)).items():

@@ -6,9 +6,9 @@ import pytest
 from keras import layers, ops
 
 import zoo
-from benchmarks.stage import NORMS, stage
 from tests.backends import tf
 from tests.networks import assert_close, assert_same, in_mode, normal, outputs_and_gradients, precision
+from tests.stage import NORMS, stage
 from zoo.backend import allocator, bytes_of
 from zoo.blocks import BatchNorm, InstanceNorm
 

@@ -7,7 +7,8 @@ from typing import Any
 from training.flags import POLICIES
 
 STREAMED, TILE, VOLUME_TILE = "streamed", 768, 32
-BUDGET, MOST_IN_SLICES = "budget", 2**16  # where examples are independent, only the batch's own bytes would limit it
+# A budget takes nearly any batch whose own bytes fit, at a rising cost. So its search has limits of its own.
+BUDGET, DOUBLINGS, MOST_WORK = "budget", 4, 3
 TITLES = {
     "batch": "The largest batch",
     "image": "The largest square image, at batch 1",
@@ -95,7 +96,7 @@ SUBJECTS = [
             f"BERT-{size}, {length} tokens",
             Case(f"bert_{size}", (("classes", 2),), 1, (length,), "adamw"),
             published=f"{published} (google-research/bert)",
-            headline=("memory",) if (size, length) == ("base", 512) else (),
+            headline=("false", "true") if (size, length) == ("base", 512) else (),
         )
         for size, batches in _BERT.items()
         for length, published in zip(_LENGTHS, batches, strict=True)

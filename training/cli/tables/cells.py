@@ -8,7 +8,7 @@ import pydantic
 
 from training.errors import UserError
 
-PREDICTED, RAN = "predicted", "ran"
+PREDICTED, PLANNED, RAN = "predicted", "planned", "ran"
 Key = tuple[str, str, str]
 
 
@@ -23,8 +23,9 @@ class Cell:
     device: str
     step_seconds: float | None = None
     timed_at: str = ""
-    fails_at: int | None = None  # for a size that ran, the nearest one above it that was tried and did not fit
-    work: float | None = None  # of a budget's step for each example, by its plan, over the plain step's
+    fails_at: int | None = None  # the nearest larger size that was tried and did not fit
+    work: float | None = None  # of a budget's step for each example, by the planner's estimate, over the plain step's
+    multiplications: float | None = None  # in the compiler's plan, for each value of the batch
 
     @property
     def key(self) -> Key:

@@ -1,8 +1,9 @@
-"""The figures of a cell: a prediction from shapes, a step under the cap, and the time of a step."""
+"""The figures of a cell: a prediction from shapes, the compiler's plan, a real step, and the time of a small step."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,8 +11,8 @@ import numpy as np
 
 import zoo
 from training import models
-from training.cli.tables.cases import BUDGET, MOST_IN_SLICES, STREAMED, TILE, VOLUME_TILE, Case, Subject
-from training.cli.tables.cells import PREDICTED, RAN, Cell
+from training.cli.tables.cases import BUDGET, DOUBLINGS, MOST_WORK, STREAMED, TILE, VOLUME_TILE, Case, Subject
+from training.cli.tables.cells import PLANNED, PREDICTED, RAN, Cell
 from training.flags import POLICIES
 from training.recipes.common import runtime
 from zoo.memory import (
@@ -27,13 +28,13 @@ from zoo.memory import (
     trace_step,
 )
 
-_STEP_PASSES = 3  # a plain step has the work of this many forward passes
+FULL_PLAN, FULL_RUN = 0.98, 0.94  # a size whose peak is this share of the memory ends a search
 
 
-def predicted(subject: Subject, policy: str, precision: str, memory: int, near: int = 0) -> Cell:
+def predicted(subject: Subject, policy: str, precision: str, memory: int, card: str | None, near: int = 0) -> Cell:
     """The search starts from the size `near`. If nothing fits, the cell has the smallest size's peak."""
     if policy == BUDGET:
-        return _in_slices(subject, precision, memory, near)
+        return _in_slices(subject, predicted(subject, "true", precision, memory, card, near), memory)
 
     @functools.cache
     def peak_of(size: int) -> int:
@@ -43,54 +44,57 @@ def predicted(subject: Subject, policy: str, precision: str, memory: int, near: 
 
     size = largest(peak_of, memory / MARGIN, subject.sizes, near, power=subject.power, measured=False)
     peak = peak_of(size or subject.sizes[0])
-    return Cell(subject.name, policy, precision, size, PREDICTED, peak, str(machine.Machine.current()))
+    return Cell(subject.name, policy, precision, size, PREDICTED, peak, str(machine.Machine.current(card)))
 
 
-def _in_slices(subject: Subject, precision: str, memory: int, near: int) -> Cell:
-    """The largest batch for which a budget is accepted, to within 5%."""
-
-    def least(size: int) -> int:
+def _in_slices(subject: Subject, whole: Cell, memory: int) -> Cell:
+    """Doubles the batch of the cell `whole`, from a power of two, while a budget takes it at a bearable cost."""
+    cell, first = dataclasses.replace(whole, policy=BUDGET), whole.largest.bit_length()
+    for size in (2**power for power in range(first, first + DOUBLINGS)):
         try:
-            _budgeted(subject.at(size), precision, 1)
-        except zoo.BudgetError as refusal:
-            return refusal.smallest
-        raise AssertionError("No step fits in a byte.")
-
-    where = str(machine.Machine.current())
-    if not (size := largest(least, memory, range(1, MOST_IN_SLICES + 1), near)):
-        return Cell(subject.name, BUDGET, precision, 0, PREDICTED, least(1), where)
-    plan = _budgeted(subject.at(size), precision, memory).plan
-    work = round(1 + plan.extra_passes / _STEP_PASSES, 2)
-    return Cell(subject.name, BUDGET, precision, size, PREDICTED, plan.peak_bytes, where, work=work)
+            plan = _budgeted(subject.at(size), whole.precision, memory).plan
+        except zoo.BudgetError:
+            plan = None
+        if plan is None or plan.work > MOST_WORK:
+            return dataclasses.replace(cell, fails_at=size)
+        cell = dataclasses.replace(cell, largest=size, peak_bytes=plan.peak_bytes, work=round(plan.work, 2))
+    return cell
 
 
+@functools.lru_cache(maxsize=2)  # the search's last but one is the one that is tried next
 def _budgeted(case: Case, precision: str, memory: int) -> keras.Model:
     budget = zoo.Budget(memory, case.batch_size, **vars(_spec(case, precision)))
     return zoo.checkpoint(_plain(case.model, case.options, precision, False), budget)
 
 
-def confirmed(subject: Subject, cell: Cell, memory: int, log: Callable[[str], object]) -> Cell:
-    """The cell after real steps, from its predicted size up or down, until a size that ran is near one that failed."""
-    ran, tried = {0: cell}, []
+def confirmed(subject: Subject, cell: Cell, memory: int, card: str | None, log: Callable[[str], object]) -> Cell:
+    """The cell after a search around its predicted size: by the compiler's plans for a `card`, or by real steps."""
+    found, tried = {0: cell}, []
 
     def trial(size: int) -> int | None:
         case = subject.at(size)
-        log(f"  running {case}")
+        log(f"  {'compiling' if card else 'running'} {case}")
         tried.append(size)
         try:
-            step = _step(case, cell.policy, cell.precision, memory=memory)
-            measured = step.measure() if devices.has_gpu() else measure_in_child(step, steps=1, cap=memory, cold=True)
+            step = _step(case, cell.policy, cell.precision, memory=memory, card=card)
+            is_here = card or devices.has_gpu()
+            measured = step.measure() if is_here else measure_in_child(step, steps=1, cap=memory, cold=True)
         except (MemoryError, zoo.BudgetError):
             return None
-        with_time = _with_time(cell, measured.step_seconds, case) if devices.has_gpu() else cell
-        ran[size] = dataclasses.replace(with_time, peak_bytes=measured.peak_bytes)
+        own = cell if card else _with_time(cell, measured.step_seconds, case)
+        products, values = step.multiplications(), case.batch_size * math.prod(case.input_shape)
+        each = round(products / values) if products and math.isfinite(products) else None
+        found[size] = dataclasses.replace(own, peak_bytes=measured.peak_bytes, multiplications=each)
         return measured.peak_bytes
 
-    # The prediction has left a margin, which a real step can use.
-    sizes = range(1, cell.largest + 1) if cell.policy == BUDGET else subject.sizes
-    size = largest(trial, memory, sizes, cell.largest * WITHIN ** (1 / subject.power), power=subject.power)
-    fails_at = min((each for each in tried if each > size), default=None)
-    return dataclasses.replace(ran[size], largest=size, basis=RAN, fails_at=fails_at)
+    sizes: Sequence[int] = subject.sizes
+    if cell.policy == BUDGET:
+        sizes = [cell.largest >> halvings for halvings in reversed(range(cell.largest.bit_length()))]
+    start = cell.largest * WITHIN ** (1 / subject.power)  # the prediction has left a margin
+    enough = FULL_PLAN if card else FULL_RUN
+    size = largest(trial, memory, sizes, start, power=subject.power, measured=not card, enough=enough)
+    fails_at = min((each for each in tried if each > size), default=cell.fails_at)
+    return dataclasses.replace(found[size], largest=size, basis=PLANNED if card else RAN, fails_at=fails_at)
 
 
 def timed(subject: Subject, cell: Cell) -> Cell:
@@ -132,13 +136,14 @@ def _plain(name: str, options: Any, precision: Any, frozen: bool) -> keras.Model
     return zoo.blocks.freeze_norms(model) if frozen else model
 
 
-def _step(case: Case, policy: str, precision: str, any_length: bool = False, memory: int = 0) -> TracedStep:
+def _step(case: Case, policy: str, precision: str, memory: int = 0, **options: Any) -> TracedStep:
     if policy == BUDGET:
-        return trace_step(_budgeted(case, precision, memory), case.batch_size, _spec(case, precision))
-    plain = _plain(case.model, case.options, precision, policy == STREAMED)
-    own, tile = _policy_and_tile(case.model, policy)
-    model = runtime.streamed(zoo.checkpoint(plain, own), tile)
-    return trace_step(model, case.batch_size, _spec(case, precision), any_length=any_length)
+        model = _budgeted(case, precision, memory)
+    else:
+        plain = _plain(case.model, case.options, precision, policy == STREAMED)
+        own, tile = _policy_and_tile(case.model, policy)
+        model = runtime.streamed(zoo.checkpoint(plain, own), tile)
+    return trace_step(model, case.batch_size, _spec(case, precision), **options)
 
 
 def _policy_and_tile(model: str, policy: str) -> tuple[Any, int | None]:

@@ -22,9 +22,10 @@ _BY_NAME = {subject.name: subject for subject in SUBJECTS}
 
 def run(flags: Tables) -> None:
     with explained():
-        memory, chosen = parse_bytes(flags.memory), _chosen(flags)
-    where, amount = machine.Machine.current(), f"{memory / 2**30:g}GiB" if memory >= 2**30 else f"{memory / 2**20:g}MiB"
-    stem = flags.out / f"tables-{amount}-{where.device.lower()}"
+        memory, chosen, card = parse_bytes(flags.memory), _chosen(flags), flags.card and devices.card_named(flags.card)
+    where = machine.Machine.current(card)
+    amount = f"{memory / 2**30:g}GiB" if memory >= 2**30 else f"{memory / 2**20:g}MiB"
+    stem = flags.out / f"tables-{amount}-{(card or where.device).lower()}"
     table, page, plot = (stem.with_name(f"{stem.name}.{suffix}") for suffix in ("csv", "md", "png"))
     flags.out.mkdir(parents=True, exist_ok=True)
     found = cells.read(table)
@@ -40,29 +41,29 @@ def run(flags: Tables) -> None:
     def write() -> None:
         write_csv([vars(found[key]) for key in _chosen(Tables()) if key in found], table, "utf-8")
         with replacing(page) as path:
-            path.write_text(pages.markdown(found, amount, plot.name), encoding="utf-8")
+            path.write_text(pages.markdown(found, amount, card, plot.name), encoding="utf-8")
         with replacing(plot) as path:
-            pages.plot(found, amount).savefig(path)
+            pages.plot(found, amount, card or where.device).savefig(path)
 
     def predict(key: Key) -> Cell:
         """Start from the size of the row's most similar cell, because each guess may build a large network."""
         row = [cell for cell in found.values() if cell.subject == key[0]]
         near = next((cell for cell in reversed(row) if cell.policy == key[1]), row[-1] if row else None)
-        return measure.predicted(_BY_NAME[key[0]], key[1], key[2], memory, near.largest if near else 0)
+        return measure.predicted(_BY_NAME[key[0]], key[1], key[2], memory, card, near.largest if near else 0)
 
     stale = [key for key in chosen if flags.fresh or key not in found or found[key].device != str(where)]
     fill("Predicting", stale, predict)
     runs = [key for key in chosen if found[key].basis == PREDICTED and found[key].largest and _is_run(key, flags)]
-    if runs and memory > (free := machine.free_memory()):
+    if runs and not card and memory > (free := machine.free_memory()):
         console.print(f"Note: this device has {format_bytes(free)} to spare, so all sizes stay predictions.")
         runs = []
-    if flags.times and not flags.quick:
+    if flags.times and not (flags.quick or card):
         untimed = [key for key in chosen if not found[key].step_seconds and found[key].largest]
-        small = [key for key in untimed if (key not in runs if devices.has_gpu() else key[2] == "float32")]
+        small = [key for key in untimed if key not in runs and (devices.has_gpu() or key[2] == "float32")]
         small = [key for key in small if key[1] != BUDGET]  # a small step would take no slices
         small.sort(key=lambda key: (_BY_NAME[key[0]].small.model, key[2], key[1]))  # these can share a trace
         fill("Timing", small, lambda key: measure.timed(_BY_NAME[key[0]], found[key]))
-    confirm = functools.partial(measure.confirmed, memory=memory, log=console.print)
+    confirm = functools.partial(measure.confirmed, memory=memory, card=card, log=console.print)
     fill("Confirming", runs, lambda key: confirm(_BY_NAME[key[0]], found[key]))
     write()
     if flags.json:
@@ -94,4 +95,5 @@ def _matches(key: Key, pattern: str) -> bool:
 def _is_run(key: Key, flags: Tables) -> bool:
     if flags.quick or flags.confirm == "none":
         return False
-    return flags.confirm == "all" or devices.has_gpu() or (key[2] == "float32" and key[1] in _BY_NAME[key[0]].headline)
+    is_headline = key[2] == "float32" and key[1] in _BY_NAME[key[0]].headline
+    return is_headline or flags.confirm == "all" or flags.card is not None or devices.has_gpu()

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from zoo.backend.interface import Tensor
-from zoo.backend.jax import cards, devices, fused, state
+from zoo.backend.jax import cards, devices, fused, state, work
 
 NAME, VERSION = "JAX", jax.__version__
 HAVE_PLANS = True
@@ -98,6 +98,10 @@ def trace(
 
 def planned_bytes(program: Program, inputs: Sequence[keras.KerasTensor]) -> int | None:
     return total_bytes(program.compiled(inputs).memory_analysis())
+
+
+def multiplications(program: Program, inputs: Sequence[keras.KerasTensor]) -> float | None:
+    return work.of(program.compiled(inputs).as_text()).multiplications or None
 
 
 def total_bytes(plan: Any) -> int:

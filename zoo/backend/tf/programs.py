@@ -34,6 +34,10 @@ def planned_bytes(program: Any, inputs: Sequence[keras.KerasTensor]) -> int | No
     return None
 
 
+def multiplications(program: Any, inputs: Sequence[keras.KerasTensor]) -> float | None:
+    return None
+
+
 def compiled(fn: Callable[..., Any], xla: bool) -> Callable[..., Any]:
     """`fn` as one XLA computation inside the graph that is being traced. Eagerly it would compile on each call."""
     return tf.function(lambda *args: fn(*args), jit_compile=True, autograph=False) if xla and is_tracing() else fn

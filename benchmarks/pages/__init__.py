@@ -1,1 +1,0 @@
-"""Each module here adds pages of results/ with `benchmarks.page.page`."""

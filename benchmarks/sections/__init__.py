@@ -1,0 +1,1 @@
+"""Each module here adds sections of results/ with `benchmarks.section.section`."""
