@@ -64,6 +64,13 @@ def test_live_batch_norm_has_the_moments_of_the_whole_batch():
     assert model.plan.extra_passes > 1
 
 
+@pytest.mark.tensorflow
+def test_the_zoos_own_strided_kernels_run_in_slices():
+    plain = convolutions(zoo.blocks.layers.Conv(32, 1), zoo.blocks.layers.Conv(8, 3, strides=2))
+    plain.compile("sgd", SPARSE)
+    assert_trains_alike(plain, "4MiB", *images(), loops=1)
+
+
 def in_batch_negatives(_, embeddings):
     queries, documents = ops.split(ops.normalize(embeddings), 2, axis=1)
     return ops.sparse_categorical_crossentropy(ops.arange(BATCH), queries @ ops.transpose(documents), from_logits=True)

@@ -97,7 +97,7 @@ def _unfolding(op_type: str, op: Operation, in_own_kernel: bool, is_strided: boo
     if not in_own_kernel:
         return 2 * images * unfolded
     for_kernel = SCRATCH_BYTES + 2 * op.inputs[0].bytes if unfolded > SCRATCH_BYTES else images * unfolded
-    return for_kernel + (images * unfolded if is_strided else 0)
+    return for_kernel + op.inputs[0].bytes * is_strided
 
 
 @functools.cache

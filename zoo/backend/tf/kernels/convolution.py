@@ -5,6 +5,7 @@ scratch memory: nine times its size for a 3×3 kernel. Its half-precision kernel
 Inside a loop, XLA has a fast kernel only for a convolution in the forward layout, so there the gradients are put in it.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -15,7 +16,7 @@ from zoo.backend.tf.costs import SCRATCH_BYTES
 from zoo.backend.tf.replay.segments import saved
 from zoo.backend.tf.windows import sizes
 
-_MOST_BYTES = 2**28  # that a strided gradient may unfold. Beyond that, it is a slower convolution that unfolds nothing
+_WIDE = 32  # channels, from which one position of a kernel makes an efficient product
 
 
 def conv2d(x: Tensor, kernel: Tensor, stride: int, padding: str) -> Tensor:
@@ -74,12 +75,12 @@ def _gradients(dy: Tensor, kept: Sequence[Tensor], stride: int, pad: int, wants_
     dy = _after(dy, of_kernel)
     if size == 1:
         of_input = tf.reshape(tf.matmul(_rows(dy), _rows(kernel), transpose_b=True), [*sizes(dy)[:3], inputs])
-    elif stride == 1 or order.in_xla_loop() or (dy.shape[1:3].num_elements() or 0) * size**2 * inputs * 4 > _MOST_BYTES:
-        with order.not_before([dy]):  # or a graph transposes every kernel at the start, and keeps them all
-            backwards = _transposed(kernel)
-        of_input = _convolve(dy if stride == 1 else _spread(dy, x, size, stride), backwards, 1, size - 1 - pad)
     else:
-        of_input = tf.nn.conv2d_transpose(dy, kernel, tf.shape(x), stride, "VALID")
+        with order.not_before([dy]):  # or a graph transposes every kernel at the start, and keeps them all
+            backwards = _transposed(kernel if stride == 1 else _by_phase(kernel, stride))
+        of_input = (
+            _convolve(dy, backwards, 1, size - 1 - pad) if stride == 1 else _interleaved(dy, backwards, x, stride)
+        )
     of_input.set_shape(x.shape)
     return _narrowed(of_input, of_kernel, x.dtype)
 
@@ -108,6 +109,8 @@ def _correlate(x: Tensor, dy: Tensor, size: int, stride: int, pad: int) -> Tenso
             dilations=[1, stride, stride, 1],
         )
         return tf.ensure_shape(tf.transpose(sums[:, :size, :size], [1, 2, 0, 3]), shape)
+    if stride > 1 and x.shape[3] >= _WIDE:
+        return _by_taps(x, dy, size, stride, pad)
     if _is_large(dy, size, x.shape[3]):
         height = dy.shape[1]
         rows = next((rows for rows in range(16, 3, -1) if height is not None and height % rows == 0), 8)
@@ -121,11 +124,33 @@ def _correlate(x: Tensor, dy: Tensor, size: int, stride: int, pad: int) -> Tenso
     return tf.compat.v1.nn.conv2d_backprop_filter(x, shape, dy, [1, stride, stride, 1], _padding(size, pad, stride))
 
 
-def _spread(dy: Tensor, x: Tensor, size: int, stride: int) -> Tensor:
-    """The gradient that an unpadded convolution of `x` would get at stride 1: `dy`, with zeros between."""
-    batch, height, width, _ = sizes(x)
-    shape = [batch, height - size + 1, width - size + 1, dy.shape[3]]
-    return tf.raw_ops.StridedSliceGrad(shape=shape, begin=[0] * 4, end=shape, strides=[1, stride, stride, 1], dy=dy)
+def _by_taps(x: Tensor, dy: Tensor, size: int, stride: int, pad: int) -> Tensor:
+    """The gradient of a kernel as one product for each of its positions, which needs no more scratch than `dy`."""
+    x = tf.pad(_after(x, dy), [[0, 0], [pad, pad], [pad, pad], [0, 0]])
+    (batch, height, width, channels), (_, rows, columns, _) = sizes(x), sizes(dy)
+    pixels = tf.reshape(x, [batch, height * width, channels])
+    corners = tf.range(rows)[:, None] * width + tf.range(columns)
+    products: list[Tensor] = []
+    for row, column in itertools.product(range(size), repeat=2):
+        with order.not_before(products[-1:]):
+            seen = tf.gather(pixels, corners * stride + (row * width + column), axis=1)
+        products.append(tf.matmul(_rows(seen), _rows(dy), transpose_a=True))
+    return tf.reshape(tf.stack(products), [size, size, channels, dy.shape[3]])
+
+
+def _by_phase(kernel: Tensor, stride: int) -> Tensor:
+    """The kernel that does the same at stride 1, on an image with each square of `stride` pixels in its channels."""
+    size, _, inputs, outputs = kernel.shape
+    taps, missing = -(-size // stride), [0, -size % stride]
+    kernel = tf.reshape(tf.pad(kernel, [missing, missing, [0, 0], [0, 0]]), [taps, stride, taps, -1])
+    return tf.reshape(tf.transpose(kernel, [0, 2, 1, 3]), [taps, taps, stride**2 * inputs, outputs])
+
+
+def _interleaved(dy: Tensor, backwards: Tensor, x: Tensor, stride: int) -> Tensor:
+    """The gradient of `x` through an unpadded strided convolution. The last pixels may have been in no window."""
+    taps, (batch, height, width, channels) = backwards.shape[0], sizes(x)
+    squares = tf.nn.conv2d(dy, backwards, 1, [[0, 0], [taps - 1, taps], [taps - 1, taps], [0, 0]])
+    return tf.slice(tf.nn.depth_to_space(squares, stride), [0] * 4, [batch, height, width, channels])
 
 
 def _is_large(x: Tensor, size: int, channels: int) -> bool:
