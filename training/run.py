@@ -59,7 +59,7 @@ class Config:
 
 
 class Run:
-    """A run folder, which need not exist yet."""
+    """A run folder, which need not exist yet. `metrics()` and `steps()` return the rows of its two tables."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()

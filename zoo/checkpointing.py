@@ -23,17 +23,13 @@ _NEGLIGIBLE = 0.05  # of a step's memory. If one example takes less, no stronger
 def checkpoint(model: keras.Model, policy: Policy = True) -> keras.Model:
     """A model with the layers, weights and compile settings of `model` that trains in less memory.
 
-    `model` is left as it was. The policy changes memory and time, and nothing else:
+    `model` is left as it was. The policy changes memory and time, and nothing else. From the fastest to the leanest, it
+    is False, "speed", True or "memory". It can also be a `Budget`, or a list of the layers that end a segment. It
+    replaces any policy that `model` had.
 
-    - False keeps everything.
-    - "speed" keeps convolution and matmul outputs, and recomputes the cheap operations between them.
-    - True recomputes block by block, for at most one extra forward pass.
-    - "memory" nests recomputation, for the lowest peak. Attention, and the logits of a large vocabulary, run a few
-      rows at a time.
-    - A list of layer names keeps those layers' outputs, and recomputes between them.
-    - A `Budget` takes the fastest plan that fits, and runs the batch in slices if it must.
-
-    Print the result's `plan` to see what it does.
+    Print the result's `plan` to see what it does. Its sizes are estimates for a batch of 32, or for a budget's batch.
+    Its last segments may be kept "if the loss follows directly", as it does in `fit`, since the backward pass begins
+    with them. A budget's plan also has `peak_bytes`, and `extra_passes` counts the forward passes that are repeated.
 
     >>> from keras import layers
     >>> plain = keras.Sequential([keras.Input((8,)), layers.Dense(64), layers.ReLU(), layers.Dense(1)])

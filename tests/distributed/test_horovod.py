@@ -14,12 +14,12 @@ from tests.networks import assert_close, mlp, normal, residual
 pytestmark = [pytest.mark.distributed, pytest.mark.timeout(900)]
 
 MANUAL = """
-import keras, numpy, tensorflow as tf, zoo
+import numpy, tensorflow as tf
 from tests.manual import run_examples
 
 examples = tf.data.Dataset.from_tensor_slices((numpy.random.rand(8, 32, 32, 3).astype("float32"), range(8)))
 shrunk = {"resnet50(checkpoint": "densenet_cifar(10, checkpoint", "steps_per_epoch=100": "steps_per_epoch=2"}
-model = run_examples("docs/scaling.md", shrunk, keras=keras, zoo=zoo, examples=examples)["model"]
+model = run_examples("docs/scaling.md", shrunk, examples=examples)["model"]
 print("SUM", sum(weight.sum() for weight in model.get_weights()))
 """
 FIT = """

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import zoo
 from benchmarks.stock import hub_decoder
-from tests.manual import run_examples
+from tests.manual import run_hub_examples
 from tests.pretrained_gpt2 import DISTILGPT2, small_distilgpt2
 from tests.tiles import (  # noqa: F401
     LENGTH,
@@ -75,7 +75,7 @@ def fitted(plain, *data):
 def test_the_manuals_gpt2_trains_generates_and_saves_a_preset_that_needs_no_zoo(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shrunk = {f'keras_hub.models.CausalLM.from_preset("{DISTILGPT2}")': "small_distilgpt2()"}
-    names = run_examples("docs/language-models.md", shrunk, "py", small_distilgpt2=small_distilgpt2)
+    names = run_hub_examples("docs/language-models.md", shrunk, small_distilgpt2=small_distilgpt2)
     plan, text = str(names["model"].plan), names["text"]
     assert "attention in tiles" in plan and "logits in tiles" in plan
     assert names["report"].ok, names["report"]

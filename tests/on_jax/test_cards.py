@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 import zoo
-from tests.manual import run_examples
+from tests.manual import run_commands, run_examples
 from tests.networks import chain, precision
 from training import cli
 from zoo.backend.jax.cards import CARDS
@@ -36,7 +36,7 @@ def test_every_card_can_be_compiled_for():
 
 def test_the_commands(tmp_path, capsys):
     chain(3, 256).save(path := tmp_path / "model.keras")
-    assert cli.main(["max-batch", str(path), "--card", "T4", "--json"]) == 0
+    run_commands("docs/jax.md", {"resnet50": f"{path} --json"})
     found = json.loads(capsys.readouterr().out)
     assert not found["confirmed"] and found["machine"]["is_described"]
     assert 0.9 < found["peak_bytes"] / (0.95 * 15 * 2**30) <= 1

@@ -1,10 +1,11 @@
-"""A pretrained model under `fit`."""
+"""KerasHub's models under `fit`."""
 
 import keras
 import numpy as np
 import pytest
 
 import zoo
+from tests.manual import run_hub_examples
 from tests.pretrained_gpt2 import small_distilgpt2
 from zoo.backend import replay_count
 
@@ -34,3 +35,10 @@ def test_distilgpt2_with_lora_follows_the_plain_loss_curve():
     assert replayed and "attention in tiles" in str(model.plan) and "logits in tiles" in str(model.plan)
     assert curves[0][-1] < 0.95 * curves[0][0]
     np.testing.assert_allclose(curves[1], curves[0], rtol=1e-3)
+
+
+def test_the_manuals_vit_trains_in_its_budget():
+    with replay_count.counting() as replayed:
+        model = run_hub_examples("docs/jax.md", {"num_layers=6": "num_layers=2", "100MiB": "70MiB"})["model"]
+    assert replayed and model.plan.peak_bytes < model.policy.memory
+    assert np.isfinite(model.history.history["loss"]).all()

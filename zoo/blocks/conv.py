@@ -41,7 +41,7 @@ def conv(filters: int, size: int, name: str, stride: int = 1, **options: Any) ->
 
 
 def norm_relu_conv(x: Any | Sequence[Any], filters: int, size: int, name: str, norm: Norm | None = None) -> Any:
-    """(Concatenate,) normalise, rectify, convolve: the pre-activation block.
+    """The pre-activation block: batch norm, ReLU and a convolution. A list of inputs is concatenated first.
 
     >>> features = [keras.Input((8, 8, 4)), keras.Input((8, 8, 2))]
     >>> norm_relu_conv(features, 12, 3, "mix").shape
@@ -57,7 +57,7 @@ def norm_relu_conv(x: Any | Sequence[Any], filters: int, size: int, name: str, n
 def conv_norm(
     x: Any, filters: int, size: int, name: str, norm: Norm | None = None, stride: int = 1, relu: bool = True
 ) -> Any:
-    """Convolve, normalise (and rectify).
+    """A convolution and batch norm, and then a ReLU unless `relu` is false.
 
     >>> conv_norm(keras.Input((8, 8, 4)), 12, 3, "down", stride=2).shape
     (None, 4, 4, 12)

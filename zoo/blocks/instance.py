@@ -90,7 +90,7 @@ def up_conv(x: Any, filters: int, name: str) -> Any:
 
 
 def instance_relu(x: Any, name: str, slope: float = 0.0) -> Any:
-    """Normalise and rectify; leakily, with a `slope`.
+    """Instance norm and ReLU, which is leaky if it has a `slope`.
 
     >>> instance_relu(padded_conv(keras.Input((8, 8, 3)), 4, 3, "down", stride=2), "down").shape
     (None, 4, 4, 4)

@@ -143,7 +143,7 @@ def check_rate(rate: float) -> float:
 def freeze_norms(model: keras.Model) -> keras.Model:
     """Freeze every batch norm at any depth, ours and Keras's, and return the model.
 
-    They then use their moving statistics in training too, as tiny batches and `zoo.stream` need.
+    They then use their moving statistics in training too. That suits tiny batches, and makes `zoo.stream` faster.
 
     >>> freeze_norms(keras.Sequential([keras.Input((4,)), BatchNorm()])).trainable_weights
     []

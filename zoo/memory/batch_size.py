@@ -79,8 +79,9 @@ def max_batch_size(
     """The largest batch whose training step fits in `memory`. The model is left as it was.
 
     It extrapolates from small batches, then takes real optimizer steps until one size has run and another, at most 5%
-    larger, has failed. Those steps cannot allocate more than `memory` on a CPU, and are only planned for a `card`.
-    Arguments not listed here are those of `profile`.
+    larger, has failed. The result has those two as `batch_size` (0 if nothing fits) and `fails_at`, and `confirmed`
+    says that the first really ran. On a GPU, the state of an optimizer that has already trained lowers the result. On a
+    CPU, the step may not use `tf.py_function`. The arguments that are not listed here are those of `profile`.
 
     Args:
         memory: Bytes, or text such as "12GiB". By default, 95% of what the device or the `card` has free.

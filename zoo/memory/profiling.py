@@ -63,18 +63,19 @@ def profile(
 ) -> Profile:
     """Run training steps, and report their peak and the time of one. The model is left as it was.
 
-    The peak counts the weights, the batch, activations, gradients and kernels' scratch space, and the optimizer's
-    state and update if there is an optimizer. A compiled model takes the step of `fit`, with its metrics. Nothing else
-    in the process is counted. Print the result to see where the peak goes.
+    A compiled model takes the step of `fit`, with its optimizer and metrics. Ragged and sparse inputs are not
+    supported. Print the result to see where the peak goes. It has `peak_bytes`, `step_seconds`, and a `breakdown` of
+    the peak into `weights`, `optimizer`, `batch`, `activations`, `loss` and `working`. Only their total is measured.
 
     Args:
         input_shape: The shape of one example, where the model leaves sizes open; nested for several inputs.
         sample: Instead, a batch of real inputs of any length, which is repeated or cut to `batch_size`.
         targets: A batch of targets, if the loss takes neither values in the output's shape nor class indices.
         sample_weight: A batch of them, if `fit` will get some.
-        optimizer, loss, xla: In place of the compiled ones. With no loss at all, every output gets a gradient.
+        optimizer, loss, xla: These take the place of the compiled ones. With no loss, every output gets a gradient.
         card: On JAX, one such as "H100" that need not be there. The peak is then the compiler's plan, and no step runs.
-        steps: How many are measured, after a first one that is not.
+        steps: How many are measured, after a first one that is not. The peak is their highest, and the time their
+            median.
 
     Raises:
         MemoryError: The step does not fit.

@@ -68,14 +68,15 @@ def verify(
 ) -> Verification:
     """Check that recomputation changes no output, gradient, loss or state. The model is left as it was.
 
-    The plain pass is that of the same model with all recomputation off, `tf.recompute_grad` and `keras.remat` included.
-    A difference that may be rounding is settled by running both passes again in float64. If that is impossible, the
-    report says that the model cannot be judged, and is not `ok`.
+    It takes one training pass as the model is, and one with all recomputation off. It cannot turn that off inside a
+    `tf.function` that was traced earlier. It compares no metrics.
+
+    The result is `ok` if all is well, and counts the `replayed_segments`. Its `outputs`, `weight_gradients`,
+    `input_gradients`, `losses` and `state` each have their own `ok`, a relative L2 `error`, and their `worst` tensor.
 
     Args:
-        x: A batch of inputs, or a dataset whose first batch is taken. A small one will do, but the plain pass must fit
-            in memory. A model that has a `train_step` and no `call` gets it as that step's data, and its optimizers'
-            gradients are compared.
+        x: A batch of inputs, or a dataset whose first batch is taken. A model that has a `train_step` and no `call`
+            gets it as that step's data. Of any other model, a `train_step` of its own is not run.
         reference: A model to compare with instead. It is run on `model`'s weights and seeds, paired in order.
         mode: "eager", "graph" or "xla"; by default, as `fit` would run the model.
         targets: For the loss of a compiled model, which is compared too. By default they are the dataset's, or made up.

@@ -82,11 +82,14 @@ class Config:
 
 @register
 def bert(**options: Unpack[BertOptions]) -> keras.Model:
-    """BERT of any size, or of the size of its `weights`: a Hugging Face name, a folder, or a weights file of ours.
+    """BERT of any size, or of the size of its `weights`. Its blocks are named `block1`, `block2` and so on.
 
     It takes a dict of `token_ids`, `segment_ids` and `padding_mask`, as `zoo.tokenizer` makes. With `classes` it
     returns logits, and without them a dict of `sequence_output` and `pooled_output`. With `masked_lm=True` it returns
     logits over the vocabulary for each position, projected by the token embedding itself.
+
+    Its other options are `checkpoint`, `depth`, `width`, `heads`, `hidden`, `vocabulary_size`, `max_length`,
+    `segments`, `activation`, `epsilon` and `dropout`. Their defaults are those of the weights, or else BERT-base's.
 
     >>> bert(depth=1, width=64, classes=3).output_shape
     (None, 3)

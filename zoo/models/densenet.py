@@ -47,7 +47,11 @@ def _imagenet(name: str, depths: Sequence[int], given: ImageOptions) -> keras.Mo
 
 @register
 def densenet121(**options: Unpack[ImageOptions]) -> keras.Model:
-    """DenseNet-121. `weights` is "imagenet", or a weights file of this model or of Keras's.
+    """DenseNet-121. It takes `checkpoint`, and `weights`, `input_shape`, `include_top`, `pooling`, `classes` and
+    `classifier_activation` as `keras.applications` does.
+
+    It also takes `dropout`, and the `norm_momentum` of its batch norms. With `include_top=False` and `pyramid=True`, it
+    returns each stage's features in a dict, from "P2" at a quarter of the image's side to "P5".
 
     >>> densenet121(checkpoint=True).count_params()
     8062504
@@ -78,6 +82,8 @@ def densenet_cifar(
     depth: int = 100, growth_rate: int = 12, bottleneck: bool = True, **given: Unpack[ImageOptions]
 ) -> keras.Model:
     """The paper's network for 32×32 images and, by default, 10 classes. With `bottleneck` it is DenseNet-BC.
+
+    It has the options of `densenet121` too. Its pyramid goes from "P0" to "P2".
 
     >>> model = densenet_cifar(depth=40, bottleneck=False)
     >>> sum(weight.numpy().size for weight in model.trainable_weights)

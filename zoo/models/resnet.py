@@ -50,7 +50,7 @@ def resnet34(**options: Unpack[ImageOptions]) -> keras.Model:
 
 @register
 def resnet50(**options: Unpack[ImageOptions]) -> keras.Model:
-    """ResNet-50. `weights` is "imagenet", a Hugging Face name, a folder in timm's layout, or a weights file of ours.
+    """ResNet-50, with the options of `densenet121`. Its `dropout` comes before the last layer.
 
     >>> sum(weight.numpy().size for weight in resnet50().trainable_weights)
     25557032

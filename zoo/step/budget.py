@@ -26,16 +26,15 @@ class Workload:
 class Budget(StepSpec):
     """The fastest plan whose training step fits in `memory`.
 
-    It counts weights, gradients, optimizer state, the batch, the loss and metrics, activations and kernels' scratch
-    space, from shapes. If no plan fits the whole batch, the step runs it in slices, and makes the same update.
-    The arguments that are not listed here describe the steps of `zoo train`.
+    If no plan fits the whole batch, the step runs it in slices, and makes the same update. A saved budget is planned
+    again when its model is loaded. The arguments that are not listed here are for the zoo's own use.
 
     Args:
         memory: Bytes, or text such as "6GiB" or "500MB". It is for tensors, so leave room for CUDA itself.
-        batch_size: On one device.
+        batch_size: The examples in a step, on one device.
         input_shape, sample: The shape of one example, or a batch of any length, if the model leaves sizes open.
-        targets, sample_weight: A batch of each, as for `zoo.profile`.
-        optimizer, loss, xla: In place of the compiled ones. With no optimizer at all, room is left for Adam.
+            For a model that has a `train_step` and no `call`, they describe that step's data.
+        targets, sample_weight, optimizer, loss, xla: As for `zoo.profile`. With no optimizer, room is left for Adam.
 
     >>> Budget("6GiB", batch_size=32).memory
     6442450944

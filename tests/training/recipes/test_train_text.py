@@ -7,7 +7,6 @@ import shutil
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import training
 import zoo
@@ -85,7 +84,7 @@ def test_predict_takes_sentences_lines_and_tables(run, tmp_path, capsys):
 def test_export_has_the_tokenizer_beside_it(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     training.export(run.folder, out="saved_model")
-    served = run_examples("docs/text.md", {"A lovely film.": "good film"}, tf=tf, zoo=zoo)["result"]
+    served = run_examples("docs/recipes.md", {"A lovely film.": "good film"})["result"]
     (expected,) = training.predict(run.folder, "good film")
     assert served["label"].numpy().tolist() == [b"=up"]
     assert served["probabilities"].numpy().max() == pytest.approx(expected["probability"], rel=1e-4)

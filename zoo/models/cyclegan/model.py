@@ -37,7 +37,9 @@ class CycleGAN(MultiPassModel):
     """Trains any two generators and two discriminators on pairs of batches, (A, B), of images in [-1, 1].
 
     `generator_ab` turns A into B, and `discriminator_b` judges that. The cycle loss has the weight `lambda_cycle`, and
-    the identity loss `lambda_identity` times that. Each reported loss is weighted, and summed over both directions.
+    the identity loss `lambda_identity` times that. `fit` reports the generators' `loss`, its parts `adversarial_loss`,
+    `cycle_loss` and `identity_loss`, and `discriminator_loss`. Each is weighted, and summed over both directions. The
+    pools of earlier translations are in host memory, and a `.keras` file leaves them out.
     """
 
     def __init__(

@@ -153,13 +153,15 @@ def test_tiles_give_the_losses_of_the_whole_image(tmp_path):
 @pytest.mark.slow
 def test_it_learns_two_dozen_pictures_of_shapes_as_the_manual_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    write_pictures(tmp_path / "study", 24)
+    write_pictures(tmp_path / "hippocampus", 24)
+    rows = (f"images/{seed:02}.png,masks/{seed:02}.png,{'train' if seed < 22 else 'test'}" for seed in range(24))
+    (tmp_path / "hippocampus/cases.csv").write_text("\n".join(["image,mask,split", *rows]))
     unseen = {f"{seed}.png": picture(seed, (50, 80)) for seed in range(100, 106)}
     for name, (image, _) in unseen.items():
         save(image, tmp_path / "new-scans" / name)
-    run_commands("docs/segmentation.md", {"--test 0.2": "--filters 8 --depth 2 --epochs 20 --batch-size 2"})
+    run_commands("docs/segmentation.md", {"--epochs 6": "--depth 2 --epochs 20 --batch-size 2"})
     assert "left out of the means" in capsys.readouterr().err
-    assert Run("runs/study").best()["val_dice"] > 0.95
+    assert Run("runs/hippocampus").best()["val_dice"] > 0.95
     predicted = [np.array(Image.open(tmp_path / "new-masks" / name)) for name in unseen]
     true, ours = (np.concatenate([*map(np.ravel, each)]) for each in ([mask for _, mask in unseen.values()], predicted))
     assert metrics.f1_score(true, ours, average=None).min() > 0.95
