@@ -8,13 +8,14 @@ RUN useradd --create-home --uid 1000 zoo \
 # Any user may run it, so that the mounted folder can stay its owner's.
 ENV PATH=/opt/zoo/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 HOME=/tmp
 WORKDIR /src
-COPY pyproject.toml README.md LICENSE constraints.txt constraints-oldest.txt ./
+COPY pyproject.toml README.md LICENSE constraints.txt constraints-oldest.txt requirements-jax.txt ./
 COPY zoo zoo
 COPY training training
 CMD ["zoo", "tables", "--memory", "12GiB", "--out", "/results"]
 
+# With XLA's GPU compiler, which plans the tables for a card without one.
 FROM base AS cpu
-RUN pip install --constraint constraints.txt .
+RUN pip install --constraint constraints.txt --constraint requirements-jax.txt '.[cards]'
 USER 1000
 WORKDIR /results
 

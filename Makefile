@@ -14,7 +14,7 @@ JAX_PIP := $(VENV)/jax/bin/python -m pip install --quiet --disable-pip-version-c
 ON_JAX := KERAS_BACKEND=jax JAX_PLATFORMS=cpu $(VENV)/jax/bin/python
 JAX_PYTEST := $(ON_JAX) -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo install horovod jax test test-quick test-differential test-differential-jax test-slow test-gpu-compiler test-keras-hub test-jax test-distributed lint docs
+.PHONY: demo install horovod jax hub test test-quick test-differential test-differential-jax test-slow test-gpu-compiler test-keras-hub test-jax test-distributed lint docs
 
 demo: $(VENV)/.runtime
 	$(BIN)/zoo compare bert_tiny --length 1536 --batch-size 2
@@ -25,8 +25,11 @@ horovod: $(VENV)/.horovod
 
 jax: $(VENV)/.jax
 
+hub: $(VENV)/.hub
+
+# The models are tiny, so optimising XLA's machine code would take longer than it saves.
 test: $(VENV)/.dev
-	$(PYTEST)
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(PYTEST)
 
 # Whatever leans on the libraries' versions: private names, each mode of execution, files, the tokenizer and a whole run.
 test-quick: $(VENV)/.dev
@@ -52,13 +55,8 @@ test-gpu-compiler: $(VENV)/.dev $(VENV)/.jax
 	$(JAX_PIP) torch==2.13.0
 	$(JAX_PYTEST) -m gpu_compiler tests/on_jax
 
-# KerasHub needs an older Keras than constraints.txt has: add CONSTRAINTS=constraints-oldest.txt and a VENV of its own.
-# Only from 0.32 on does it work without TensorFlow, which it still asks pip for.
-test-keras-hub: $(VENV)/.dev $(VENV)/.jax
-	$(PIP) --editable '.[hub]'
+test-keras-hub: $(VENV)/.hub
 	$(BIN)/python -m pytest -m keras_hub tests/hub
-	$(JAX_PIP) --constraint $(CONSTRAINTS) grain kagglehub regex sentencepiece
-	$(JAX_PIP) --no-deps keras-hub==0.32.0
 	$(ON_JAX) -m pytest -m keras_hub tests/hub tests/on_jax/test_fine_tuning.py
 
 test-jax: $(VENV)/.jax
@@ -98,4 +96,12 @@ $(VENV)/.jax: requirements-jax.txt $(CONSTRAINTS) | $(BIN)/python
 	$(PYTHON) -m venv $(VENV)/jax
 	$(JAX_PIP) --constraint $(CONSTRAINTS) --requirement $<
 	$(JAX_PIP) --no-deps --editable .
+	touch $@
+
+# KerasHub needs an older Keras than constraints.txt has: add CONSTRAINTS=constraints-oldest.txt and a VENV of its own.
+# Only from 0.32 on does it work without TensorFlow, which it still asks pip for.
+$(VENV)/.hub: $(VENV)/.dev $(VENV)/.jax
+	$(PIP) --editable '.[hub]'
+	$(JAX_PIP) --constraint $(CONSTRAINTS) grain kagglehub regex sentencepiece
+	$(JAX_PIP) --no-deps keras-hub==0.32.0
 	touch $@

@@ -11,6 +11,7 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # otherwise the processor chooses the kernels, and so the peaks
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # the tests run in parallel, and idle threads spin
+gc.set_threshold(100_000)  # tracing makes many objects that stay, and collecting every 700 of them takes a tenth longer
 if os.environ.get("KERAS_BACKEND") == "jax":
     # The models are tiny, so nearly all the time would go into optimising machine code.
     _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"

@@ -65,9 +65,10 @@ def _executed(examples, names):
     return names
 
 
-def run_commands(page, shrunk=None):
-    """Only those of `zoo`. test_manual.py lists what runs the others."""
-    commands = [line for block in _runnable(page, "sh", shrunk) for line in block.lines if line.startswith("zoo ")]
+def run_commands(page, shrunk=None, for_a_card=False):
+    """Only those of `zoo`. test_manual.py lists what runs the others. Those with `--card` need JAX's environment."""
+    lines = (line for block in _runnable(page, "sh", shrunk) for line in block.lines)
+    commands = [line for line in lines if line.startswith("zoo ") and ("--card" in line) == for_a_card]
     assert commands
     for line in commands:
         assert cli.main(shlex.split(line)[1:]) == 0, line

@@ -49,15 +49,15 @@ def code_of_tests():
     return found
 
 
-def is_run(page, fence):
+def is_run(page, fence, for_a_card=False):
     """A test may also take the page's examples, to run them in another process."""
     call = rf"{RUNNERS[fence]}\(.{re.escape(page)}.[,)]|examples_of\(.{re.escape(page)}., .{fence}.[,)]"
-    return any(re.search(call, code) for _, code in code_of_tests())
+    return any(re.search(call, code) and ("for_a_card=True" in code) == for_a_card for _, code in code_of_tests())
 
 
 def is_line_run(page, line):
     if line.startswith("zoo "):
-        return is_run(page, "sh") and not re.search(r"[|&;<>$]", line)  # `run_commands` is no shell
+        return is_run(page, "sh", "--card" in line) and not re.search(r"[|&;<>$]", line)  # `run_commands` is no shell
     if line not in OTHER_LINES:
         return False
     runner, proof = OTHER_LINES[line]
@@ -91,6 +91,7 @@ def test_every_example_is_run_or_says_why_not(page):
         ("docs/guide.md", "py", "print(1)"),
         ("docs/guide.md", "sh", "zoo list"),
         ("docs/study.md", "sh", "make coffee"),
+        ("docs/study.md", "sh", "zoo tables --card T4"),
         ("docs/study.md", "sh", "zoo list | wc"),
         ("docs/study.md", "bash", "zoo list"),
         ("docs/study.md", "", "zoo list"),

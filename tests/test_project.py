@@ -1,11 +1,14 @@
 """The project as users get it: installed outside the checkout, with pages that agree with each other."""
 
+import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import sysconfig
 import venv
+from fnmatch import fnmatch
 from pathlib import Path
 
 import nbformat
@@ -15,6 +18,7 @@ from benchmarks import readme
 from docs import reference
 from tests.manual import PAGES, ROOT, examples_of
 
+ALLOWED = (ROOT / ".dockerignore").read_text(encoding="utf-8").split()
 EXECUTE = """
 import sys, nbclient, nbformat
 from jupyter_client.manager import AsyncKernelManager
@@ -52,6 +56,26 @@ def test_the_reference_is_that_of_the_docstrings():
 def test_the_index_has_every_page_of_results():
     linked = re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "results/README.md").read_text(encoding="utf-8"))
     assert sorted([*linked, "README.md"]) == sorted(path.name for path in ROOT.glob("results/*.md"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cpu", "horovod", "gpu"])
+def test_what_each_target_of_the_image_installs_still_resolves(target, tmp_path):
+    """From the files that the image copies, and no others."""
+    text = (ROOT / "Dockerfile").read_text(encoding="utf-8")
+    stages = dict(re.findall(r"(?ms)^FROM \S+ AS (\w+)$(.*?)(?=^FROM|\Z)", text))
+    assert [*stages] == ["base", "cpu", "horovod", "gpu"]
+    for line in re.findall(r"(?m)^COPY (.*) \S+$", stages["base"] + stages[target]):
+        for name in line.split():
+            assert any(fnmatch(f"!{Path(name).parts[0]}", each) for each in ALLOWED if each != "*")
+            (tmp_path / Path(name).name).symlink_to(ROOT / name)
+    [words] = re.findall(r"pip install ([^\\\n]*)", stages[target])
+    options = ["--quiet", "--dry-run", "--ignore-installed", "--report", "-"]
+    report = subprocess.check_output(
+        [sys.executable, "-m", "pip", "install", *options, *shlex.split(words)], cwd=tmp_path
+    )
+    names = {each["metadata"]["name"].replace("_", "-") for each in json.loads(report)["install"]}
+    assert {"recompute-zoo", "tensorflow", "jax-cuda12-plugin" if target == "cpu" else "nvidia-cudnn-cu12"} <= names
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The compiler's plan for a card that is not there."""
 
+import dataclasses
 import json
 import warnings
 
@@ -11,6 +12,8 @@ import zoo
 from tests.manual import run_commands, run_examples
 from tests.networks import chain, precision
 from training import cli
+from training.cli.tables import cells, runner
+from training.cli.tables.cases import Case
 from zoo.backend.jax.cards import CARDS
 from zoo.memory import trace_step
 
@@ -36,7 +39,7 @@ def test_every_card_can_be_compiled_for():
 
 def test_the_commands(tmp_path, capsys):
     chain(3, 256).save(path := tmp_path / "model.keras")
-    run_commands("docs/jax.md", {"resnet50": f"{path} --json"})
+    run_commands("docs/jax.md", {"resnet50": f"{path} --json"}, for_a_card=True)
     found = json.loads(capsys.readouterr().out)
     assert not found["confirmed"] and found["machine"]["is_described"]
     assert 0.9 < found["peak_bytes"] / (0.95 * 15 * 2**30) <= 1
@@ -68,6 +71,22 @@ def test_the_zoos_attention_is_fused_where_that_is_exact(card, dropout, is_fused
     with precision("mixed_float16"):
         model = keras.Sequential([keras.Input((130, 16)), layers.Masking(), zoo.blocks.Attention(2, dropout)])
     assert planned(zoo.checkpoint(model, "memory"), card)[1] == is_fused
+
+
+def test_the_tables_have_the_compilers_plans_and_their_arithmetic(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    case = Case("bert_tiny", (("classes", 2), ("depth", 2), ("dropout", 0.0)), 1, (64,))
+    row = dataclasses.replace(runner._BY_NAME["resnet50"], at=lambda size: dataclasses.replace(case, batch_size=size))
+    monkeypatch.setitem(runner._BY_NAME, row.name, row)
+    run_commands("docs/tables.md", {"12GiB --card": "1GiB --card", ":true": ":budget"}, for_a_card=True)
+    plain, budget = cells.read(tmp_path / "my-results/tables-1GiB-t4.csv").values()
+    assert (plain.basis, plain.step_seconds, budget.basis) == ("planned", None, "planned")
+    assert budget.peak_bytes <= 2**30 and budget.largest > 10 * plain.largest
+    assert plain.peak_bytes <= 2**30 and (plain.peak_bytes > 0.98 * 2**30 or plain.fails_at <= 1.05 * plain.largest + 1)
+    # For each token, a block has twelve squares of its width and attention's two products, in three passes.
+    assert plain.multiplications == pytest.approx(3 * 2 * (12 * 128**2 + 2 * 64 * 128), rel=0.02)
+    page = (tmp_path / "my-results/tables-1GiB-t4.md").read_text(encoding="utf-8")
+    assert f"| {plain.largest:,} (plan, 1.00×) | {budget.largest:,}+ (plan, 1.00×) |" in page
 
 
 def test_the_manuals_examples_run(capsys):

@@ -128,6 +128,8 @@ def largest(
             break
         if crashes > 1 or (measured and guess >= failed):  # the line has misled us, so halve what is left
             guess = math.sqrt(ran * failed)
+        elif guess <= ran and failed in peaks:  # near a card's limit, XLA's own recomputation keeps the peak level
+            guess = min(failed * (aim / peaks[int(failed)]) ** (1 / power), failed / within)
         elif guess > failed / within:
             guess = math.ceil(failed / within)
         guess = max(guess, ran * within)

@@ -47,11 +47,16 @@ def test_cells_are_predicted_timed_confirmed_and_kept(small, tmp_path, capsys):
     assert (recomputed["basis"], recomputed["step_seconds"]) == ("predicted", None)
     [ran], progress = tables("--only", "densenet-bc100:true")
     assert "Predicting" not in progress
-    assert (ran["basis"], ran["timed_at"]) == ("ran", "batch 2 of 32×32, depth 10")
-    assert recomputed["largest"] < ran["largest"] < ran["fails_at"] <= 1.05 * ran["largest"]
-    assert 0.5 < ran["peak_bytes"] / (160 * 2**20) <= 1
+    assert (ran["basis"], ran["timed_at"]) == ("ran", f"batch {ran['largest']} of 32×32, depth 10")
+    filled = ran["peak_bytes"] / (160 * 2**20)
+    assert recomputed["largest"] < ran["largest"] and 0.5 < filled <= 1
+    assert filled >= 0.94 or ran["largest"] < ran["fails_at"] <= 1.05 * ran["largest"]
     assert tables("--only", "densenet-bc100:true") == ([ran], "")
-    assert f"| {plain['largest']} | **{ran['largest']}** (" in (tmp_path / "tables-160MiB-cpu.md").read_text()
+    [timed], _ = tables("--only", "densenet-bc100:false")
+    assert (timed["basis"], timed["timed_at"]) == ("predicted", "batch 2 of 32×32, depth 10")
+    page = (tmp_path / "tables-160MiB-cpu.md").read_text("utf-8")
+    assert f"| {plain['largest']} (predicted, " in page and f"| **{ran['largest']}** (run, " in page
+    assert "--memory 160MiB --precision float32 --only densenet-bc100:false densenet-bc100:true`" in page
     assert len(cells.read(tmp_path / "tables-160MiB-cpu.csv")) == 2
 
 
@@ -76,5 +81,7 @@ def test_a_budget_takes_a_larger_batch_than_any_policy_and_says_what_that_costs(
     words = ["--memory", "200MiB", "--out", str(tmp_path), "--quick", "--json", "--only", f"{row.name}:true"]
     assert cli.main(["tables", *words, f"{row.name}:budget"]) == 0
     recomputed, budget = json.loads(capsys.readouterr().out)
-    assert budget["largest"] > 50 * recomputed["largest"] > 0
-    assert f"{budget['largest']:,} (1× the work)" in (tmp_path / "tables-200MiB-cpu.md").read_text("utf-8")
+    assert budget["largest"] > 12 * recomputed["largest"] > 0
+    assert f"{budget['largest']:,}+ (predicted, about 1.0× the work)" in (tmp_path / "tables-200MiB-cpu.md").read_text(
+        "utf-8"
+    )

@@ -8,7 +8,7 @@ from training.flags import POLICIES
 
 STREAMED, TILE, VOLUME_TILE = "streamed", 768, 32
 # A budget takes nearly any batch whose own bytes fit, at a rising cost. So its search has limits of its own.
-BUDGET, DOUBLINGS, MOST_WORK = "budget", 4, 3
+BUDGET, MOST_GAIN, MOST_WORK = "budget", 16, 3
 TITLES = {
     "batch": "The largest batch",
     "image": "The largest square image, at batch 1",

@@ -1,9 +1,10 @@
 """The figures of a cell: a prediction from shapes, the compiler's plan, a real step, and the time of a small step."""
 
+import bisect
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -11,7 +12,7 @@ import numpy as np
 
 import zoo
 from training import models
-from training.cli.tables.cases import BUDGET, DOUBLINGS, MOST_WORK, STREAMED, TILE, VOLUME_TILE, Case, Subject
+from training.cli.tables.cases import BUDGET, MOST_GAIN, MOST_WORK, STREAMED, TILE, VOLUME_TILE, Case, Subject
 from training.cli.tables.cells import PLANNED, PREDICTED, RAN, Cell
 from training.flags import POLICIES
 from training.recipes.common import runtime
@@ -29,6 +30,7 @@ from zoo.memory import (
 )
 
 FULL_PLAN, FULL_RUN = 0.98, 0.94  # a size whose peak is this share of the memory ends a search
+_ROUND = sorted({factor * 2**power for factor in range(1, 8) for power in range(24)})  # slices divide these evenly
 
 
 def predicted(subject: Subject, policy: str, precision: str, memory: int, card: str | None, near: int = 0) -> Cell:
@@ -48,20 +50,23 @@ def predicted(subject: Subject, policy: str, precision: str, memory: int, card: 
 
 
 def _in_slices(subject: Subject, whole: Cell, memory: int) -> Cell:
-    """Doubles the batch of the cell `whole`, from a power of two, while a budget takes it at a bearable cost."""
-    cell, first = dataclasses.replace(whole, policy=BUDGET), whole.largest.bit_length()
-    for size in (2**power for power in range(first, first + DOUBLINGS)):
+    """The largest round batch that a budget takes at a bearable cost, from about that of the cell `whole` on."""
+    sizes = [size for size in _ROUND if whole.largest / 2 <= size <= MOST_GAIN * max(whole.largest, 1)]
+    found = {0: dataclasses.replace(whole, policy=BUDGET, largest=0)}
+
+    def is_too_large(size: int) -> bool:
         try:
             plan = _budgeted(subject.at(size), whole.precision, memory).plan
         except zoo.BudgetError:
-            plan = None
-        if plan is None or plan.work > MOST_WORK:
-            return dataclasses.replace(cell, fails_at=size)
-        cell = dataclasses.replace(cell, largest=size, peak_bytes=plan.peak_bytes, work=round(plan.work, 2))
-    return cell
+            return True
+        if plan.work <= MOST_WORK:
+            found[size] = dataclasses.replace(found[0], largest=size, peak_bytes=plan.peak_bytes, work=plan.work)
+        return size not in found
+
+    end = bisect.bisect_left(sizes, True, key=is_too_large)
+    return dataclasses.replace(found[max(found)], fails_at=sizes[end] if sizes[end:] else None)
 
 
-@functools.lru_cache(maxsize=2)  # the search's last but one is the one that is tried next
 def _budgeted(case: Case, precision: str, memory: int) -> keras.Model:
     budget = zoo.Budget(memory, case.batch_size, **vars(_spec(case, precision)))
     return zoo.checkpoint(_plain(case.model, case.options, precision, False), budget)
@@ -87,12 +92,11 @@ def confirmed(subject: Subject, cell: Cell, memory: int, card: str | None, log: 
         found[size] = dataclasses.replace(own, peak_bytes=measured.peak_bytes, multiplications=each)
         return measured.peak_bytes
 
-    sizes: Sequence[int] = subject.sizes
-    if cell.policy == BUDGET:
-        sizes = [cell.largest >> halvings for halvings in reversed(range(cell.largest.bit_length()))]
-    start = cell.largest * WITHIN ** (1 / subject.power)  # the prediction has left a margin
-    enough = FULL_PLAN if card else FULL_RUN
-    size = largest(trial, memory, sizes, start, power=subject.power, measured=not card, enough=enough)
+    sizes = [size for size in _ROUND if size <= cell.largest] if cell.policy == BUDGET else subject.sizes
+    # The prediction has left a margin, and room for a workspace that a plan does not count.
+    scale, enough = (MARGIN * WITHIN**2, FULL_PLAN) if card else (WITHIN, FULL_RUN)
+    start = cell.largest * scale ** (1 / subject.power)
+    size = largest(trial, memory, sizes, start, power=subject.power, enough=enough)
     fails_at = min((each for each in tried if each > size), default=cell.fails_at)
     return dataclasses.replace(found[size], largest=size, basis=PLANNED if card else RAN, fails_at=fails_at)
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from training.cli.tables.cases import (
     BUDGET,
-    DOUBLINGS,
+    MOST_GAIN,
     MOST_WORK,
     STREAMED,
     SUBJECTS,
@@ -33,7 +33,7 @@ _LEGENDS = {  # for the cells of each basis, and for the columns that are not a 
 They fill {FULL_PLAN:.0%} of it, or else the size `fails_at` of the CSV file does not fit. A plan leaves out the
 workspace of cuDNN's convolutions and what CUDA itself takes, so allow a real card some room. It has no time either. The
 factor beside it is the arithmetic of its convolutions and matrix products against the plain step's, for each example or
-pixel.""",
+pixel. On a nearly full card XLA recomputes some cheap operations on its own, also under `False`.""",
     RAN: f"""\
 A **"run"** is a real step within the memory, which on a CPU is a hard cap in a fresh process. It filled {FULL_RUN:.0%}
 of the memory, or else the size `fails_at` of the CSV file ran out of it. On a CPU, the time beside it is that of this
@@ -43,9 +43,9 @@ A "predicted" size comes from shapes alone, by the estimate that budgets use wit
 it is that of one smaller step, which "Timed at" names. It has the optimizer's update, so it is a rough figure.""",
     BUDGET: f"""\
 "{BUDGET}" is a `zoo.Budget` of this memory, which takes the batch in slices and still makes the plain model's update.
-It can take nearly any batch, at a rising cost. So the table tries the next {DOUBLINGS} powers of two above the batch
-that is predicted for `True`, and stops where the planner expects more than {MOST_WORK} times the plain work. A "+"
-marks a size at which it ran out of tries.""",
+A larger batch may cost it much more work. So the table has the largest round size for which the planner expects at most
+{MOST_WORK} times the plain work. A "+" marks the end of that search, at {MOST_GAIN} times the batch that is predicted
+for `True`.""",
     STREAMED: f"""\
 "{STREAMED}" is `checkpoint=True` with frozen batch norm and `zoo.stream(tile={TILE})`. For the U-Net it is
 `checkpoint="memory"` with `zoo.stream(tile={VOLUME_TILE})`, and its instance norm is live.""",
@@ -109,7 +109,7 @@ def text_of(cells: Cells, key: Key) -> str:
     if is_comparable and cell.multiplications and plain and plain.multiplications:
         notes.append(f"{cell.multiplications / plain.multiplications:.2f}×")
     elif cell.work and cell.basis != RAN:
-        notes.append(f"about {cell.work:g}× the work")
+        notes.append(f"about {cell.work:.1f}× the work")
     notes += [f"{float(f'{cell.step_seconds:.3g}'):,g} s"] if cell.step_seconds else []
     return f"{f'**{size}**' if cell.basis == RAN else size} ({', '.join(notes)})"
 
