@@ -10,6 +10,8 @@ comma := ,
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(CONSTRAINTS)
 # Each worker holds a TensorFlow, and most tests keep just one core busy.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# For tiny models, optimising XLA's machine code would take longer than it saves.
+QUICK_XLA := XLA_FLAGS=--xla_backend_optimization_level=0
 JAX_PIP := $(VENV)/jax/bin/python -m pip install --quiet --disable-pip-version-check --no-compile
 ON_JAX := KERAS_BACKEND=jax JAX_PLATFORMS=cpu $(VENV)/jax/bin/python
 JAX_PYTEST := $(ON_JAX) -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
@@ -27,13 +29,12 @@ jax: $(VENV)/.jax
 
 hub: $(VENV)/.hub
 
-# The models are tiny, so optimising XLA's machine code would take longer than it saves.
 test: $(VENV)/.dev
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(PYTEST)
+	$(QUICK_XLA) $(PYTEST)
 
 # Whatever leans on the libraries' versions: private names, each mode of execution, files, the tokenizer and a whole run.
 test-quick: $(VENV)/.dev
-	$(PYTEST) zoo tests/zoo/backend tests/zoo/pretrained/test_bert_weights.py tests/zoo/engine/test_layer.py \
+	$(QUICK_XLA) $(PYTEST) zoo tests/zoo/backend tests/zoo/pretrained/test_bert_weights.py tests/zoo/engine/test_layer.py \
 		tests/zoo/engine/test_user_code.py::test_each_habit tests/zoo/views/test_saving.py \
 		tests/training/loop/test_train.py::test_the_plain_model_has_the_same_losses
 

@@ -31,6 +31,6 @@ zoo.checkpoint(model, zoo.Budget("1GiB", 4))
 """
 
 
-@pytest.mark.tensorflow
+@pytest.mark.slow
 def test_fit_on_two_replicas_is_right_without_the_users_help(tmp_path):
     subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], cwd=Path(__file__).parents[2], check=True)

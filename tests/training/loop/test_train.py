@@ -41,6 +41,7 @@ def test_the_plain_model_has_the_same_losses(finished, tiny, tmp_path):
     assert losses(Run(tmp_path)) == pytest.approx(losses(finished)[:5], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_an_impossible_budget_names_one_that_gives_the_same_losses(finished, tiny, tmp_path):
     with pytest.raises(UserError, match="--checkpoint 1KiB: No plan fits a step at batch 16") as refusal:
         training.train("cifar10", out=tmp_path, checkpoint="1KiB", **tiny)

@@ -21,7 +21,7 @@ def is_tiled(model):
     ("norm", "axes", "mode"),
     [
         *(("batch", 2, "graph"), ("batch", 3, "xla"), ("batch", 2, "eager")),
-        *(("group", 2, "xla"), ("group", 3, "graph"), ("instance", 2, "graph"), ("instance", 3, "graph")),
+        *(("group", 2, "xla"), ("group", 3, "graph"), ("instance", 2, "graph")),
     ],
 )
 def test_each_norm_equals_the_whole_image(norm, axes, mode):

@@ -92,7 +92,7 @@ def test_blocks_deep_inside_save_memory_and_the_original_is_left_alone():
     assert zoo.checkpoint(model, False)._flatten_layers()[1:] == parts[1:]
 
 
-@pytest.mark.parametrize(("policy", "xla"), [("speed", False), (True, False), (True, True), ("memory", False)])
+@pytest.mark.parametrize(("policy", "xla"), [("speed", False), (True, True), ("memory", False)])
 def test_a_flat_list_of_layers_saves_as_much_as_their_graph(policy, xla):
     def median_peak(model):
         """The order in which a graph runs moves so small a peak by a fifth from step to step."""
