@@ -79,6 +79,7 @@ def test_the_manuals_gpt2_trains_generates_and_saves_a_preset_that_needs_no_zoo(
     plan, text = str(names["model"].plan), names["text"]
     assert "attention in tiles" in plan and "logits in tiles" in plan
     assert names["report"].ok, names["report"]
+    assert names["tokenizer"].detokenize(names["pairs"][0, 0][names["is_answer"][0, 0] > 0]) == " came in."
     own, plain = (each.evaluate(TEXTS, verbose=0) for each in (names["model"], names["plain"]))
     np.testing.assert_allclose(own, plain, rtol=1e-4)
     script = f"""

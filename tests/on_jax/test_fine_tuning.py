@@ -1,5 +1,7 @@
 """KerasHub's models under `fit`."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -37,8 +39,10 @@ def test_distilgpt2_with_lora_follows_the_plain_loss_curve():
     np.testing.assert_allclose(curves[1], curves[0], rtol=1e-3)
 
 
-def test_the_manuals_vit_trains_in_its_budget():
+def test_the_manuals_vit_trains_in_its_budget(capsys):
     with replay_count.counting() as replayed:
         model = run_hub_examples("docs/jax.md", {"num_layers=6": "num_layers=2", "100MiB": "70MiB"})["model"]
     assert replayed and model.plan.peak_bytes < model.policy.memory
+    printed = capsys.readouterr().out
+    assert "plan for the T4" in printed and float(re.search(r"peak  ([\d.]+) MiB", printed)[1]) < 70
     assert np.isfinite(model.history.history["loss"]).all()

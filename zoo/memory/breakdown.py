@@ -10,6 +10,7 @@ import keras
 from zoo.backend import bytes_of, inventory, keras_private, keras_training
 from zoo.backend.interface import Activation
 from zoo.memory.step import TracedStep
+from zoo.step.budget import Budget
 from zoo.units import format_bytes
 from zoo.views.model import is_streamed, policy_of
 
@@ -73,7 +74,7 @@ class Breakdown:
             "gradients, replays and scratch space": self.working,
         }
         lines = [f"{format_bytes(size):>10}  {name}" for name, size in parts.items() if size]
-        lines += ["The largest tensors:", *(f"  {each}" for each in self.largest), self.advice]
+        lines += [*["The largest tensors:"] * bool(self.largest), *(f"  {each}" for each in self.largest), self.advice]
         return "\n".join([*lines, *(f"{format_bytes(size):>10}  with {name}" for name, size in self.remedies.items())])
 
 
@@ -124,7 +125,9 @@ def _remedies(model: keras.Model, state: int) -> dict[str, int]:
 
 def _advice(model: keras.Model, step: TracedStep, cause: str) -> str:
     """It suggests nothing that is on already."""
-    advice = (_ADVICE | _ADVICE_UNDER_MEMORY if policy_of(model) == "memory" else _ADVICE)[cause]
+    if isinstance(policy := policy_of(model), Budget) and cause in _ADVICE_UNDER_MEMORY:
+        return f"Its budget is {format_bytes(policy.memory)} at batch {policy.batch_size}. A smaller one keeps less."
+    advice = (_ADVICE | _ADVICE_UNDER_MEMORY if policy == "memory" else _ADVICE)[cause]
     if cause in ("activations", "working") and any(x.ndim > 3 for x in step.examples):
         advice += " Smaller tiles need less." if is_streamed(model) else " For a large image or volume, try zoo.stream."
     return advice

@@ -132,7 +132,7 @@ def largest(
             guess = min(failed * (aim / peaks[int(failed)]) ** (1 / power), failed / within)
         elif guess > failed / within:
             guess = math.ceil(failed / within)
-        guess = max(guess, ran * within)
+        guess = max(guess, ran * (1.01 if enough is not None and guess > ran else within))
     return sizes[fits] if fits >= 0 else 0
 
 

@@ -110,6 +110,25 @@ class OwnStep(keras.Model):
         return {"loss": loss}
 
 
+class Preferring(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.tuned, self.reference = language_model(), language_model(is_trained=False)
+
+    def call(self, x):
+        return self.tuned(x), self.reference(x)
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return preference(y, *y_pred)
+
+
+def test_the_profile_names_neither_whole_logits_nor_a_kernel_among_the_activations():
+    (plain := Preferring())(TEXT)
+    (model := zoo.checkpoint(plain, "memory")).compile("sgd")
+    largest = zoo.profile(model, len(TEXT), sample=TEXT, targets=LABELS, steps=1).breakdown.largest
+    assert largest and not any(each.shape[-1] == VOCABULARY for each in largest)
+
+
 def preference(y, logits, reference):
     own, other = (ops.sum(entropy(y[:, 1:], each[:, :-1]) * WEIGHTS[:, 1:], -1) for each in (logits, reference))
     return ops.mean(ops.softplus((own - other)[:2] - (own - other)[2:]))

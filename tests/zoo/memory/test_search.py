@@ -81,12 +81,12 @@ def test_the_size_ran_and_is_near_one_that_failed(slope, runs_up_to, trials):
 
 @pytest.mark.parametrize(
     ("peak_of", "best", "trials"),
-    [(lambda n: 100 + 9 * n, 1100, 2), (lambda n: max(min(12 * n, 9300), 7 * n), 1428, 6)],
+    [(lambda n: 500 + 9 * n, 1055, 3), (lambda n: max(min(12 * n, 9300), 7 * n), 1428, 6)],
 )
 def test_a_peak_that_fills_the_memory_ends_the_search_also_beyond_a_level_stretch(peak_of, best, trials):
     tried = []
     size = largest(lambda n: tried.append(n) or peak_of(n), 10_000, range(1, 10**6), 700, enough=0.98)
-    assert best / 1.05 <= size <= best and len(tried) <= trials
+    assert size <= best and peak_of(size) >= 9800 and len(tried) <= trials
 
 
 def test_peaks_that_do_not_fall_with_the_size_end_the_search_soon():

@@ -106,6 +106,8 @@ def test_the_advice_is_not_to_do_what_was_done():
     before, after = (zoo.profile(model, 4, steps=1).breakdown.advice for model in (plain, done))
     assert "zoo.stream" in before
     assert "Smaller tiles" in after and "zoo.stream" not in after and '"memory"' not in after
+    budgeted = zoo.profile(zoo.checkpoint(plain, zoo.Budget("1GiB", 4)), 4, steps=1).breakdown.advice
+    assert "Its budget is" in budgeted and "zoo.Budget" not in budgeted
 
 
 def test_the_largest_tensors_are_named():

@@ -33,7 +33,8 @@ _LEGENDS = {  # for the cells of each basis, and for the columns that are not a 
 They fill {FULL_PLAN:.0%} of it, or else the size `fails_at` of the CSV file does not fit. A plan leaves out the
 workspace of cuDNN's convolutions and what CUDA itself takes, so allow a real card some room. It has no time either. The
 factor beside it is the arithmetic of its convolutions and matrix products against the plain step's, for each example or
-pixel. On a nearly full card XLA recomputes some cheap operations on its own, also under `False`.""",
+pixel. On a nearly full card XLA recomputes some cheap operations on its own, also under `False`.
+Without that cell of its row, a plan has no factor.""",
     RAN: f"""\
 A **"run"** is a real step within the memory, which on a CPU is a hard cap in a fresh process. It filled {FULL_RUN:.0%}
 of the memory, or else the size `fails_at` of the CSV file ran out of it. On a CPU, the time beside it is that of this

@@ -86,5 +86,5 @@ def device(name: str) -> Any:
     except NotImplementedError as error:
         raise ValueError(
             f"A plan for the {name} needs XLA's GPU compiler, which runs on Linux. Install this package with its "
-            "`cards` extra, and on a machine without a GPU set JAX_PLATFORMS=cpu before Python starts."
+            "`cards` extra, and on a machine without a GPU set JAX_PLATFORMS=cpu before you import Keras."
         ) from error

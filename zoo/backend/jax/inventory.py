@@ -32,7 +32,8 @@ def activations(program: Program, batch: Sequence[keras.KerasTensor]) -> list[Ac
         size, users = x.aval.size * x.aval.dtype.itemsize, frozenset(readers.get(x, ()))
         return Activation(_scopes(makers[x]), users, x.aval.shape, x.aval.dtype.name, size, x in kept)
 
-    return [described(x) for x in makers if getattr(x.aval, "shape", ())]
+    used = {*readers, *kept, *equations.variables(outputs)}  # a replay also returns logits that only tiles use
+    return [described(x) for x in makers if x in used and getattr(x.aval, "shape", ())]
 
 
 def _scopes(equation: Equation) -> tuple[str, ...]:

@@ -48,7 +48,8 @@ def activations(program: Any, batch: Sequence[keras.KerasTensor]) -> list[Activa
     lists = (
         each for op in {x.op: None for x in made} if op.type in loops.TYPES for each in loops.While(op).collected()
     )
-    found = [*((x, x) for x in made), *((x, item, steps) for x, steps, item in lists if not _is_weight(item, program))]
+    read = [(x, x) for x in made if readers[id(x)]]  # a loop also returns the weights that it was given
+    found = [*read, *((x, item, steps) for x, steps, item in lists if not _is_weight(item, program))]
     return [described(*each) for each in found if each[1].shape.rank and costs.value_of(each[1]).itemsize]
 
 
