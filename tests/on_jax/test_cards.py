@@ -89,6 +89,15 @@ def test_the_tables_have_the_compilers_plans_and_their_arithmetic(tmp_path, monk
     assert f"| {plain.largest:,} (plan, 1.00×) | {budget.largest:,}+ (plan, 1.00×) |" in page
 
 
+def test_a_block_in_tiles_keeps_its_input_and_neither_its_keys_nor_its_values():
+    def peak(depth):
+        blocks = [zoo.blocks.TransformerBlock(2, 64, dropout=0.1) for _ in range(depth)]
+        model = zoo.checkpoint(keras.Sequential([keras.Input((256, 64)), *blocks]), "memory")
+        return zoo.profile(model, 1024, card="T4").peak_bytes
+
+    assert peak(4) - peak(2) < 2 * 2 * (1024 * 256 * 64 * 4)
+
+
 def test_the_manuals_examples_run(capsys):
     with warnings.catch_warnings(action="error", category=zoo.KeptLayerWarning):
         names = run_examples("docs/jax.md")

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from jax.extend import core
 
 from zoo.backend.jax.equations import Equation, activation_of, is_float, variables
+from zoo.backend.jax.order import CERTAIN
 
 # These hand out places, which their derivatives work out again by themselves.
 RANKING = {"top_k", "approx_top_k", "sort", "argmax", "argmin"}
@@ -34,6 +35,7 @@ def among(equations: Sequence[Equation], given: Collection[core.Var], are_rounde
         name, inputs = equation.primitive.name, variables(equation.invars)
         varies, is_rounded = not varying.isdisjoint(inputs), not rounded.isdisjoint(inputs)
         jumps = name in _JUMPS or (name == "convert_element_type" and not is_float(equation.outvars[0]))
+        jumps = jumps and CERTAIN not in str(equation.source_info.name_stack)
         if varies:
             varying.update(filter(is_float, equation.outvars))
             rounded.update(filter(is_float, equation.outvars) if is_rounded or name not in _MOVES else ())

@@ -20,6 +20,7 @@ from jax.interpreters import mlir
 from zoo.backend import slicing
 from zoo.backend.interface import Tensor
 
+CERTAIN = "zoo_certain"  # the scope of a comparison that no rounding can change
 _ONCE = "zoo_computed_once"
 
 
@@ -102,7 +103,8 @@ def _register() -> None:
 
 
 def _conditioned(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-    never = _never(others)
+    with jax.named_scope(CERTAIN):  # as a choice it would end the segment, which would then keep its tensors
+        never = _never(others)
     return [jnp.where(never, jnp.ones_like(x), x) if jnp.issubdtype(x.dtype, jnp.number) else x for x in tensors]
 
 
