@@ -1,4 +1,4 @@
-"""The meter and budgets against `fit` itself, on models of unlike kinds."""
+"""The meter against `fit` itself, on models of unlike kinds."""
 
 import dataclasses
 import functools
@@ -169,33 +169,22 @@ def measure(name: str, case: Case) -> list[Row]:
     x, y, weights = case.batch(plain)
     step = {"sample": x, "targets": y, "sample_weight": weights}
 
-    def budgeted(memory: float) -> str:
-        try:
-            model = zoo.checkpoint(plain, zoo.Budget(memory, size, **step))
-        except zoo.BudgetError:
-            return f"**{mib(memory)}: refused**"
-        peak = fit_peak(model, x, y, weights)
-        text = f"{mib(memory)}: {mib(peak)}" + " †" * ("slices" in model.plan.rows[0].action)
-        return text if peak <= memory else f"**{text}**"
-
     policies: list[bool | str] = [False, "speed", True, "memory"]
     peaks = {policy: fit_peak(zoo.checkpoint(plain, policy), x, y, weights) for policy in policies}
-    said, least = zoo.profile(zoo.checkpoint(plain), size, steps=STEPS, **step).peak_bytes, min(peaks.values())
+    said = zoo.profile(zoo.checkpoint(plain), size, steps=STEPS, **step).peak_bytes
     return [
         {
             "Model": name,
             "Held out": "yes" if name in HELD_OUT else "",
             **{f"`{policy!r}`": mib(peak) for policy, peak in peaks.items()},
             "`profile`": f"{mib(said)} ({said / peaks[True] - 1:+.0%})",
-            "Tight budget": budgeted(1.1 * least),
-            "Loose budget": budgeted(1.1 * (least * peaks[False]) ** 0.5),
         }
     ]
 
 
 @section("fit")
 def against_fit() -> Iterator[Part]:
-    """`zoo.profile` and budgets against `fit`.
+    """`zoo.profile` against `fit`.
 
     The four columns of policies are the peak of `model.fit` in MiB, with Adam, in float32 and graph mode. It is the
     allocator's over ten steps after a first one, with the variables and one batch. The order of a graph's operations
@@ -203,10 +192,7 @@ def against_fit() -> Iterator[Part]:
     have compiled metrics or sample weights, and one has its own `train_step`. The estimates were never adjusted to
     those that are marked as held out.
 
-    `profile` is of the model under `True`, also over ten steps, with its distance from `fit`. A budget's cell has the
-    budget, and then `fit`'s peak under it. The tight budget is 10% above the leanest policy's peak, and the loose one
-    10% above the geometric mean of that and the plain peak. A † marks one that takes slices of the batch.
-    Bold marks one that was refused or exceeded.
+    `profile` is of the model under `True`, also over ten steps, with its distance from `fit`.
     """
     cases = (CALIBRATION | HELD_OUT).items()
     return ((str(index), functools.partial(measure, *case)) for index, case in enumerate(cases))

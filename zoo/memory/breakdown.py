@@ -106,7 +106,7 @@ def break_down(model: keras.Model, step: TracedStep, batch_size: int, peak_bytes
     cause, state = max(causes, key=causes.__getitem__), step.held_bytes - weights
     remedies = _remedies(model, state) if cause == "weights" and 2 * state > weights else {}
     largest = _largest(found, [name for x in found for name in x.scopes if not is_outside(name)], names)
-    advice = _advice(model, step, "optimizer" if remedies else cause)
+    advice = _advice(model, step, "optimizer" if remedies else cause, peak_bytes)
     return Breakdown(weights, state, batch, kept, loss, rest - loss - kept, largest, advice, remedies)
 
 
@@ -123,10 +123,16 @@ def _remedies(model: keras.Model, state: int) -> dict[str, int]:
     return {name: size for name, size in found.items() if 3 * size <= 2 * state}
 
 
-def _advice(model: keras.Model, step: TracedStep, cause: str) -> str:
+def _advice(model: keras.Model, step: TracedStep, cause: str, peak_bytes: int) -> str:
     """It suggests nothing that is on already."""
     if isinstance(policy := policy_of(model), Budget) and cause in _ADVICE_UNDER_MEMORY:
-        return f"Its budget is {format_bytes(policy.memory)} at batch {policy.batch_size}. A smaller one keeps less."
+        budget = f"its budget, {format_bytes(policy.memory)} for a batch of {policy.batch_size}"
+        excess = peak_bytes - policy.memory
+        return (
+            f"It is {format_bytes(excess)} above {budget}. A smaller one keeps less."
+            if excess > 0
+            else f"It is within {budget}."
+        )
     advice = (_ADVICE | _ADVICE_UNDER_MEMORY if policy == "memory" else _ADVICE)[cause]
     if cause in ("activations", "working") and any(x.ndim > 3 for x in step.examples):
         advice += " Smaller tiles need less." if is_streamed(model) else " For a large image or volume, try zoo.stream."

@@ -106,8 +106,9 @@ def test_the_advice_is_not_to_do_what_was_done():
     before, after = (zoo.profile(model, 4, steps=1).breakdown.advice for model in (plain, done))
     assert "zoo.stream" in before
     assert "Smaller tiles" in after and "zoo.stream" not in after and '"memory"' not in after
-    budgeted = zoo.profile(zoo.checkpoint(plain, zoo.Budget("1GiB", 4)), 4, steps=1).breakdown.advice
-    assert "Its budget is" in budgeted and "zoo.Budget" not in budgeted
+    budgeted = zoo.checkpoint(plain, zoo.Budget("128MiB", 4))
+    within, above = (zoo.profile(budgeted, size, steps=1).breakdown.advice for size in (4, 512))
+    assert "within its budget" in within and "above its budget" in above
 
 
 def test_the_largest_tensors_are_named():

@@ -30,23 +30,25 @@ Published figures are other people's runs on GPUs of 12 GB, in float32."""
 _LEGENDS = {  # for the cells of each basis, and for the columns that are not a policy
     PLANNED: f"""\
 **A "plan" is the compiler's plan, not a run.** XLA compiled the step for the card, and its buffers fit in the memory.
-They fill {FULL_PLAN:.0%} of it, or else the size `fails_at` of the CSV file does not fit. A plan leaves out the
-workspace of cuDNN's convolutions and what CUDA itself takes, so allow a real card some room. It has no time either. The
-factor beside it is the arithmetic of its convolutions and matrix products against the plain step's, for each example or
-pixel. On a nearly full card XLA recomputes some cheap operations on its own, also under `False`.
-Without that cell of its row, a plan has no factor.""",
+It leaves out the workspace of cuDNN's convolutions and what CUDA itself takes, so allow a real card some room. The
+search ends when a size fills {FULL_PLAN:.0%} of the memory, or when one that is at most 5% larger does not fit.
+On a nearly full card XLA recomputes some cheap operations on its own, also under `False`.
+
+A plan has no time. The factor beside it is the arithmetic of its convolutions and matrix products for the same amount
+of input, against that of the row's plan under `False`.""",
     RAN: f"""\
-A **"run"** is a real step within the memory, which on a CPU is a hard cap in a fresh process. It filled {FULL_RUN:.0%}
-of the memory, or else the size `fails_at` of the CSV file ran out of it. On a CPU, the time beside it is that of this
-one step, and includes optimising the graph.""",
+A **"run"** is a real step within the memory, which on a CPU is a hard cap in a fresh process. The search ends when a
+size fills {FULL_RUN:.0%} of the memory, or when one that is at most 5% larger runs out of it. On a CPU, the time beside
+it is that of this one step, and includes optimising the graph.""",
     PREDICTED: """\
-A "predicted" size comes from shapes alone, by the estimate that budgets use with its margin of a tenth. A time beside
-it is that of one smaller step, which "Timed at" names. It has the optimizer's update, so it is a rough figure.""",
+A "predicted" size has been neither compiled nor run yet. It comes from shapes alone, by the estimate that budgets use,
+and reads low because that leaves a margin. If it has a time, that is of one smaller step, and is a rough figure.""",
     BUDGET: f"""\
-"{BUDGET}" is a `zoo.Budget` of this memory, which takes the batch in slices and still makes the plain model's update.
-A larger batch may cost it much more work. So the table has the largest round size for which the planner expects at most
-{MOST_WORK} times the plain work. A "+" marks the end of that search, at {MOST_GAIN} times the batch that is predicted
-for `True`.""",
+"{BUDGET}" is a `zoo.Budget` of this memory. It can take the batch in slices, and still makes the plain model's update.
+Slices cost no work where the examples are independent, as in BERT, but much work around batch norm. So the search tries
+sizes about a fifth apart, and takes the largest for which the planner expects at most {MOST_WORK} times the plain work.
+A "+" marks the end of that search, at about {MOST_GAIN} times the batch that shapes predict for `True`. A budget also
+leaves room for cuDNN's workspace and a margin of a tenth, so it can be below a policy's plan.""",
     STREAMED: f"""\
 "{STREAMED}" is `checkpoint=True` with frozen batch norm and `zoo.stream(tile={TILE})`. For the U-Net it is
 `checkpoint="memory"` with `zoo.stream(tile={VOLUME_TILE})`, and its instance norm is live.""",
@@ -125,12 +127,13 @@ def plot(cells: Cells, memory: str, device: str) -> Figure:
         axes.bar(0, 0, color=colour, label=heading_of(policy).strip("`"))
         for place, subject in enumerate(subjects):
             if (cell := cells.get((subject.name, policy, "float32"))) and cell.largest:
-                at, hatch = place + 0.18 * (shift - 2), None if cell.basis == RAN else "//"
+                at, hatch = place + 0.18 * (shift - 2), "//" if cell.basis == PREDICTED else None
                 bars = axes.bar(at, cell.largest, 0.18, color=colour, edgecolor="white", hatch=hatch)
                 axes.bar_label(bars, [f"{cell.largest:,}"], fontsize=6.5)
     axes.set_xticks(np.arange(len(subjects)), [subject.title.replace(", ", "\n") for subject in subjects])
     axes.set_ylim(1, 3 * max([cell.largest for cell in cells.values()] + [1]))
     axes.set(yscale="log", ylabel="largest batch")
-    axes.set_title(f"Training in {memory} and float32, for the {device}. Only the solid bars are runs.", size=10)
+    solid = "the compiler's plans" if any(cell.basis == PLANNED for cell in cells.values()) else "runs"
+    axes.set_title(f"{device}, {memory}, float32. Solid bars are {solid}, and any hatched ones are predicted.", size=10)
     axes.legend(title="checkpoint", fontsize="small", ncols=2)
     return figure
