@@ -19,14 +19,15 @@ TOOLS = {  # the README's headings for those of results/peers.md
     "`checkpoint=True`": "Ours, `True`",
     "`checkpoint='memory'`": "Ours, `'memory'`",
 }
-DEVICES = ("T4", "CPU")
+DEVICES = {"T4, 12 GiB": "12GiB-t4", "H100, 80 GiB": "80GiB-h100"}
 
 
 def largest_batches() -> str:
     rows = []
     for subject in (each for each in SUBJECTS if each.headline):
-        for device in DEVICES:
-            found = cells.read(RESULTS / f"tables-12GiB-{device.lower()}.csv")
+        for device, name in DEVICES.items():
+            every = cells.read(RESULTS / f"tables-{name}.csv")
+            found = {key: cell for key, cell in every.items() if cell.basis != cells.PREDICTED}
             keys = [(subject.name, policy, "float32") for policy in ("false", "true", "memory", BUDGET)]
             rows.append({"": subject.title, "On": device, **{heading_of(key[1]): text_of(found, key) for key in keys}})
     return table(rows)

@@ -155,7 +155,7 @@ class Tables(JsonFlag):
     quick: Switch = False
     """Only predict, in float32 and without the deepest network. It compiles and runs no step."""
     confirm: Literal["auto", "all", "none"] = "auto"
-    """Which sizes to run within the memory; auto is all on a GPU, and the README's six on a CPU."""
+    """Which sizes to run within the memory; auto is all on a GPU, and six headline ones on a CPU."""
     times: bool = True
     """Time a small step for each float32 cell that has no time yet."""
     fresh: Switch = False
