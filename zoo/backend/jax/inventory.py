@@ -33,7 +33,7 @@ def activations(program: Program, batch: Sequence[keras.KerasTensor]) -> list[Ac
         return Activation(_scopes(makers[x]), users, x.aval.shape, x.aval.dtype.name, size, x in kept)
 
     used = {*readers, *kept, *equations.variables(outputs)}  # a replay also returns logits that only tiles use
-    return [described(x) for x in makers if x in used and getattr(x.aval, "shape", ())]
+    return [described(x) for x in makers if x in used and getattr(x.aval, "ndim", 0) > 0]
 
 
 def _scopes(equation: Equation) -> tuple[str, ...]:
