@@ -14,8 +14,12 @@ os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # the tests run in paralle
 gc.set_threshold(100_000)  # tracing makes many objects that stay, and collecting every 700 of them takes a tenth longer
 if os.environ.get("KERAS_BACKEND") == "jax":
     # The models are tiny, so nearly all the time would go into optimising machine code.
-    _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    _QUICK = (
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+        " --xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
+    )
     os.environ.setdefault("XLA_FLAGS", f"{_QUICK} --xla_force_host_platform_device_count=4")
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
