@@ -16,6 +16,7 @@ from training.cli.tables import cells, runner
 from training.cli.tables.cases import Case
 from zoo.backend.jax.cards import CARDS
 from zoo.memory import trace_step
+from zoo.models import densenet
 
 pytestmark = pytest.mark.gpu_compiler
 MIB = 2**20
@@ -96,6 +97,15 @@ def test_a_block_in_tiles_keeps_its_input_and_neither_its_keys_nor_its_values():
         return zoo.profile(model, 1024, card="T4").peak_bytes
 
     assert peak(4) - peak(2) < 2 * 2 * (1024 * 256 * 64 * 4)
+
+
+def test_a_budget_in_slices_has_room_for_the_compilers_copies():
+    """For this card, XLA holds one more whole tensor between two loops than the order of the step needs."""
+    options = {"input_shape": (32, 32, 3), "classes": 10, "classifier_activation": None}
+    plain = densenet._imagenet("shallow", (6, 2, 2, 2), options)
+    model = zoo.checkpoint(plain, zoo.Budget("10GiB", 40960, optimizer="sgd"))
+    assert "slices" in str(model.plan)
+    assert zoo.profile(model, 40960, card="T4", optimizer="sgd").peak_bytes <= 10 * 2**30
 
 
 def test_the_manuals_examples_run(capsys):

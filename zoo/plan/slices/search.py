@@ -22,7 +22,7 @@ _MOST_SLICES = 64  # a longer range is better than more slices than this
 _LOWER = 0.04  # of the memory, by which a farther cut must beat a nearer one to be tried
 _MOST_TRIED = 6  # ranges for one peak
 _EVEN = 0.6  # of the largest slice that fits, down to which one that divides the batch is preferred
-_DISORDER = 1.12  # between its loops, a graph does not run quite in order, and so holds more at once
+_SLACK = 1.12  # between loops, a graph runs a little out of order, and XLA copies some tensors into another layout
 _PRECISION = 50  # the least memory is found to one part in this many
 
 
@@ -47,7 +47,6 @@ class Search:
         self._first = self._cuts[bisect.bisect_right(self._cuts, used[0]) - 1]
         self._end = self._cuts[bisect.bisect_right(self._cuts, used[-1])]
         readers = (at for at, op in enumerate(flow.operations) if any(self._size in x.shape for x in op.inputs))
-        self._disorder = 1 if step.is_compiled else _DISORDER
         self.least = functools.cache(self._least)
         self._working = flow.working[: max(self._end, max(readers, default=0) + 1)]
 
@@ -76,7 +75,7 @@ class Search:
         """The slices that fit in so many bytes and repeat the least."""
         if self.obstacle or not room:
             return None
-        if unsliced := self._working.max() <= room / self._disorder and self._around_peaks(room, 1):
+        if unsliced := self._working.max() <= room / _SLACK and self._around_peaks(room, 1):
             return unsliced
         whole = self._slicing([self._sliced(self._first, self._end)], room)
         if self.is_cheap:
@@ -93,7 +92,7 @@ class Search:
         """The least bytes in which `within` finds slices."""
         if self.obstacle:
             return math.inf
-        most = float(self._working.max()) * self._disorder + 1
+        most = float(self._working.max()) * _SLACK + 1
         if (whole := self._sliced(self._first, self._end)) and self.is_cheap:
             return min(max(whole.working(1), self._outside([whole])) + 1, most)
         low, high = 0.0, most
@@ -105,7 +104,7 @@ class Search:
         return high
 
     def _around_peaks(self, room: float, least_rows: int) -> Slicing | None:
-        chosen, room = list[Sliced](), room / self._disorder
+        chosen, room = list[Sliced](), room / _SLACK
         for peak in np.flatnonzero(self._working > room):
             if chosen and peak < chosen[-1].stop:
                 continue
@@ -121,7 +120,7 @@ class Search:
                 return None
             chosen = [*(each for each in chosen if each.stop <= found.start), found]
         slicing = self._slicing(chosen, room)
-        return dataclasses.replace(slicing, working=slicing.working * self._disorder) if slicing else None
+        return dataclasses.replace(slicing, working=slicing.working * _SLACK) if slicing else None
 
     def _ever_lower(self, cuts: Sequence[int], room: float) -> list[int]:
         found, limit = [], room
