@@ -37,6 +37,7 @@ def test_list(capsys):
     assert "densenet_cifar" in capsys.readouterr().out.splitlines()
 
 
+@pytest.mark.slow
 def test_compare_shows_a_saving_with_equal_gradients_and_plots_budgets(model_file, tmp_path, capsys):
     flags = f"--image-size 32x64 --batch-size 16 --memory 128MiB --json --plot {tmp_path / 'plot.png'}"
     assert cli.main(["compare", model_file, *flags.split()]) == 0
@@ -66,6 +67,7 @@ def test_a_policy_that_runs_out_of_memory_gets_a_row(start_zoo, tmp_path):
     assert "MiB" in rows["memory"]
 
 
+@pytest.mark.slow
 def test_max_batch_uses_a_files_optimizer(model_file, capsys):
     flags = "--image-size 64 --memory 1TiB --checkpoint false --no-confirm --json"
     assert cli.main(["max-batch", model_file, *flags.split()]) == 0
@@ -74,6 +76,7 @@ def test_max_batch_uses_a_files_optimizer(model_file, capsys):
     assert report["batch_size"] > 100_000
 
 
+@pytest.mark.slow
 def test_max_batch_fails_when_batch_one_does_not_fit(capsys):
     assert cli.main(["max-batch", "densenet_cifar", "--depth", "10", "--memory", "100KiB"]) == 1
     assert "even at batch 1" in capsys.readouterr().err

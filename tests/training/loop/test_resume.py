@@ -38,6 +38,7 @@ def test_after_a_signal(number, finished, tiny_command, start_zoo, tmp_path):
     assert_same_run(run, finished)
 
 
+@pytest.mark.slow
 def test_after_kill_9_with_snapshots_by_time(finished, tiny_command, start_zoo, tmp_path, capsys):
     run = Run(tmp_path)
     process = start_zoo(*tiny_command, "--out", tmp_path, "--snapshot-minutes", 0)

@@ -57,6 +57,7 @@ def test_a_non_finite_loss_ends_the_run_and_leaves_the_folder_free(tiny, tmp_pat
     Run(tmp_path).require_vacant()
 
 
+@pytest.mark.slow
 def test_running_out_of_memory(tiny_command, start_zoo, tmp_path):
     words = [*tiny_command, "--out", tmp_path, "--growth-rate", 64, "--batch-size", 6000, "--checkpoint", "false"]
     process = start_zoo(*words, TF_CPU_ALLOCATOR_USE_BFC="true", TF_CPU_BFC_MEM_LIMIT_IN_MB="48")

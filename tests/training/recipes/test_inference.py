@@ -48,6 +48,7 @@ def test_predict_prints_every_file_and_fails_for_an_unreadable_one(
     assert "1 of 3 files were not classified. broken.jpg is not a readable image" in printed.err
 
 
+@pytest.mark.slow
 def test_the_export_takes_raw_images_in_a_process_without_zoo(finished, probabilities, synthetic, tmp_path):
     exported = training.export(finished.folder, out=tmp_path / "served" / "1")
     np.save(tmp_path / "images.npy", synthetic("cifar10").test.images)

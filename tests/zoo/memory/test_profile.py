@@ -178,6 +178,7 @@ print(json.dumps([allocator.is_metered(), report.peak_bytes]))
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_without_the_allocator_a_child_measures_layers_from_a_notebook():
     environment = {name: value for name, value in os.environ.items() if name != "TF_CPU_ALLOCATOR_USE_BFC"}
     done = subprocess.run([sys.executable, "-c", NOTEBOOK], env=environment, capture_output=True, text=True)
@@ -188,7 +189,8 @@ def test_without_the_allocator_a_child_measures_layers_from_a_notebook():
 
 
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("onednn", ["0", pytest.param("1", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("onednn", ["0", "1"])
 def test_a_cap_is_hard(onednn, monkeypatch):
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
     step = trace_step(chain(), 4096, optimizer="adam")

@@ -74,7 +74,7 @@ def test_resnet_under_every_policy(policy):
 @pytest.mark.parametrize(
     ("name", "options", "sides"),
     [
-        pytest.param("resnet18", {}, {"P2": 16, "P3": 8, "P4": 4, "P5": 2}, marks=pytest.mark.tensorflow),
+        pytest.param("resnet18", {}, {"P2": 16, "P3": 8, "P4": 4, "P5": 2}, marks=pytest.mark.slow),
         ("densenet_cifar", {"depth": 10}, {"P0": 64, "P1": 32, "P2": 16}),
     ],
 )

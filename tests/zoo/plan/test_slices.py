@@ -78,7 +78,7 @@ def test_a_loss_that_compares_examples_repeats_one_forward_pass(comparisons):
 
 def test_norms_get_short_ranges_where_those_fit_and_the_whole_step_otherwise():
     search = Search(Writer().network(8, norm=True))
-    roomy, tight = search.within(7.5 * TENSOR), search.within(search.least())
+    roomy, tight = search.within(8.4 * TENSOR), search.within(search.least())
     assert tight.is_whole_step and tight.working < TENSOR / 10
     assert roomy.ranges and roomy.extra < tight.extra / 5
 

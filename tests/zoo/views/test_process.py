@@ -14,6 +14,7 @@ def run(script):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_import_changes_nothing_and_two_replicas_equal_one_process():
     run("""
 import os, random, warnings

@@ -46,6 +46,7 @@ def test_it_learns_scores_and_shows_samples(run):
     assert Image.open(run.samples_folder / "step-0000012.jpg").size == (3 * 24, 3 * 24)
 
 
+@pytest.mark.slow
 def test_resuming_restores_networks_optimizer_and_pools(run, rewound):
     training.train("cyclegan", out=(resumed := rewound(run)).folder, resume=True, checkpoint=False)
     for ours, whole in zip(resumed.steps(), run.steps(), strict=True):
@@ -85,6 +86,7 @@ def test_predict_keeps_sizes_and_overwrites_nothing(run, tmp_path, capsys):
         np.testing.assert_allclose(endpoint(pixels[None])["translations"][0], expected, atol=0.51)
 
 
+@pytest.mark.slow
 def test_each_domain_has_the_levels_of_its_own_training_images(tmp_path):
     ramp = np.arange(24 * 24, dtype=np.uint16).reshape(24, 24)
     for folder, scale in {"trainA": 1, "trainB": 100, "valA": 2}.items():

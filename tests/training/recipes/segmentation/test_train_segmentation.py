@@ -104,6 +104,7 @@ def test_predict_goes_on_after_a_bad_case_and_replaces_nothing(ct, run, tmp_path
     assert "fine.nii.gz already exists" in row["error"]
 
 
+@pytest.mark.slow
 def test_after_kill_9_it_resumes_to_the_same_weights(ct, run, start_zoo, tmp_path):
     flags = [f"--{name}={value}" for name, value in (SMALL | {"validation": 0.25, "learning_rate": 0.05}).items()]
     killed = Run(tmp_path / "run")
@@ -125,6 +126,7 @@ def test_after_kill_9_it_resumes_to_the_same_weights(ct, run, start_zoo, tmp_pat
         np.testing.assert_equal(dict(ours) | {"progress": 0}, dict(theirs) | {"progress": 0})
 
 
+@pytest.mark.slow
 def test_two_replicas_take_the_steps_of_one(run, rewound, start_zoo):
     shared = rewound(run)
     process = start_zoo("train", "--resume", "--out", shared.folder, "--distribute=mirrored", ZOO_CPU_REPLICAS="2")

@@ -7,7 +7,7 @@ from keras import ops
 
 import zoo
 from tests.backends import ON_JAX, tf
-from tests.networks import POLICIES, activation_peak, assert_close, assert_same, precision
+from tests.networks import activation_peak, assert_close, assert_same, precision
 from zoo.backend import autodiff, programs
 from zoo.memory.trace import trace_step
 from zoo.models.cyclegan.image_pool import ImagePool
@@ -130,7 +130,7 @@ def plain():
     return trained(False)
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", [True, *(pytest.param(p, marks=pytest.mark.slow) for p in ("speed", "memory"))])
 def test_several_steps_equal_the_plain_models(policy, plain):
     moved, history = trained(policy)
     assert_close(moved, plain[0], 1e-3)
