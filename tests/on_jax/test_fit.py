@@ -7,11 +7,11 @@ import jax
 import keras
 import numpy as np
 import pytest
+from jax.extend import core
 from keras import layers, ops
 
 import zoo
-from tests.differential import case
-from tests.networks import chain, normal
+from tests.networks import assert_close, chain, normal
 from tests.on_jax.steps import assert_trains_alike
 from training import cli
 from zoo.views.model import with_policy
@@ -219,7 +219,35 @@ def test_the_forward_pass_draws_each_segments_noise_only_when_it_gets_there():
     assert peak(0.1) < peak(0) + 12 * 4 * 2**20  # half a mask of 4 MiB for each layer
 
 
-@pytest.mark.parametrize(("seed", "part"), [(425, "less the maximum"), (49, "Minimum"), (2, "Minimum")])
-def test_an_extreme_finds_its_winner_although_xla_could_round_its_operand_in_two_ways(seed, part):
-    result = case.check(seed)
-    assert result["verdict"] == "passed" and result["error"] < 1e-11 and part in result["report"], result["report"]
+def with_an_extreme(function):
+    blocks = [[layers.Dense(8), layers.Lambda(function), layers.Activation("tanh")] for _ in range(4)]
+    return keras.Sequential([keras.Input((10, 8)), *keras.tree.flatten(blocks)])
+
+
+def gradients(model):
+    return jax.grad(lambda weights: (model.stateless_call(weights, [], normal(2, 10, 8))[0] ** 2).mean())
+
+
+def test_a_maximum_finds_its_winner_although_xla_could_round_its_operand_in_two_ways():
+    """Under XLA, JAX's own derivative of this is NaN. So the reference runs one operation at a time."""
+
+    def less_the_maximum(x):
+        x = 0.6 * x - ops.stop_gradient(ops.max(0.6 * x, -1, keepdims=True))
+        return x - ops.max(x, -1, keepdims=True)
+
+    plain = with_an_extreme(less_the_maximum)
+    weights = [weight.value for weight in plain.trainable_variables]
+    assert_close(jax.jit(gradients(zoo.checkpoint(plain)))(weights), gradients(plain)(weights))
+
+
+def test_the_derivative_of_a_minimum_compares_nothing_with_its_result():
+    def comparisons(jaxpr):
+        results = [each.outvars[0] for each in jaxpr.eqns if each.primitive.name == "min"]
+        own = sum(each.primitive.name == "eq" and x is y for each in jaxpr.eqns for x in each.invars for y in results)
+        return own + sum(map(comparisons, core.subjaxprs(jaxpr)))
+
+    plain = with_an_extreme(lambda x: ops.minimum(x, x[:, ::-1]))
+    model, weights = zoo.checkpoint(plain), [weight.value for weight in plain.trainable_variables]
+    theirs, ours = (comparisons(jax.make_jaxpr(gradients(each))(weights).jaxpr) for each in (plain, model))
+    assert theirs and not ours
+    assert_close(jax.jit(gradients(model))(weights), gradients(plain)(weights))
