@@ -100,12 +100,12 @@ def test_a_block_in_tiles_keeps_its_input_and_neither_its_keys_nor_its_values():
 
 
 def test_a_budget_in_slices_has_room_for_the_compilers_copies():
-    """For this card, XLA holds one more whole tensor between two loops than the order of the step needs."""
+    """For this card, XLA transposes whole tensors between the loops. Without room for that, this takes 14.3 GiB."""
     options = {"input_shape": (32, 32, 3), "classes": 10, "classifier_activation": None}
-    plain = densenet._imagenet("shallow", (6, 2, 2, 2), options)
-    model = zoo.checkpoint(plain, zoo.Budget("10GiB", 40960, optimizer="sgd"))
+    plain = densenet._imagenet("shallow", (6, 12, 2, 2), options)
+    model = zoo.checkpoint(plain, zoo.Budget("12GiB", 57344, optimizer="sgd", card="T4"))
     assert "slices" in str(model.plan)
-    assert zoo.profile(model, 40960, card="T4", optimizer="sgd").peak_bytes <= 10 * 2**30
+    assert zoo.profile(model, 57344, card="T4", optimizer="sgd").peak_bytes <= 12 * 2**30
 
 
 def test_the_manuals_examples_run(capsys):

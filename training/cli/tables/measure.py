@@ -36,7 +36,7 @@ _ROUND = sorted({factor * 2**power for factor in range(1, 8) for power in range(
 def predicted(subject: Subject, policy: str, precision: str, memory: int, card: str | None, near: int = 0) -> Cell:
     """The search starts from the size `near`. If nothing fits, the cell has the smallest size's peak."""
     if policy == BUDGET:
-        return _in_slices(subject, predicted(subject, "true", precision, memory, card, near), memory)
+        return _in_slices(subject, predicted(subject, "true", precision, memory, card, near), memory, card)
 
     @functools.cache
     def peak_of(size: int) -> int:
@@ -49,14 +49,14 @@ def predicted(subject: Subject, policy: str, precision: str, memory: int, card: 
     return Cell(subject.name, policy, precision, size, PREDICTED, peak, str(machine.Machine.current(card)))
 
 
-def _in_slices(subject: Subject, whole: Cell, memory: int) -> Cell:
+def _in_slices(subject: Subject, whole: Cell, memory: int, card: str | None) -> Cell:
     """The largest round batch that a budget takes at a bearable cost, from about that of the cell `whole` on."""
     sizes = [size for size in _ROUND if whole.largest / 2 <= size <= MOST_GAIN * max(whole.largest, 1)]
     found = {0: dataclasses.replace(whole, policy=BUDGET, largest=0)}
 
     def is_too_large(size: int) -> bool:
         try:
-            plan = _budgeted(subject.at(size), whole.precision, memory).plan
+            plan = _budgeted(subject.at(size), whole.precision, memory, card).plan
         except zoo.BudgetError:
             return True
         if plan.work <= MOST_WORK:
@@ -67,8 +67,8 @@ def _in_slices(subject: Subject, whole: Cell, memory: int) -> Cell:
     return dataclasses.replace(found[max(found)], fails_at=sizes[end] if sizes[end:] else None)
 
 
-def _budgeted(case: Case, precision: str, memory: int) -> keras.Model:
-    budget = zoo.Budget(memory, case.batch_size, **vars(_spec(case, precision)))
+def _budgeted(case: Case, precision: str, memory: int, card: str | None) -> keras.Model:
+    budget = zoo.Budget(memory, case.batch_size, **vars(_spec(case, precision)) | {"card": card})
     return zoo.checkpoint(_plain(case.model, case.options, precision, False), budget)
 
 
@@ -142,7 +142,7 @@ def _plain(name: str, options: Any, precision: Any, frozen: bool) -> keras.Model
 
 def _step(case: Case, policy: str, precision: str, memory: int = 0, **options: Any) -> TracedStep:
     if policy == BUDGET:
-        model = _budgeted(case, precision, memory)
+        model = _budgeted(case, precision, memory, options.get("card"))
     else:
         plain = _plain(case.model, case.options, precision, policy == STREAMED)
         own, tile = _policy_and_tile(case.model, policy)

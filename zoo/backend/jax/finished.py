@@ -12,7 +12,7 @@ from jax.extend import core
 
 from zoo.backend import slicing
 from zoo.backend.interface import Tensor
-from zoo.backend.jax import choices, equations, extremes, order, splits, staging
+from zoo.backend.jax import choices, equations, extremes, fused, order, splits, staging
 from zoo.backend.jax.costs import Describer
 from zoo.backend.jax.equations import Equation, Values
 from zoo.backend.jax.replay import KEPT
@@ -74,7 +74,8 @@ class FinishedStep:
                 self._atoms.update(zip((x.number for x in op.inputs), equation.invars[number:], strict=False))
                 self._atoms.update(zip((y.number for y in op.outputs), equation.outvars[number:], strict=False))
         self._atoms |= {describer.value(x).number: x for x in batch}
-        self.described = Step(instructions, [*map(describer.value, batch)], [*map(describer.value, self._results)])
+        ends = [*map(describer.value, batch)], [*map(describer.value, self._results)]
+        self.described = Step(instructions, *ends, changes_layouts=fused.is_before_ampere())
 
     def _scan(self, equation: Equation, is_used: Callable[[core.Var], bool]) -> Scan:
         every, results, constants = equations.flattened(closed := equation.params["jaxpr"])

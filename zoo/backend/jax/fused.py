@@ -21,6 +21,11 @@ def is_available(queries: Tensor) -> bool:
     return is_supported and queries.shape[-1] <= 128 and cudnn.check_compute_capability("8.0")
 
 
+def is_before_ampere() -> bool:
+    """Whether the code is traced for a GPU, real or described, that is too old for the fused kernel."""
+    return cudnn.check_compute_capability("1.0") and not cudnn.check_compute_capability("8.0")
+
+
 def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float, causal: bool) -> Tensor:
     """On (batch, rows, heads, depth)."""
     rows = queries.shape[1]

@@ -222,7 +222,10 @@ class _Scheduler:
             sizes = {y.number: y.bytes if y.number in self._axes else y.size * max(y.itemsize, 4) for y in part.results}
             accesses.append(Access(reads, sizes))
             fixed_bytes, each_example = self._inside(part)
-            stored = (y.bytes for y in part.results if y.number in self._axes and not flow.step.is_compiled)
+            stored = [y.bytes for y in part.results if y.number in self._axes and not flow.step.is_compiled]
+            if flow.step.changes_layouts:
+                whole = [x for index in part.body for x, _ in self._inputs(index) if flow.buffer(x) in reads]
+                stored += [x.bytes for x in (*whole, *part.results) if len(x.shape) > 3]
             own.append((fixed_bytes + max(stored, default=0), each_example))
         touched = {buffer for each in accesses for buffer in (*each.reads, *each.makes) if buffer in flow.sizes}
         earlier = {buffer: flow.sizes[buffer] for buffer in touched if flow.makers[buffer] < self._start}

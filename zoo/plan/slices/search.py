@@ -22,7 +22,7 @@ _MOST_SLICES = 64  # a longer range is better than more slices than this
 _LOWER = 0.04  # of the memory, by which a farther cut must beat a nearer one to be tried
 _MOST_TRIED = 6  # ranges for one peak
 _EVEN = 0.6  # of the largest slice that fits, down to which one that divides the batch is preferred
-_SLACK = 1.12  # between loops, a graph runs a little out of order, and XLA copies some tensors into another layout
+_SLACK = 1.12  # between its loops, a step does not run quite in order, and XLA does not always work in place
 _PRECISION = 50  # the least memory is found to one part in this many
 
 

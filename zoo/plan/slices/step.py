@@ -59,6 +59,7 @@ class Step:
     results: Sequence[Value]
     obstacle: str | None = None  # why its memory is unknown, as a phrase about it
     is_compiled: bool = True  # if not, a loop was seen to take about one more of the tensors that it stores
+    changes_layouts: bool = False  # before Ampere, a GPU wants the channels first, and XLA transposes whole images
 
     @property
     def batch_size(self) -> int:

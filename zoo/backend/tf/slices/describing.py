@@ -52,7 +52,9 @@ class Description:
                 self.sources.append(Source(op, number))
             self._indices[op] = len(instructions) - 1
         results = [*map(self._value, graph.outputs)]
-        self.step = Step(instructions, [*map(self._value, self.batch)], results, self._obstacle, order.in_xla())
+        is_before_ampere = devices.has_gpu() and (devices.gpu_capability() or (8, 0)) < (8, 0)
+        batch = [*map(self._value, self.batch)]
+        self.step = Step(instructions, batch, results, self._obstacle, order.in_xla(), is_before_ampere)
 
     def shape(self, x: Tensor) -> list[_Size] | None:
         """For any batch. None if other sizes than the batch's are open."""
