@@ -19,7 +19,7 @@ TOOLS = {  # the README's headings for those of results/peers.md
     "`checkpoint=True`": "Ours, `True`",
     "`checkpoint='memory'`": "Ours, `'memory'`",
 }
-DEVICES = {"T4, 12 GiB": "12GiB-t4", "H100, 80 GiB": "80GiB-h100"}
+DEVICES = {"T4, 12 GiB": "12GiB-t4", "H100, 80 GiB": "80GiB-h100", "CPU, 12 GiB": "12GiB-cpu"}
 
 
 def largest_batches() -> str:

@@ -60,7 +60,7 @@ def peers() -> Iterator[Part]:
     generator is cut like Keras's. It runs in the Python that `TORCH_PYTHON` names, or else in this one.
 
     `checkpoint=False` is the zoo's network with no recomputation. Its distance from stock Keras comes from the zoo's
-    [CPU kernels](../docs/models.md#kernels), and is much smaller on a processor where TensorFlow turns oneDNN on. What
+    [CPU kernels](../docs/models.md#kernels), and is larger on a processor where TensorFlow leaves oneDNN off. What
     recomputation itself costs is the distance from that row.
 
     Gradients and statistics are compared with those of the same framework's plain model, from the same weights and

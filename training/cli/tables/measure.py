@@ -68,7 +68,7 @@ def _in_slices(subject: Subject, whole: Cell, memory: int, card: str | None) -> 
 
 
 def _budgeted(case: Case, precision: str, memory: int, card: str | None) -> keras.Model:
-    budget = zoo.Budget(memory, case.batch_size, **vars(_spec(case, precision)) | {"card": card})
+    budget = zoo.Budget(memory, case.batch_size, **vars(dataclasses.replace(_spec(case, precision), card=card)))
     return zoo.checkpoint(_plain(case.model, case.options, precision, False), budget)
 
 
