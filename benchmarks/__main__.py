@@ -17,7 +17,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a section's o
 import keras
 
 from benchmarks.section import SECTIONS
-from benchmarks.sections import through_time  # noqa: F401 (it adds a section on either backend)
 
 if keras.backend.backend() == "jax":
     from benchmarks.sections import on_jax  # noqa: F401 (it adds sections)
@@ -35,6 +34,7 @@ else:
         scaling,
         segmentation,
         slices,
+        through_time,
         timeline,
     )
 

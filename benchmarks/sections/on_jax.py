@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 import zoo
-from benchmarks import backbones
+from benchmarks import backbones, sequences
 from benchmarks.gpu.subjects import ALL_SUBJECTS, JAX, POLICIES, REMAT, STOCK, SUBJECTS, TITLES, Subject, compared
 from benchmarks.pages import Row
 from benchmarks.section import VERSIONS, Part, mib, section
@@ -89,6 +89,16 @@ def jax_backbones() -> Iterator[Part]:
     out for this CPU, on which the steps then ran for their gradients.
     """
     return ((name, functools.partial(backbone_rows, name)) for name in backbones.BACKBONES)
+
+
+@section("jax-through-time")
+def jax_through_time() -> Iterator[Part]:
+    """On JAX: long sequences, replayed through time.
+
+    The models and the columns are those of the section above. Each peak is the buffers that XLA lays out for this CPU,
+    on which the steps then ran for their times.
+    """
+    return sequences.parts(True)
 
 
 def llama(depth: int = 16) -> keras.Model:

@@ -1,61 +1,18 @@
-"""Long loops, on either backend."""
+"""Long loops on TensorFlow."""
 
-import functools
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-import keras
-from keras import layers
-
-import zoo
-from benchmarks.pages import Row
+from benchmarks import sequences
 from benchmarks.section import Part, section
-from zoo.memory.trace import trace_step
-
-_ON_JAX = keras.backend.backend() == "jax"
-_BATCH, _FEATURES, _WIDTH, _TIMED = 32, 8, 128, 5
-_NETWORKS: dict[str, tuple[int, Callable[[], list[keras.Layer]]]] = {
-    "LSTM": (10_000, lambda: [layers.LSTM(_WIDTH)]),
-    "Two GRUs": (1_000, lambda: [layers.GRU(_WIDTH, return_sequences=True), layers.GRU(_WIDTH)]),
-}
 
 
-@section("jax-through-time" if _ON_JAX else "through-time")
+@section("through-time")
 def through_time() -> Iterator[Part]:
-    """Long sequences, replayed through time.
+    """On TensorFlow: long sequences, replayed through time.
 
     Recurrent layers of width 128 with a linear head, on 32 sequences of 8 features, in float32. The step is that of
-    `fit` with SGD, plainly and under `zoo.checkpoint(model)`. The peaks are in MiB beyond the batch itself: the
-    allocator's on TensorFlow, and the compiler's plan for this CPU on JAX. The two models take five steps in turn,
-    and the times are the medians. The first of the two GRUs returns its whole sequence, which no plan can drop.
+    `fit` with SGD, plainly and under `zoo.checkpoint(model)`. The peaks are the allocator's, in MiB beyond the batch
+    itself. The two models take five steps in turn, and the times are the medians. The first of the two GRUs returns its
+    whole sequence, which no plan can drop.
     """
-    modes = (True,) if _ON_JAX else (False, True)
-    return ((f"{name} {xla}", functools.partial(_measure, name, xla)) for name in _NETWORKS for xla in modes)
-
-
-def _measure(name: str, xla: bool) -> list[Row]:
-    length, middle = _NETWORKS[name]
-    plain = keras.Sequential([keras.Input((length, _FEATURES)), *middle(), layers.Dense(1)])
-    plain.compile(keras.optimizers.SGD(1e-3), "mse", jit_compile=xla)
-    steps = [trace_step(model, _BATCH) for model in (plain, zoo.checkpoint(plain))]
-    batch, seconds = steps[0].batch(), [list[float](), list[float]()]
-    before, after = (step.measure(steps=1).peak_bytes - _BATCH * length * _FEATURES * 4 for step in steps)
-    for _ in range(_TIMED):
-        for step, own in zip(steps, seconds, strict=True):
-            start = time.perf_counter()
-            step.run(batch)
-            own.append(time.perf_counter() - start)
-    plain_time, its_time = map(statistics.median, seconds)
-    return [
-        {
-            "Model": name,
-            "Steps": f"{length:,}",
-            "XLA": "on" if xla else "off",
-            "Plain peak": f"{before / 2**20:,.0f}",
-            "Through time": f"{after / 2**20:,.0f}",
-            "Share": f"{after / before:.1%}",
-            "Plain step": f"{plain_time:.2f} s",
-            "Time": f"{its_time / plain_time:.2f}×",
-        }
-    ]
+    return sequences.parts(False, True)
