@@ -99,6 +99,12 @@ def test_a_block_in_tiles_keeps_its_input_and_neither_its_keys_nor_its_values():
     assert peak(4) - peak(2) < 2 * 2 * (1024 * 256 * 64 * 4)
 
 
+def test_a_u_net_in_tiles_needs_far_less_than_whole():
+    whole = zoo.unet((192, 192, 192, 1), filters=16, depth=1, checkpoint="memory")
+    peaks = [zoo.profile(each, 1, card="H100").peak_bytes for each in (whole, zoo.stream(whole, 32))]
+    assert peaks[1] < 0.7 * peaks[0]
+
+
 def test_a_budget_in_slices_has_room_for_the_compilers_copies():
     """For this card, XLA transposes whole tensors between the loops. Without room for that, this takes 14.3 GiB."""
     options = {"input_shape": (32, 32, 3), "classes": 10, "classifier_activation": None}

@@ -14,6 +14,7 @@ import zoo
 from tests.networks import assert_close, chain, normal
 from tests.on_jax.steps import assert_trains_alike
 from training import cli
+from zoo.blocks import InstanceNorm
 from zoo.views.model import with_policy
 
 
@@ -120,6 +121,40 @@ def test_tiles_through_live_norms():
     parts = [zoo.blocks.Conv(4, 3, padding="same"), layers.BatchNormalization(), zoo.blocks.UpConv(2, name="up")]
     plain = keras.Sequential([keras.Input((20, 20, 3)), *parts])
     assert_trains_alike(plain, zoo.stream(plain, 16, "up"), normal(2, 20, 20, 3), normal(2, 40, 40, 2))
+
+
+def two_norms():
+    """The loss of a network as a function of its weights and its input, plainly and in tiles, and those arguments."""
+    parts = [
+        layers.Conv2D(2, 3),
+        InstanceNorm(),
+        layers.Activation("tanh"),
+        InstanceNorm(),
+        layers.Dense(1, name="last"),
+    ]
+    plain = keras.Sequential([keras.Input((12, 12, 1)), *parts])
+
+    def loss_of(model):
+        return lambda weights, x: ops.sum(ops.sin(model.stateless_call(weights, [], x)[0]))
+
+    return loss_of(plain), loss_of(zoo.stream(plain, 5, "last")), (plain.get_weights(), normal(1, 12, 12, 1))
+
+
+def test_tiles_take_one_loop_for_each_norm_and_one_more_in_each_pass():
+    def loops(jaxpr):
+        inner = (body for equation in jaxpr.eqns for body in core.jaxprs_in_params(equation.params))
+        return sum(equation.primitive.name in ("scan", "while") for equation in jaxpr.eqns) + sum(map(loops, inner))
+
+    _, in_tiles, arguments = two_norms()
+    assert loops(jax.make_jaxpr(jax.grad(in_tiles))(*arguments).jaxpr) == 2 * 3
+
+
+def test_a_gradient_penalty_goes_through_the_statistics_of_tiles():
+    def of_penalty(loss):
+        return jax.jit(jax.grad(lambda weights, x: ops.sum(jax.grad(loss, 1)(weights, x) ** 2)))(*arguments)
+
+    plain, in_tiles, arguments = two_norms()
+    assert_close(of_penalty(in_tiles), of_penalty(plain), 1e-4)
 
 
 def test_a_budget_is_met_or_refused():

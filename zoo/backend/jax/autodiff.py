@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from keras import ops
 
 from zoo.backend.interface import Gradients, Tensor
@@ -42,7 +43,15 @@ def attach(
     def attached(output: Tensor, inputs: list[Tensor], kept: list[Tensor]) -> Tensor:
         return output
 
-    attached.defvjp(lambda *given: (attached(*given), given[2]), lambda kept, dy: (None, backward(kept, dy), None))
+    def with_kept(*primals: Any) -> tuple[Tensor, list[Tensor]]:
+        given = custom_vjp_primal_tree_values(primals)
+        return attached(*given), given[2]
+
+    def pulled_back(kept: list[Tensor], upstream: Tensor) -> tuple[None, Gradients | None, None]:
+        """JAX also asks about an output that has no gradient, and `backward` would do all its work on zeros."""
+        return None, None if isinstance(upstream, SymbolicZero) else backward(kept, upstream), None
+
+    attached.defvjp(with_kept, pulled_back, symbolic_zeros=True)
     return attached(output, list(inputs), list(saved()))
 
 
