@@ -17,7 +17,7 @@ PAGES = {  # the question, and the sections in their order
         "What does it save on a language model?",
         ("language-models", "distilgpt2", "jax-longest-text"),
     ),
-    "large-images": ("Can it train on a whole slide or scan?", ("large-images", "whole-volumes", "tiles")),
+    "large-images": ("Can it train on a whole slide or scan?", ("large-images", "whole-volumes", "tiles", "jax-tiles")),
     "pretrained": ("Do the pretrained models match their sources?", ("resnet50-pretrained", "bert-pretrained")),
     "recipes": (
         "Do the recipes learn?",

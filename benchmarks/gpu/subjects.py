@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -97,6 +97,11 @@ ALL_SUBJECTS = SUBJECTS | {
 }
 
 
+def work_against(reference: Mapping[str, float], plan: Mapping[str, float]) -> Row:
+    columns = {"Arithmetic": "multiplications", "Written": "bytes_written"}
+    return {column: f"{plan[key] / reference[key]:.2f}×" for column, key in columns.items()}
+
+
 def compared(rows: list[Row]) -> list[Row]:
     """A section's rows, from the compiler's figures for each network and tool."""
     found = {(row["name"], row["tool"]): row.pop("plans") for row in rows}
@@ -104,8 +109,7 @@ def compared(rows: list[Row]) -> list[Row]:
     for row in rows:
         own = found[name := row.pop("name"), tool := row.pop("tool")]
         cells = {"Network": SUBJECTS[name].title, "Tool": TITLES[tool], "H100, MiB": mib(own["H100"]["bytes"])}
-        for column, key in (("Arithmetic", "multiplications"), ("Written", "bytes_written")):
-            cells[column] = f"{own['H100'][key] / found[name, STOCK]['H100'][key]:.2f}×"
+        cells |= work_against(found[name, STOCK]["H100"], own["H100"])
         peers = (peer for peer in (REMAT, JAX) if (name, peer) in found)
         leaner = [TITLES[peer] for peer in peers if found[name, peer]["H100"]["bytes"] < own["H100"]["bytes"]]
         result.append({**cells, "Leaner peers": ", ".join(leaner) or "none" if POLICIES.get(tool) else "", **row})

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-import keras
 import numpy as np
 
 import zoo
-from benchmarks.gpu import export, plans
+from benchmarks.gpu import export, large_inputs, plans
+from benchmarks.gpu.large_inputs import CASES
 from benchmarks.gpu.subjects import SUBJECTS
 from benchmarks.pages import Row
 from benchmarks.section import VERSIONS, Part, mib, section
@@ -40,8 +40,9 @@ def large_images(data: Path) -> Iterator[Part]:
     TensorFlow itself. The image is a mosaic of a slide from OpenSlide's test data (Carnegie Mellon University, CC0) and
     CellProfiler's examples (BSD-3-Clause).
 
-    With live batch norm in tiles, the peak is below 3,000 MiB, yet the step seldom fits under that cap. The second
-    stage's output and its gradient each need 732 MiB in one piece, and the free memory is usually in smaller pieces.
+    A step can fail under a cap that is above its peak. The second stage's output and its gradient each need 732 MiB in
+    one piece, and where the free memory lies depends on the order of the graph's operations, which varies. So the
+    tightest cap is tried three times.
     """
 
     def measure(frozen: bool, policy: bool | str, tile: int | None, cap: str) -> list[Row]:
@@ -66,23 +67,9 @@ def large_images(data: Path) -> Iterator[Part]:
         "streamed": (True, True, TILE, "2.5GiB"),
         "memory": (False, "memory", None, "6.5GiB"),
         "live-roomy": (False, "memory", 256, "3.5GiB"),
-        "live": (False, "memory", 256, "3000MiB"),
+        **dict.fromkeys(("live", "live-2", "live-3"), (False, "memory", 256, "3000MiB")),
     }
     return ((name, functools.partial(measure, *setting)) for name, setting in settings.items())
-
-
-# For each network: its input, its tile, and the side at which a CPU times it.
-_CASES = {
-    "unet3d": ((128, 128, 128, 1), 32, 64),
-    "unet2d": ((1024, 1024, 3), 256, 512),
-    "generator": ((2048, 2048, 3), 256, 576),
-    "resnet50": ((3000, 4000, 3), 256, 1024),
-}
-
-
-def _model(name: str, shape: tuple[int, ...], tile: int | None) -> keras.Model:
-    model = zoo.checkpoint(SUBJECTS[name].ours(shape), "memory")
-    return zoo.stream(model, tile) if tile else model
 
 
 def _joined(parts: list[Row]) -> list[Row]:
@@ -94,7 +81,7 @@ def _joined(parts: list[Row]) -> list[Row]:
 
 @section("tiles", finish=_joined)
 def tiles() -> Iterator[Part]:
-    """U-Nets and CycleGAN's generator in tiles.
+    """On TensorFlow: U-Nets and CycleGAN's generator in tiles.
 
     The networks are those of [the H100's plans](peers.md) under `"memory"`, whole and under `zoo.stream`, with their
     norms live. The generator has one image of 2048×2048. **The MiB are a compiler's plan for an H100, not a run.**
@@ -105,23 +92,19 @@ def tiles() -> Iterator[Part]:
     """
 
     def planned(name: str) -> list[Row]:
-        (shape, tile, _), subject = _CASES[name], SUBJECTS[name]
-        builds = (functools.partial(_model, name, shape, each) for each in (None, tile))
-        found = [plans.of_step(export.exported(b, subject.batch_size, input_shape=shape)) for b in builds]
-        whole, tiled = (each["plans"]["H100"] for each in found)
-        row = {"Network": subject.title, "Tile": tile, "Whole, MiB": mib(whole["bytes"])}
-        row["In tiles, MiB"] = mib(tiled["bytes"])
-        for column, key in (("Arithmetic", "multiplications"), ("Written", "bytes_written")):
-            row[column] = f"{tiled[key] / whole[key]:.2f}×"
+        batch_size, shape, tile, _ = CASES[name]
+        builds = (functools.partial(large_inputs.model, name, shape, each) for each in (None, tile))
+        found = [plans.of_step(export.exported(b, batch_size, input_shape=shape)) for b in builds]
+        row = large_inputs.compared(name, *(each["plans"]["H100"] for each in found))
         return [{**row, VERSIONS: f"the GPU compiler of JAX {found[0]['jax']}"}]
 
     def timed(name: str) -> list[Row]:
-        (full, tile, side), subject = _CASES[name], SUBJECTS[name]
+        (_, full, tile, side), subject = CASES[name], SUBJECTS[name]
         shape = (*[side] * (len(full) - 1), full[-1])
-        steps = (trace_step(_model(name, shape, each), 1) for each in (None, tile))
+        steps = (trace_step(large_inputs.model(name, shape, each), 1) for each in (None, tile))
         whole, tiled = (step.measure(steps=1).step_seconds for step in steps)
         assert whole and tiled
         return [{"Network": subject.title, "Time on a CPU": f"{tiled / whole:.2f}× at side {side}"}]
 
-    yield from ((name, functools.partial(planned, name)) for name in _CASES if name != "resnet50")
-    yield from ((f"{name}-time", functools.partial(timed, name)) for name in _CASES)
+    yield from ((name, functools.partial(planned, name)) for name in CASES if name != "resnet50")
+    yield from ((f"{name}-time", functools.partial(timed, name)) for name in CASES)

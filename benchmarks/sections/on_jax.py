@@ -14,16 +14,21 @@ import numpy as np
 
 import zoo
 from benchmarks import backbones, sequences
+from benchmarks.gpu import large_inputs
 from benchmarks.gpu.subjects import ALL_SUBJECTS, JAX, POLICIES, REMAT, STOCK, SUBJECTS, TITLES, Subject, compared
 from benchmarks.pages import Row
 from benchmarks.section import VERSIONS, Part, mib, section
 from benchmarks.sections.any_model import backbone_rows
 from zoo.backend.jax import work
-from zoo.memory import devices, largest, trace_step
+from zoo.memory import TracedStep, devices, largest, trace_step
 
 CARD = "H100"
 TOOLS = (STOCK, REMAT, JAX, *POLICIES)
 _TORCH_NEEDS = {"densenet121": "timm", "resnet50": "timm", "bert": "transformers"}
+
+
+def _figures(step: TracedStep) -> dict[str, float]:
+    return {"bytes": step.measure().peak_bytes, **vars(work.of(step.function.compiled(step.symbols()).as_text()))}
 
 
 @section("jax-plans", finish=compared)
@@ -41,13 +46,31 @@ def jax_plans() -> Iterator[Part]:
         keras.utils.set_random_seed(0)
         step = trace_step(subject.model(tool), subject.batch_size, card=CARD, input_shape=subject.shape)
         if (program := step.function.traced(step.symbols()).lower().as_text()) not in found:
-            own = work.of(step.function.compiled(step.symbols()).as_text())
-            found[program] = {"bytes": step.measure().peak_bytes, **vars(own)}
+            found[program] = _figures(step)
         return [{"name": name, "tool": tool, "plans": {CARD: found[program]}}]
 
     found: dict[str, dict[str, float]] = {}  # two tools may give the same program, which takes long to compile
     tools = (STOCK, REMAT, JAX, "true", "memory")
     return ((f"{name}-{tool}", functools.partial(measure, name, tool)) for name in SUBJECTS for tool in tools)
+
+
+@section("jax-tiles")
+def jax_tiles() -> Iterator[Part]:
+    """On JAX: the same networks in tiles.
+
+    **These figures are a compiler's plan for an H100, not a run.** The networks and the columns are those of the
+    section above, but the step also has Adam's state and update. ResNet-50 has one image of 3000×4000.
+    """
+
+    def planned(name: str, tile: int | None) -> dict[str, float]:
+        batch_size, shape, _, _ = large_inputs.CASES[name]
+        model = large_inputs.model(name, shape, tile)
+        return _figures(trace_step(model, batch_size, card=CARD, input_shape=shape, optimizer="adam"))
+
+    def measure(name: str, tile: int) -> list[Row]:
+        return [large_inputs.compared(name, planned(name, None), planned(name, tile))]
+
+    return ((name, functools.partial(measure, name, case.tile)) for name, case in large_inputs.CASES.items())
 
 
 @section("jax-slices")
