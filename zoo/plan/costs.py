@@ -14,6 +14,7 @@ from zoo.plan.usage import Usage, usage
 
 TILED_ATTENTION, TILED_LOGITS, WHOLE_ATTENTION = "attention in tiles", "logits in tiles", "attention whole"
 OWN_PLAN = "recompute inside its loop or function"
+_FILLS_SEQUENCE = "fills a sequence, of which XLA would hold one more for each replay"
 _KEPT_LOOP = "runs a loop that changes state or makes a choice"
 _MOST_STEPS = 1024  # a chain's tables grow with the square of this
 
@@ -134,12 +135,15 @@ def _costed(step: Step, node: Node, ends: Sequence[Value], device: Device, rows:
         why_kept=_KEPT_LOOP if any(op.is_kept and op.kind is Kind.LOOP for op in node.operations) else None,
         notes=(*(_notes(node.operations, rows) if rows else ()), *[OWN_PLAN] * node.has_own_plan),
         in_loop=found.in_loop,
-        pinned=found.pinned,
+        pinned=found.pinned + found.zeros,
         in_tiles=found.in_tiles + sum(found.made[found.buffer(end)] for end in logits),
         repeated=work(found.repeated, found.rewritten),
         is_unbounded=found.is_unbounded,
     )
-    return _with_stretches(_fused(step) if device.gpu and device.xla else step, found, no_temporaries)
+    step = _with_stretches(_fused(step) if device.gpu and device.xla else step, found, no_temporaries)
+    if device.xla and step.through_time and any(each.loop.result_lists > each.loop.state for each in found.loops):
+        return dataclasses.replace(step, why_kept=step.why_kept or _FILLS_SEQUENCE)  # through time is the way to save
+    return step
 
 
 def _with_stretches(step: Step, found: Usage, no_temporaries: Collection[int]) -> Step:

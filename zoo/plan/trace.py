@@ -96,6 +96,9 @@ class Loop(NamedTuple):
     sequences: float = 0  # the bytes of its own copies of what it reads step by step
     weights: float = 0  # those that its body reads, of which XLA keeps a copy for each step
     is_divisible: bool = False  # it can be replayed from its state at any step
+    # TensorFlow's lists start as zeros. Under XLA, all those of one shape are made at once, as the step starts.
+    result_lists: float = 0  # the bytes of those that it fills, and that a replay would need again
+    gradient_lists: float = 0  # the bytes of those that its gradient fills
     is_fused: bool = False  # it is one call of cuDNN's kernel for a recurrent layer
     made_in_stretches: frozenset[int] = frozenset()  # the tensors before it, by number, that then never exist whole
 

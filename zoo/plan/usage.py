@@ -38,6 +38,7 @@ class Usage:
     workspace: float = 0
     in_loop: float = 0  # the most that a loop, or one over tiles, takes for itself
     pinned: float = 0  # bytes of such loops' results, and of what cannot be repeated, which are kept under any plan
+    zeros: float = 0  # bytes of the lists that XLA holds for the gradients of loops, under any plan
     in_tiles: float = 0  # bytes that would be saved, were they not made in such loops
     multiplications: float = 0
     repeated: float = 0  # those of them that the loops repeat in the backward pass
@@ -50,7 +51,7 @@ class Usage:
 
     def kept(self, besides: Collection[int] = ()) -> float:
         """The bytes of the new activations that the backward pass needs."""
-        in_loops = sum(each.kept + each.loop.sequences for each in self.loops)
+        in_loops = self.zeros + sum(each.kept + each.loop.sequences for each in self.loops)
         return in_loops + sum(self.made.get(buffer, 0) for buffer in self.saved if buffer not in besides)
 
     @property
@@ -119,6 +120,7 @@ def _add_loop(found: Usage, loop: Loop, xla: bool, has_gradient: bool) -> None:
     besides = loop.weights if xla else SMALLEST_BUFFER * sum(op.makes_activation for op in loop.body)
     each = body.kept() + besides if has_gradient and body.saved else 0
     found.loops.append(LoopUsage(loop, each, steps_of(loop) * body.work))
+    found.zeros += xla * loop.gradient_lists * has_gradient
     found.is_unbounded |= bool(each) and (loop.steps is None or body.is_unbounded)
     scratch = min(1.5 * body.scratch, sum(op.scratch for op in loop.body))  # a third kernel may run beside a pair
     found.scratch, found.workspace = max(found.scratch, scratch), max(found.workspace, body.workspace)

@@ -110,6 +110,19 @@ def test_a_budget_goes_through_time_only_if_it_must_and_holds():
     assert zoo.profile(model, 256, steps=1).peak_bytes < 4 * 2**20
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("xla", "most_sequences"), [(False, 10), (True, 20)])
+def test_a_stack_of_recurrent_layers_keeps_to_the_least_budget(xla, most_sequences):
+    stack = [layers.GRU(64, return_sequences=True) for _ in range(6)]
+    plain = keras.Sequential([keras.Input((64, 64)), *stack, layers.Dense(1)])
+    plain.compile("sgd", "mse", jit_compile=xla)
+    with pytest.raises(zoo.BudgetError) as refusal:
+        zoo.checkpoint(plain, zoo.Budget(1, 256))
+    peak = zoo.profile(zoo.checkpoint(plain, zoo.Budget(refusal.value.smallest, 256)), 256).peak_bytes
+    assert peak <= refusal.value.smallest
+    assert peak < most_sequences * 256 * 64 * 64 * 4
+
+
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("mode", TRACED)
 def test_a_loop_that_stops_by_itself_and_changes_variables(mode):

@@ -41,6 +41,9 @@ _SC_LEVEL3_CACHE_SIZE = 194  # glibc's number, for which Python has no name
 
 
 def value_of(x: Tensor) -> Value:
+    """A list has a size only where it is a traced copy of a tensor, as the input of a recurrent layer's loop is."""
+    if x.dtype == tf.variant and tf.is_symbolic_tensor(x) and x.op.type == "TensorListFromTensor":
+        return value_of(x.op.inputs[0])._replace(number=x._id)
     shape = (0, 0) if x.shape.rank is None else nominal(x.shape.as_list())
     return Value(x._id, shape, _itemsize(x.dtype), autodiff.is_differentiable(x) or x.dtype == tf.variant)
 

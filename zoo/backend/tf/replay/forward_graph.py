@@ -283,7 +283,9 @@ class Replay:
         self._late.add(id(original))
 
     def _copy(self, op: tf.Operation) -> tf.Operation:
-        controls = [] if any(id(x) in self._late for x in op.inputs) else self._after
+        # No barrier holds a list back, and a loop starts on its list before its other inputs are there.
+        waits = any(id(x) in self._late for x in op.inputs) and all(x.dtype != tf.variant for x in op.inputs)
+        controls = [] if waits else self._after
         if op._is_stateful:
             controls = [*controls, *op.control_inputs]
         attrs = {name: value for name, value in op.node_def.attr.items() if name != "_class"}  # colocation, by name

@@ -42,13 +42,16 @@ def _described(loop: loops.While) -> Loop:
         return 0 if item is None else (length or steps or 1) * costs.bytes_of(item)
 
     arguments = loop.arguments()
+    lists = [at for at, x in enumerate(body.inputs) if x.dtype == tf.variant and at not in loop.carried]
     state = [costs.value_of(body.inputs[at]) for at in loop.state]
     return Loop(
         steps,
         [Operation(Kind.OTHER, state, state, Needs.NOTHING), *(_operation(op, arguments) for op in ops if op.outputs)],
         state=sum(max(size(at), SMALLEST_BUFFER) for at in loop.state),
-        sequences=sum(size(at) for at, x in enumerate(body.inputs) if x.dtype == tf.variant and at not in loop.carried),
+        sequences=sum(size(at) for at in lists if not costs.value_of(loop.inputs[at]).bytes),  # or they count as inputs
         weights=sum(costs.bytes_of(op.outputs[0]) for op in ops if op.type == "ReadVariableOp"),
+        result_lists=sum(map(size, loop.results)),
+        gradient_lists=sum(map(size, lists)),
         is_divisible=effects.can_restart(loop.op),
     )
 

@@ -17,7 +17,7 @@ from tensorflow.python.ops import control_flow_util_v2, handle_data_util, list_o
 
 from zoo.backend import replay_count
 from zoo.backend.interface import Gradients, Tensor
-from zoo.backend.tf import autodiff, loops
+from zoo.backend.tf import autodiff, loops, order
 from zoo.backend.tf.replay import effects, instances
 
 
@@ -45,9 +45,10 @@ class _Stretches(loops.While):
                 taken, *checkpoints = self._collect_states()
             gradients = dict(zip(self.with_gradient, map(tf.convert_to_tensor, upstream), strict=True))
             shapes = {at: self._shapes[at] for at in gradients}
-            for at in sorted(set(self.watched) - gradients.keys()):
-                gradients[at] = while_v2._zeros_like(self.inputs[at], self.inputs[at])
-                shapes[at] = gradients[at].shape
+            with order.not_before(list(gradients.values())):  # or a graph makes all loops' zeros in the forward pass
+                for at in sorted(set(self.watched) - gradients.keys()):
+                    gradients[at] = while_v2._zeros_like(self.inputs[at], self.inputs[at])
+                    shapes[at] = gradients[at].shape
             latest = {at: _read(self.inputs[at]) for at in self._written}
 
             def stretch(left: Tensor, lists: list[Tensor], later: dict[int, Tensor]) -> tuple[Any, ...]:
