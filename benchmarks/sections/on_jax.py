@@ -84,9 +84,9 @@ def jax_slices() -> Iterator[Part]:
     """
 
     def measure(name: str, plain: keras.Model, shape: tuple[int, ...], batch_size: int, optimizer: Any) -> list[Row]:
-        def compiled(model: keras.Model, size: int) -> tuple[int, float]:
-            step = trace_step(model, size, card=CARD, input_shape=shape)
-            return step.measure().peak_bytes, work.of(step.function.compiled(step.symbols()).as_text()).multiplications
+        def compiled(model: keras.Model, size: int) -> tuple[float, float]:
+            found = _figures(trace_step(model, size, card=CARD, input_shape=shape))
+            return found["bytes"], found["multiplications"]
 
         plain.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         model = zoo.checkpoint(plain, zoo.Budget("12GiB", batch_size, input_shape=shape, card=CARD))
